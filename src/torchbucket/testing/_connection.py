@@ -1,0 +1,148 @@
+"""One HTTP/1.1 connection: parsing, pacing, and the faults that happen on the wire."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from http import HTTPStatus
+from typing import cast
+from urllib.parse import unquote
+
+import httptools
+
+from torchbucket.testing._messages import Chunk, Request
+from torchbucket.testing._service import Service
+
+_BURST_BYTES = 512 << 10
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpRequestParser(self)
+        self._timer: asyncio.TimerHandle | None = None
+        self._serving = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._rest()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError:
+            raise  # a bug of ours, which the event loop prints
+        except httptools.HttpParserError:
+            self._transport.abort()
+
+    def on_message_begin(self) -> None:
+        self._rest()
+        self._began = time.monotonic()
+        self._target = b""
+        self._headers: dict[str, str] = {}
+        self._body: list[bytes] = []
+
+    def on_url(self, url: bytes) -> None:
+        self._target += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.decode().lower()] = value.decode("latin-1").strip()
+
+    def on_headers_complete(self) -> None:
+        if self._headers.get("expect", "").lower() == "100-continue":
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, body: bytes) -> None:
+        self._body.append(body)
+
+    def on_message_complete(self) -> None:
+        path, _, query = self._target.decode().partition("?")
+        pairs = (pair.partition("=") for pair in query.split("&") if pair)
+        request = Request(
+            self._parser.get_method().decode(),
+            unquote(path),
+            {unquote(name): unquote(value) for name, _, value in pairs},
+            self._headers,
+            b"".join(self._body),
+        )
+        self._body = []
+        self._serving = True
+        self._service.concurrent += 1
+        reply, fault = self._service.answer(request)
+        self._fault = fault.kind if fault else None
+
+        size = sum(map(len, reply.body))
+        lines = [_STATUS_LINES[reply.status], *map(": ".join, reply.headers.items())]
+        head = ("\r\n".join(lines) + f"\r\nContent-Length: {size}\r\n\r\n").encode("latin-1")
+        if request.method == "HEAD":
+            size = 0
+        elif self._fault in ("cut", "stall"):
+            size //= 2
+        self._bursts = _bursts(head, reply.body, size)
+
+        behaviour = self._service.behaviour
+        self._s_per_byte = 1 / behaviour.bytes_per_s if behaviour.bytes_per_s else 0.0
+        uploaded_at = self._began + len(request.body) * self._s_per_byte
+        self._due = max(time.monotonic(), uploaded_at) + behaviour.latency_s
+        if fault and fault.kind == "late":
+            self._due += fault.delay_s
+        self._send(())
+
+    def _send(self, burst: Sequence[Chunk]) -> None:
+        """Send a burst whose time has come, and those after it until one has to wait."""
+        if self._fault in ("reset", "lost_reply"):
+            no_linger = struct.pack("ii", 1, 0)
+            wire = self._transport.get_extra_info("socket")
+            wire.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+            self._transport.abort()
+            return
+        if self._transport.is_closing():
+            return
+        self._transport.writelines(burst)
+        for burst in self._bursts:
+            self._due += sum(map(len, burst)) * self._s_per_byte
+            wait_s = self._due - time.monotonic()
+            if wait_s > 0:
+                self._timer = self._loop.call_later(wait_s, self._send, burst)
+                return
+            if self._transport.is_closing():
+                return
+            self._transport.writelines(burst)
+        if self._fault == "cut":
+            self._transport.close()
+        elif self._fault != "stall":
+            self._rest()
+            if self._headers.get("connection", "").lower() == "close":
+                self._transport.close()
+            elif (idle_s := self._service.behaviour.idle_timeout_s) is not None:
+                self._timer = self._loop.call_later(idle_s, self._transport.close)
+
+    def _rest(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._serving:
+            self._serving = False
+            self._service.concurrent -= 1
+
+
+def _bursts(head: bytes, body: Sequence[Chunk], size: int) -> Iterator[list[Chunk]]:
+    """Cut the head and the first `size` bytes of the body into pieces to be paced."""
+    burst: list[Chunk] = [head]
+    room = _BURST_BYTES
+    for chunk in body:
+        view = memoryview(chunk)[:size]
+        size -= len(view)
+        while len(view) > room:
+            yield [*burst, view[:room]]
+            burst, view, room = [], view[room:], _BURST_BYTES
+        burst.append(view)
+        room -= len(view)
+    yield burst

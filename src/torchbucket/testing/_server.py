@@ -1,0 +1,125 @@
+"""The handle through which a test starts and steers the loopback server."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from multiprocessing import Pipe
+from typing import Any
+
+from torchbucket.testing._behaviour import Behaviour, Fault
+from torchbucket.testing._messages import LoggedRequest
+
+
+class Server:
+    """An in-memory object store on 127.0.0.1 that speaks both BOS and S3.
+
+    It runs in a process of its own, so it takes neither the GIL nor the descriptors of the code
+    under test. `<bucket>.localhost` reaches it in virtual-host style.
+
+    Args:
+        bucket: The bucket to create, and the default of the methods below.
+        port: 0 picks a free one.
+        certificate: A PEM file with a key and its chain, to serve HTTPS.
+        **settings: As for `configure`.
+    """
+
+    access_key_id = "LOOPBACKACCESSKEYID0"
+    secret_access_key = "loopback-secret-access-key-not-a-real-one"
+
+    def __init__(
+        self,
+        bucket: str = "bucket",
+        *,
+        port: int = 0,
+        certificate: str | os.PathLike[str] | None = None,
+        **settings: Any,
+    ) -> None:
+        Behaviour(**settings)  # refuse bad settings before there is a process to clean up
+        self.bucket = bucket
+        self._lock = threading.Lock()
+        self._channel, theirs = Pipe()
+        arguments = [str(theirs.fileno()), str(port), os.fspath(certificate or "")]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "torchbucket.testing._process", *arguments],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C must not take the store from a job that is saving
+            )
+        try:
+            self.port: int = self._channel.recv()
+        except EOFError:
+            self.close()
+            raise OSError("the loopback server did not start; its error is above") from None
+        self.endpoint = f"{'https' if certificate else 'http'}://127.0.0.1:{self.port}"
+        self.set_credentials(self.access_key_id, self.secret_access_key)
+        self.put({})
+        self.configure(**settings)
+
+    def configure(self, **settings: Any) -> None:
+        """Change standing behaviour. The settings are listed in docs/testing.md."""
+        self._ask("configure", settings)
+
+    def inject(self, *faults: Fault) -> None:
+        """Replace the faults in force. With none, the server is healthy again."""
+        self._ask("set_faults", faults)
+
+    def set_credentials(
+        self,
+        access_key_id: str,
+        secret_access_key: str,
+        session_token: str | None = None,
+        *,
+        expired: bool = False,
+    ) -> None:
+        """Add keys that the server knows, or mark them as expired."""
+        self._ask("set_account", access_key_id, secret_access_key, session_token, expired)
+
+    def put(self, objects: Mapping[str, bytes], *, bucket: str | None = None) -> None:
+        """Store objects without a request, creating the bucket if need be."""
+        self._ask("put", bucket or self.bucket, dict(objects))
+
+    def get(self, key: str, *, bucket: str | None = None) -> bytes:
+        """Read an object without a request. Raises KeyError if there is none."""
+        return bytes(self._ask("get", bucket or self.bucket, key))
+
+    def delete(self, key: str, *, bucket: str | None = None) -> None:
+        self._ask("delete", bucket or self.bucket, key)
+
+    def keys(self, *, bucket: str | None = None) -> list[str]:
+        return list(self._ask("keys", bucket or self.bucket))
+
+    def uploads(self, *, bucket: str | None = None) -> list[str]:
+        """The keys of multipart uploads that were neither completed nor aborted."""
+        return list(self._ask("uploads", bucket or self.bucket))
+
+    def take_log(self) -> list[LoggedRequest]:
+        """The requests received since the last call."""
+        return list(self._ask("take_log"))
+
+    def cpu_time_s(self) -> float:
+        """Processor time used so far, to check that the server does not limit a benchmark."""
+        return float(self._ask("cpu_time_s"))
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._channel.close()
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _ask(self, name: str, *arguments: object) -> Any:
+        with self._lock:
+            self._channel.send((name, arguments))
+            result, error = self._channel.recv()
+        if error:
+            raise error
+        return result
