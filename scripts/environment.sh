@@ -1,0 +1,13 @@
+# Sourced by the other scripts, from the repository's root.
+
+# ensure_environment FOLDER PIP_ARGUMENTS...: install unless nothing has changed since last time.
+ensure_environment() {
+    local folder=$1 stamp
+    shift
+    stamp="$folder/.installed-$({ cat pyproject.toml; echo "$@"; } | cksum | cut -d' ' -f1)"
+    [ -e "$stamp" ] && return
+    echo "Installing into $folder; the first time, PyTorch takes a few minutes" >&2
+    [ -x "$folder/bin/python" ] || "${PYTHON:-python3}" -m venv "$folder"
+    "$folder/bin/python" -m pip install --quiet --quiet --no-compile "$@"
+    touch "$stamp"
+}

@@ -1,0 +1,58 @@
+"""Train PyTorch models straight from object storage.
+
+The names below, `torchbucket.compat` and `torchbucket.testing` are the public interface. They load
+on first use, so that working with files never imports torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torchbucket._counters import Counters as Counters
+    from torchbucket._counters import counters as counters
+    from torchbucket._errors import AccessError as AccessError
+    from torchbucket._errors import ChangedError as ChangedError
+    from torchbucket._errors import ConfigError as ConfigError
+    from torchbucket._errors import DataError as DataError
+    from torchbucket._errors import Error as Error
+    from torchbucket._errors import NotFoundError as NotFoundError
+    from torchbucket._errors import SampleError as SampleError
+    from torchbucket._errors import StoreError as StoreError
+    from torchbucket._errors import UnavailableError as UnavailableError
+    from torchbucket.checkpoint import Checkpoints as Checkpoints
+    from torchbucket.checkpoint import load as load
+    from torchbucket.checkpoint import save as save
+    from torchbucket.data import Item as Item
+    from torchbucket.data import Loader as Loader
+    from torchbucket.data import ObjectDataset as ObjectDataset
+    from torchbucket.data import ObjectStream as ObjectStream
+    from torchbucket.storage import Credentials as Credentials
+    from torchbucket.storage import StoreConfig as StoreConfig
+    from torchbucket.storage import open as open
+    from torchbucket.train import Executor as Executor
+    from torchbucket.train import Task as Task
+
+__version__ = "0.1.0"
+
+_NAMES = {
+    "_counters": "Counters counters",
+    "_errors": "AccessError ChangedError ConfigError DataError Error NotFoundError SampleError "
+    "StoreError UnavailableError",
+    "checkpoint": "Checkpoints load save",
+    "data": "Item Loader ObjectDataset ObjectStream",
+    "storage": "Credentials StoreConfig open",
+    "train": "Executor Task",
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_MODULES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'torchbucket' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"torchbucket.{_MODULES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

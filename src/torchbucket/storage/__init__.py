@@ -1,0 +1,34 @@
+"""Bytes at a URI. Nothing here imports torch."""
+
+from torchbucket.storage._budget import Lane
+from torchbucket.storage._config import Credentials, StoreConfig
+from torchbucket.storage._connect import connect
+from torchbucket.storage._copy import copy_within
+from torchbucket.storage._jobs import Job, run, run_all, settle
+from torchbucket.storage._open import open
+from torchbucket.storage._reader import Reader
+from torchbucket.storage._store import ObjectInfo, Page, Store
+from torchbucket.storage._uri import Location, Uri, as_folder, parse_uri
+from torchbucket.storage._writer import Writer
+
+__all__ = [
+    "Credentials",
+    "Job",
+    "Lane",
+    "Location",
+    "ObjectInfo",
+    "Page",
+    "Reader",
+    "Store",
+    "StoreConfig",
+    "Uri",
+    "Writer",
+    "as_folder",
+    "connect",
+    "copy_within",
+    "open",
+    "parse_uri",
+    "run",
+    "run_all",
+    "settle",
+]

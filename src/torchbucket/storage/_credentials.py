@@ -1,0 +1,201 @@
+"""Finding keys in each vendor's usual places, and finding them again when they go stale."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torchbucket._errors import AccessError, ConfigError, Error
+from torchbucket._text import decode_text
+from torchbucket.storage._config import Credentials, StoreConfig
+
+_LOOK_AGAIN_S = 60.0
+_RENEW_BEFORE_EXPIRY_S = 300.0
+_SETTING = re.compile(
+    r"""(?:export\s+)?([\w.-]+)\s*[=:＝：]\s*(?:(["'“‘])(.*?)["'”’]|(.*?))\s*(?:(?<=[\s"'])[#;].*)?"""
+)
+_VARIABLES = {
+    "bos": ("BCE_ACCESS_KEY_ID", "BCE_SECRET_ACCESS_KEY", "BCE_SESSION_TOKEN"),
+    "obs": ("OBS_ACCESS_KEY_ID", "OBS_SECRET_ACCESS_KEY", "OBS_SECURITY_TOKEN"),
+    "s3": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+}
+_BOS_NAMES = ("ak", "sk", "sts")
+_AWS_NAMES = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+
+Sections = dict[str, dict[str, str]]
+
+
+class CredentialSource:
+    """The current keys for one store, renewed every minute, near expiry and on rejection."""
+
+    def __init__(self, scheme: str, config: StoreConfig) -> None:
+        self._scheme, self._config = scheme, config
+        self._current: Credentials | None = None
+        self._botocore: Any = None
+        self._found_at = self._stale_at = 0.0
+        self.origin = ""
+
+    def current(self) -> Credentials:
+        if self._current is None:
+            self._current = self._find()
+        elif time.monotonic() >= self._stale_at:
+            self._renew()
+        return self._current
+
+    def replace(self, rejected: Credentials) -> bool:
+        """Look for other keys than those that a store rejected; tell whether there are any."""
+        # Hundreds of requests are rejected at once; one look serves them all.
+        if self._current == rejected and time.monotonic() - self._found_at > 0.02:
+            self._botocore = None
+            self._renew()
+        return self._current != rejected
+
+    def _renew(self) -> None:
+        try:
+            self._current = self._find()
+        except Error:
+            # A file may be half rewritten. If the keys in hand are bad too, the store says so.
+            self._found_at = time.monotonic()
+            self._stale_at = self._found_at + 1.0
+
+    def _find(self) -> Credentials:
+        places = self._places()
+        for origin, look in places.items():
+            if found := look():
+                self.origin = origin
+                break
+        else:
+            raise AccessError(
+                f"no credentials found for {self._scheme}://. Looked in: {'; '.join(places)}. "
+                "Put keys in one of these, or pass tb.StoreConfig(credentials=...), or "
+                "anonymous=True for a public bucket"
+            )
+        good_for_s = _LOOK_AGAIN_S
+        if found.expires_at:
+            left_s = found.expires_at.timestamp() - time.time()
+            good_for_s = min(good_for_s, max(left_s - _RENEW_BEFORE_EXPIRY_S, left_s / 2, 1.0))
+        self._found_at = time.monotonic()
+        self._stale_at = self._found_at + good_for_s
+        return found
+
+    def _places(self) -> dict[str, Callable[[], Credentials | None]]:
+        config, scheme = self._config, self._scheme
+        if config.credentials is not None:
+            return {"StoreConfig.credentials": self._from_config}
+        variables = {" and ".join(_VARIABLES[scheme][:2]): lambda: _from_variables(scheme)}
+        if scheme == "bos":
+            first = os.fspath(config.credentials_file or "~/.baidubce/credentials")
+            second = "~/.go-bcecli/credentials"
+            return {first: lambda: _from_bos(first), second: lambda: _from_bos(second), **variables}
+        if scheme == "obs":
+            return {**variables}
+        path = os.fspath(
+            config.credentials_file
+            or os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
+        )
+        profile = _aws_profile(config)
+        return {
+            **({} if config.profile or config.credentials_file else variables),
+            f"[{profile}] of {path}": lambda: _from_aws(path, config),
+            "the rest of the AWS chain (roles, SSO, container and instance)": self._from_botocore,
+        }
+
+    def _from_config(self) -> Credentials:
+        given = self._config.credentials
+        try:
+            found = given() if callable(given) else given
+        except Exception as error:
+            raise AccessError(f"the credentials function raised {type(error).__name__}") from error
+        if not isinstance(found, Credentials):
+            kind = type(found).__name__
+            raise ConfigError(f"the credentials function must return tb.Credentials, not {kind}")
+        return found
+
+    def _from_botocore(self) -> Credentials | None:
+        import botocore.exceptions
+        import botocore.session
+
+        try:
+            if self._botocore is None:
+                session = botocore.session.Session(profile=self._config.profile)
+                self._botocore = session.get_credentials()
+            keys = self._botocore and self._botocore.get_frozen_credentials()
+        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
+            raise AccessError(f"the AWS credential chain failed: {error}") from error
+        return Credentials(keys.access_key, keys.secret_key, keys.token) if keys else None
+
+
+def aws_settings(config: StoreConfig) -> dict[str, str]:
+    """The chosen profile's section of the AWS config file."""
+    sections = read_sections(os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"))
+    profile = _aws_profile(config)
+    return _section(sections, f"profile {profile}") or _section(sections, profile)
+
+
+def read_sections(path: str) -> Sections:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            return parse_sections(decode_text(file.read(1 << 20), path))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise AccessError(f"cannot read {path}: {error.strerror}") from error
+
+
+def parse_sections(text: str) -> Sections:
+    """Read an INI file leniently. `configparser` would quote a bad line, secret and all."""
+    sections: Sections = {}
+    name = ""
+    for line in map(str.strip, text.replace("\u200b", "").split("\n")):
+        if line.startswith("["):
+            name = " ".join(line[1:].partition("]")[0].split())
+        elif match := _SETTING.fullmatch(" ".join(line.split())):
+            value = match[3] if match[2] else match[4]
+            sections.setdefault(name, {})[match[1].lower()] = value.strip()
+    return sections
+
+
+def _section(sections: Sections, name: str) -> dict[str, str]:
+    any_case = (values for other, values in sections.items() if other.lower() == name.lower())
+    return sections.get(name) or next(any_case, {})
+
+
+def _aws_profile(config: StoreConfig) -> str:
+    return config.profile or os.environ.get("AWS_PROFILE") or "default"
+
+
+def _from_variables(scheme: str) -> Credentials | None:
+    return _from_values(dict(os.environ), _VARIABLES[scheme], "the environment")
+
+
+def _from_bos(path: str) -> Credentials | None:
+    sections = read_sections(path)
+    values = _section(sections, "defaults") or _section(sections, "default") or sections.get("")
+    if sections and not (values and values.keys() & {"ak", "sk"}):
+        raise AccessError(f"{path} has no keys; it needs [Defaults] with Ak = ... and Sk = ...")
+    return _from_values(values or {}, _BOS_NAMES, path)
+
+
+def _from_aws(path: str, config: StoreConfig) -> Credentials | None:
+    values = _section(read_sections(path), _aws_profile(config))
+    # With a role to assume, plain keys are only the first step, and botocore takes them all.
+    uses_role = {"role_arn", "sso_session", "sso_start_url"} & {*values, *aws_settings(config)}
+    if uses_role or (os.environ.get("AWS_WEB_IDENTITY_TOKEN_FILE") and not config.profile):
+        return None
+    return _from_values(values, _AWS_NAMES, path)
+
+
+def _from_values(values: dict[str, str], names: tuple[str, ...], place: str) -> Credentials | None:
+    key_id, secret, token = (values.get(name, "").strip() for name in names)
+    if not key_id and not secret:
+        return None
+    if not key_id or not secret:
+        present, absent = names[:2] if key_id else (names[1], names[0])
+        raise AccessError(f"{place} has {present} but no {absent}")
+    try:
+        return Credentials(key_id, secret, token)
+    except ConfigError as error:
+        raise AccessError(f"{place}: {error}") from None

@@ -1,0 +1,107 @@
+"""What a wire dialect provides: pure functions from calls to requests and from replies to values.
+
+Parsers raise `ValueError`, `KeyError` or `TypeError` for a reply that makes no sense.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torchbucket.storage._config import Credentials
+from torchbucket.storage._endpoint import Endpoint
+from torchbucket.storage._http import Bytes
+from torchbucket.storage._store import Page, Part, Upload
+
+MARK = "torchbucket-upload"
+
+
+class Call(NamedTuple):
+    """A request before it is addressed and signed. All of `headers` get signed."""
+
+    method: str
+    key: str = ""
+    query: Mapping[str, str] = {}
+    headers: Mapping[str, str] = {}
+    body: Bytes | None = None
+    is_slow: bool = False
+
+
+class Refusal(NamedTuple):
+    code: str = ""
+    message: str = ""
+    region: str = ""
+
+
+class Listed(NamedTuple):
+    page: Page
+    is_truncated: bool
+    token: str = ""  # V2's cursor
+    is_v2: bool = False
+
+
+class Dialect(ABC):
+    prefix: str  # of the vendor's own headers
+
+    @abstractmethod
+    def sign(
+        self,
+        call: Call,
+        path: str,
+        query: str,
+        endpoint: Endpoint,
+        credentials: Credentials | None,
+        now: int,
+    ) -> list[str]:
+        """Return the header lines of a request."""
+
+    @abstractmethod
+    def refusal(self, body: bytes) -> Refusal | None:
+        """The error in a body, if it is an error document."""
+
+    @abstractmethod
+    def crc32_header(self, crc: int) -> dict[str, str]: ...
+
+    @abstractmethod
+    def list_call(
+        self, endpoint: Endpoint, prefix: str, delimiter: str, after: str, token: str, limit: int
+    ) -> Call: ...
+
+    @abstractmethod
+    def parse_listing(self, body: bytes) -> Listed: ...
+
+    @abstractmethod
+    def create_call(self, upload: Upload) -> Call: ...
+
+    @abstractmethod
+    def complete_call(self, upload: Upload, parts: Sequence[Part]) -> Call: ...
+
+    @abstractmethod
+    def parse_field(self, body: bytes, name: str) -> str:
+        """A top-level field of a reply, by its S3 name."""
+
+    @abstractmethod
+    def list_uploads_call(self, prefix: str, after: Upload | None) -> Call: ...
+
+    @abstractmethod
+    def parse_uploads(self, body: bytes) -> tuple[list[Upload], bool]:
+        """The uploads, and whether there are more."""
+
+    @abstractmethod
+    def delete_call(self, keys: Sequence[str]) -> Call: ...
+
+    @abstractmethod
+    def parse_undeleted(self, body: bytes) -> dict[str, str]:
+        """The error code for each key that a batch delete reports."""
+
+
+def md5_header(data: Bytes) -> dict[str, str]:
+    digest = hashlib.md5(data, usedforsecurity=False).digest()
+    return {"content-md5": base64.b64encode(digest).decode()}
+
+
+def bare_etag(etag: str) -> str:
+    return etag.removeprefix("W/").strip('"')

@@ -1,0 +1,83 @@
+"""The words in which operations and the transport talk.
+
+An operation is a generator that does no network I/O itself. It yields
+
+- a `Route`, and is resumed when a connection on that route is free;
+- then a `Request`, signed only now so that the signature is fresh, and is sent the `Response`;
+- or a `Pause`, and is resumed when that has passed.
+
+So retries, ranges and parts read as plain loops, while one thread runs hundreds of them.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+Bytes = bytes | memoryview
+
+
+@dataclass(frozen=True)
+class Route:
+    """The settings that requests must share in order to share connections."""
+
+    origin: str
+    ca_file: str | None  # None: do not verify
+    proxy: str = field(repr=False)
+    max_requests: int
+    stall_timeout_s: float
+    duplicate_slow_requests: bool
+
+    def __hash__(self) -> int:
+        return hash(self.origin)
+
+
+class Request(NamedTuple):
+    method: str
+    url: str
+    headers: list[str]
+    body: Bytes | None
+    max_bytes: int  # a longer reply is broken off
+    into: memoryview | None  # where the body goes, if not into new bytes
+    is_slow: bool  # the store works for long before it answers
+
+
+class Pause(NamedTuple):
+    duration_s: float
+    throttled: bool
+
+
+class Failure(enum.Enum):
+    UNREACHABLE = enum.auto()  # no connection came about
+    UNTRUSTED = enum.auto()  # the certificate did not verify
+    BROKEN = enum.auto()  # reset, cut or stalled
+    TOO_LONG = enum.auto()  # more than `max_bytes`
+
+
+class Response:
+    """Whatever arrived, which after a failure may be a status and part of a body, or nothing."""
+
+    __slots__ = ("_head", "_lower_head", "body", "failure", "reason", "status")
+
+    def __init__(
+        self, status: int, head: bytes, body: Bytes, failure: Failure | None, reason: str
+    ) -> None:
+        self.status, self.body, self.failure, self.reason = status, body, failure, reason
+        self._head, self._lower_head = head, head.lower()
+
+    def header(self, name: str) -> str:
+        """A header's value by its lower-case name, or "". Only those asked for are parsed."""
+        at = self._lower_head.rfind(f"\n{name}:".encode())
+        if at < 0:
+            return ""
+        return (
+            self._head[at + len(name) + 2 : self._head.find(b"\n", at + 1)]
+            .strip()
+            .decode("latin-1")
+        )
+
+
+Op = Generator[Route | Request | Pause, Any, T]

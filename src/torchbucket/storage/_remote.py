@@ -1,0 +1,273 @@
+"""A bucket as a store: every operation, once, above the dialects."""
+
+from __future__ import annotations
+
+import secrets
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torchbucket._errors import (
+    AccessError,
+    ChangedError,
+    ConfigError,
+    NotFoundError,
+    StoreError,
+    UnavailableError,
+)
+from torchbucket.storage._client import LONGEST_ERROR, Attempts, Client
+from torchbucket.storage._config import StoreConfig
+from torchbucket.storage._dialect import MARK, Call, Listed, bare_etag, md5_header
+from torchbucket.storage._http import Bytes, Failure, Op, Response
+from torchbucket.storage._listing import scan_in_parallel
+from torchbucket.storage._signing import escape_path
+from torchbucket.storage._store import ObjectInfo, Page, Part, Store, Upload
+
+_MOST_DELETES = 1000
+_IGNORED_RANGE_ATTEMPTS = 3
+
+
+class RemoteStore(Store):
+    def __init__(self, scheme: str, bucket: str, config: StoreConfig) -> None:
+        super().__init__(scheme, bucket, config)
+        self._client = Client(scheme, bucket, config)
+        self._dialect = self._client.dialect
+        self.needs_equal_parts = self._client.endpoint.equal_parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (*super().__reduce__(), {"has_succeeded": self._client.has_succeeded})
+
+    def __setstate__(self, state: dict[str, bool]) -> None:
+        # A worker that is spawned during an outage must be as patient as its parent.
+        self._client.has_succeeded = state["has_succeeded"]
+
+    def head(self, key: str) -> Op[ObjectInfo]:
+        try:
+            return (
+                yield from self._client.send(self._on("HEAD", key), lambda r: _describe(key, r))
+            )
+        except StoreError as error:
+            if error.status not in (301, 400, 403):
+                raise
+        # A reply to HEAD has no body to name the cause, which may be one that we can mend.
+        return (yield from self.get(key, 0))[0]
+
+    def get(self, key: str, max_bytes: int) -> Op[tuple[ObjectInfo, bytes | None]]:
+        client, call, attempts = self._client, self._on("GET", key), Attempts()
+        while True:
+            yield client.route
+            response = yield client.request(call, attempts, max(max_bytes, LONGEST_ERROR))
+            if response.status == 200 and response.header("etag"):
+                client.has_succeeded = True
+                data = response.body
+                if not response.failure:
+                    info = ObjectInfo(key, len(data), bare_etag(response.header("etag")))
+                    return info, data if info.size <= max_bytes else None
+                if response.header("content-length").isdecimal():
+                    info = _describe(key, response)
+                    if info.size > max_bytes:
+                        return info, None
+                    return info, data + (yield from self.read(info, len(data), info.size))
+            yield from client.recover(call, response, attempts)
+
+    def read(
+        self, info: ObjectInfo, start: int, stop: int, into: memoryview | None = None
+    ) -> Op[bytes]:
+        client, call, attempts = self._client, Call("GET", info.key), Attempts()
+        pieces: list[Bytes] = []
+        at, ignored_ranges = start, 0
+        while at < stop or not info.size:
+            headers = [f'If-Match: "{info.etag}"']
+            if stop - at != info.size:
+                headers.append(f"Range: bytes={at}-{stop - 1}")
+            room = None if into is None else into[at - start :]
+            yield client.route
+            response = yield client.request(
+                call, attempts, stop - at + LONGEST_ERROR, headers, room
+            )
+            if response.status in (412, 416):
+                raise self.changed(info, "another version")
+            if not self._holds_object(response, info):
+                yield from client.recover(call, response, attempts)
+                continue
+            client.has_succeeded = True
+            body = self._range_in(response, info, at, stop)
+            if body is None:
+                ignored_ranges += 1
+                if ignored_ranges == _IGNORED_RANGE_ATTEMPTS:
+                    raise StoreError(
+                        f"{self.uri(info.key)}: the store, or a proxy before it, does not answer "
+                        f"with the range that was asked for (bytes {at}-{stop - 1})"
+                    )
+                continue
+            if room is None:
+                pieces.append(body)
+            elif body is not response.body or not isinstance(body, memoryview):
+                room[: len(body)] = body
+            at += len(body)
+            if at == stop:
+                break
+            if body:
+                attempts.failures = 0  # a body that is cut again and again still gets there
+            yield from client.recover(call, response, attempts)
+        return b"".join(pieces)
+
+    def put(self, key: str, data: Bytes) -> Op[None]:
+        checksum = self._checksum(data, self._client.endpoint.checksum)
+        yield from self._client.send(self._on("PUT", key)._replace(headers=checksum, body=data), id)
+
+    def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
+        yield from self._copy(source, info, self._on("PUT", key), {})
+
+    def create_upload(self, key: str, *, for_copy: bool = False) -> Op[Upload]:
+        checksum = "" if for_copy else self._client.endpoint.checksum
+        upload = Upload(self._on("POST", key).key, "", secrets.token_hex(16), checksum)
+        upload_id = yield from self._client.send(
+            self._dialect.create_call(upload),
+            lambda response: self._dialect.parse_field(bytes(response.body), "UploadId"),
+        )
+        return upload._replace(upload_id=upload_id)
+
+    def put_part(self, upload: Upload, number: int, offset: int, data: Bytes) -> Op[Part]:
+        checksum = self._checksum(data, upload.checksum)
+        call = _on_part(upload, number)._replace(headers=checksum, body=data)
+        etag = yield from self._client.send(call, lambda response: response.header("etag"))
+        return Part(number, bare_etag(etag), checksum.get("x-amz-checksum-crc32", ""))
+
+    def copy_part(
+        self, upload: Upload, number: int, source: Store, info: ObjectInfo, start: int, stop: int
+    ) -> Op[Part]:
+        span = {f"{self._dialect.prefix}copy-source-range": f"bytes={start}-{stop - 1}"}
+        return Part(number, (yield from self._copy(source, info, _on_part(upload, number), span)))
+
+    def complete_upload(self, upload: Upload, parts: Sequence[Part]) -> Op[None]:
+        try:
+            yield from self._client.send(self._dialect.complete_call(upload, parts), self._etag_in)
+        except StoreError as error:
+            # An attempt whose reply was lost may have completed it.
+            if error.code != "NoSuchUpload" or not (yield from self._was_completed(upload)):
+                raise
+
+    def abort_upload(self, upload: Upload) -> Op[None]:
+        yield from self._remove(Call("DELETE", upload.key, {"uploadId": upload.upload_id}))
+
+    def list_uploads(self, prefix: str) -> Op[list[Upload]]:
+        uploads: list[Upload] = []
+        while True:
+            found, has_more = yield from self._client.send(
+                self._dialect.list_uploads_call(prefix, uploads[-1] if uploads else None),
+                lambda response: self._dialect.parse_uploads(bytes(response.body)),
+            )
+            if has_more and (not found or found[-1] in uploads):
+                raise StoreError(f"the list of uploads in {self.uri(prefix)} does not move on")
+            uploads += found
+            if not has_more:
+                return uploads
+
+    def delete(self, key: str) -> Op[None]:
+        yield from self._remove(self._on("DELETE", key))
+
+    def delete_many(self, keys: Sequence[str]) -> Op[None]:
+        for first in range(0, len(keys), _MOST_DELETES):
+            batch = keys[first : first + _MOST_DELETES]
+            try:
+                codes = yield from self._client.send(
+                    self._dialect.delete_call(batch),
+                    lambda response: self._dialect.parse_undeleted(bytes(response.body)),
+                )
+                batch = [key for key, code in codes.items() if code != "NoSuchKey"]
+            except StoreError as error:
+                # Some stores lack batch delete, and XML cannot carry every key.
+                if error.status not in (400, 405, 501):
+                    raise
+            for key in batch:  # singly, what is left is either retried or fails with its reason
+                yield from self.delete(key)
+
+    def scan(self, prefix: str, *, recursive: bool = True) -> Iterator[Page]:
+        return scan_in_parallel(self, prefix, "" if recursive else "/")
+
+    def list_page(
+        self, prefix: str, delimiter: str, after: str, token: str, limit: int
+    ) -> Op[Listed]:
+        client = self._client
+        while True:
+            call = self._dialect.list_call(client.endpoint, prefix, delimiter, after, token, limit)
+            listed = yield from client.send(
+                call, lambda response: self._dialect.parse_listing(bytes(response.body))
+            )
+            is_sound_v2 = listed.is_v2 and (listed.token or not listed.is_truncated)
+            if is_sound_v2 or "list-type" not in call.query:
+                return listed
+            # A V1 answer to a V2 request has ignored our cursor.
+            client.endpoint = client.endpoint._replace(list_version=1)
+
+    def _on(self, method: str, key: str) -> Call:
+        # Without a key the same request would list, create or delete the bucket.
+        if not key:
+            raise ConfigError(f"{self.uri(key)} names a bucket; expected the key of an object too")
+        return Call(method, key)
+
+    def _holds_object(self, response: Response, info: ObjectInfo) -> bool:
+        """Tell whether a reply has the object's content, and raise if of another version."""
+        etag = response.header("etag") if response.status in (200, 206) else ""
+        if etag and etag[1:-1] != info.etag and bare_etag(etag).lower() != info.etag.lower():
+            raise self.changed(info, f"ETag {bare_etag(etag)}")
+        return bool(etag)
+
+    def _range_in(self, response: Response, info: ObjectInfo, at: int, stop: int) -> Bytes | None:
+        """What a reply has of the range, which may be less than all; None if it is another."""
+        body = response.body
+        if response.status == 206:
+            is_right = response.header("content-range") == f"bytes {at}-{stop - 1}/{info.size}"
+            return body if is_right and len(body) <= stop - at else None
+        if not response.failure and len(body) != info.size:
+            raise self.changed(info, f"{len(body)} bytes")
+        if stop - at == info.size and len(body) <= info.size:
+            return body if response.failure is not Failure.TOO_LONG else None
+        return None if response.failure else bytes(body[at:stop])
+
+    def _checksum(self, data: Bytes, kind: str) -> dict[str, str]:
+        return self._dialect.crc32_header(zlib.crc32(data)) if kind == "crc32" else md5_header(data)
+
+    def _copy(
+        self, source: Store, info: ObjectInfo, call: Call, headers: dict[str, str]
+    ) -> Op[str]:
+        name = f"{self._dialect.prefix}copy-source"
+        headers[name] = escape_path(f"/{source.bucket}/{info.key}")
+        headers[f"{name}-if-match"] = f'"{info.etag}"'
+        call = call._replace(headers=headers, body=b"", is_slow=True)
+        try:
+            return (yield from self._client.send(call, self._etag_in))
+        except ChangedError:
+            raise source.changed(info, "another version") from None
+        except NotFoundError as error:
+            if error.code != "NoSuchKey":
+                raise
+            raise NotFoundError(f"cannot copy {source.uri(info.key)}: no such object") from error
+
+    def _etag_in(self, response: Response) -> str:
+        return bare_etag(self._dialect.parse_field(bytes(response.body), "ETag"))
+
+    def _was_completed(self, upload: Upload) -> Op[bool]:
+        name = f"{self._dialect.prefix}meta-{MARK}"
+        try:
+            mark = yield from self._client.send(Call("HEAD", upload.key), lambda r: r.header(name))
+        except (NotFoundError, AccessError, UnavailableError):
+            return False
+        return mark == upload.mark
+
+    def _remove(self, call: Call) -> Op[None]:
+        try:
+            yield from self._client.send(call, id)
+        except NotFoundError as error:
+            if error.code == "NoSuchBucket":
+                raise
+
+
+def _on_part(upload: Upload, number: int) -> Call:
+    return Call("PUT", upload.key, {"partNumber": str(number), "uploadId": upload.upload_id})
+
+
+def _describe(key: str, response: Response) -> ObjectInfo:
+    size = int(response.header("content-length"))
+    return ObjectInfo(key, size, bare_etag(response.header("etag")))

@@ -1,0 +1,162 @@
+"""The S3 dialect, which OBS speaks too: Signature Version 4 and XML."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+import re
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from urllib.parse import unquote_plus
+from xml.etree.ElementTree import Element, ParseError, fromstring
+
+from torchbucket.storage._config import Credentials
+from torchbucket.storage._dialect import MARK, Call, Dialect, Listed, Refusal, bare_etag, md5_header
+from torchbucket.storage._endpoint import Endpoint
+from torchbucket.storage._signing import sign_v4
+from torchbucket.storage._store import Page, Part, Upload
+
+_EMPTY_SHA256 = hashlib.sha256(b"").hexdigest()
+_XML = {"content-type": "application/xml"}
+_DEFAULT_NAMESPACE = re.compile(rb"""\sxmlns=(?:"[^"]*"|'[^']*')""")
+
+
+class S3(Dialect):
+    prefix = "x-amz-"
+
+    def sign(
+        self,
+        call: Call,
+        path: str,
+        query: str,
+        endpoint: Endpoint,
+        credentials: Credentials | None,
+        now: int,
+    ) -> list[str]:
+        headers = {"host": endpoint.host, **call.headers}
+        if credentials:
+            headers["x-amz-date"] = _stamp(now)
+            # A body is covered by its signed MD5 or CRC32, which spares a second pass over it.
+            headers["x-amz-content-sha256"] = "UNSIGNED-PAYLOAD" if call.body else _EMPTY_SHA256
+            if credentials.session_token:
+                headers["x-amz-security-token"] = credentials.session_token
+            keys = credentials.access_key_id, credentials.secret_access_key
+            signature = sign_v4(call.method, path, query, headers, *keys, endpoint.region)
+            headers["authorization"] = signature
+        return list(map(": ".join, headers.items()))
+
+    def refusal(self, body: bytes) -> Refusal | None:
+        if b"<Error" not in body.lstrip()[:1024]:
+            return None
+        try:
+            root = _parse(body, "Error")
+        except ValueError:
+            return None
+        return Refusal(*(root.findtext(name, "") for name in ("Code", "Message", "Region")))
+
+    def crc32_header(self, crc: int) -> dict[str, str]:
+        return {"x-amz-checksum-crc32": base64.b64encode(crc.to_bytes(4, "big")).decode()}
+
+    def list_call(
+        self, endpoint: Endpoint, prefix: str, delimiter: str, after: str, token: str, limit: int
+    ) -> Call:
+        query = {"prefix": prefix, "delimiter": delimiter, "max-keys": str(limit)}
+        if endpoint.url_encoding:
+            query["encoding-type"] = "url"
+        if endpoint.list_version == 1:
+            query["marker"] = after
+        else:
+            query["list-type"] = "2"
+            query["continuation-token" if token else "start-after"] = token or after
+        return Call("GET", query={name: value for name, value in query.items() if value})
+
+    def parse_listing(self, body: bytes) -> Listed:
+        root = _parse(body, "ListBucketResult")
+        rows = root.findall("Contents")
+        keys = [row.findtext("Key", "") for row in rows]
+        folders = [row.findtext("Prefix", "") for row in root.findall("CommonPrefixes")]
+        if root.findtext("EncodingType") == "url":
+            keys, folders = _unquoted(keys), _unquoted(folders)
+        sizes = [int(row.findtext("Size", "")) for row in rows]
+        etags = [bare_etag(row.findtext("ETag", "")) for row in rows]
+        token = root.findtext("NextContinuationToken", "")
+        is_v2 = bool(token) or root.find("KeyCount") is not None
+        return Listed(Page(keys, sizes, etags, folders), _is_truncated(root), token, is_v2)
+
+    def create_call(self, upload: Upload) -> Call:
+        headers = {f"x-amz-meta-{MARK}": upload.mark}
+        if upload.checksum == "crc32":
+            headers["x-amz-checksum-algorithm"] = "CRC32"
+        return Call("POST", upload.key, {"uploads": ""}, headers, b"")
+
+    def complete_call(self, upload: Upload, parts: Sequence[Part]) -> Call:
+        rows = "".join(
+            f'<Part><PartNumber>{part.number}</PartNumber><ETag>"{_escape(part.etag)}"</ETag>'
+            + (f"<ChecksumCRC32>{part.checksum}</ChecksumCRC32>" if part.checksum else "")
+            + "</Part>"
+            for part in parts
+        )
+        body = f"<CompleteMultipartUpload>{rows}</CompleteMultipartUpload>".encode()
+        return Call("POST", upload.key, {"uploadId": upload.upload_id}, _XML, body, is_slow=True)
+
+    def parse_field(self, body: bytes, name: str) -> str:
+        value = _parse(body).findtext(name)
+        if value is None:
+            raise KeyError(name)
+        return value
+
+    def list_uploads_call(self, prefix: str, after: Upload | None) -> Call:
+        markers = {"key-marker": after.key, "upload-id-marker": after.upload_id} if after else {}
+        return Call("GET", query={"uploads": "", "prefix": prefix, **markers})
+
+    def parse_uploads(self, body: bytes) -> tuple[list[Upload], bool]:
+        root = _parse(body, "ListMultipartUploadsResult")
+        rows = root.findall("Upload")
+        uploads = [Upload(row.findtext("Key", ""), row.findtext("UploadId", "")) for row in rows]
+        return uploads, _is_truncated(root)
+
+    def delete_call(self, keys: Sequence[str]) -> Call:
+        rows = "".join(f"<Object><Key>{_escape(key)}</Key></Object>" for key in keys)
+        body = f"<Delete><Quiet>true</Quiet>{rows}</Delete>".encode()
+        return Call("POST", "", {"delete": ""}, _XML | md5_header(body), body, is_slow=True)
+
+    def parse_undeleted(self, body: bytes) -> dict[str, str]:
+        rows = _parse(body, "DeleteResult").findall("Error")
+        return {row.findtext("Key", ""): row.findtext("Code", "") for row in rows}
+
+
+def _parse(body: bytes, root_name: str | None = None) -> Element:
+    body = body.lstrip()
+    if b"<!DOCTYPE" in body[:1024]:
+        raise ValueError("expected XML without a document type")
+    # Vendors' namespaces differ, and plain names keep ElementTree on its fast path.
+    body = _DEFAULT_NAMESPACE.sub(b"", body[:256], count=1) + body[256:]
+    try:
+        root = fromstring(body)
+    except ParseError as error:
+        raise ValueError(f"broken XML: {error}") from None
+    if root_name not in (None, root.tag):
+        raise ValueError(f"expected <{root_name}>, found <{root.tag}>")
+    return root
+
+
+def _is_truncated(root: Element) -> bool:
+    return root.findtext("IsTruncated", "").strip().lower() == "true"
+
+
+def _unquoted(keys: list[str]) -> list[str]:
+    joined = "".join(keys)
+    if "%" not in joined and "+" not in joined:
+        return keys
+    return [unquote_plus(key, errors="strict") for key in keys]
+
+
+def _escape(text: str) -> str:
+    return html.escape(text, quote=False).replace("\r", "&#13;").replace("\n", "&#10;")
+
+
+@lru_cache(4)
+def _stamp(now: int) -> str:
+    return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))

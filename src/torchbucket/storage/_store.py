@@ -1,0 +1,125 @@
+"""The one interface over buckets and local folders."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torchbucket._errors import ChangedError
+from torchbucket.storage._config import StoreConfig
+from torchbucket.storage._http import Bytes, Op
+from torchbucket.storage._uri import Location
+
+
+class ObjectInfo(NamedTuple):
+    """One version of an object. The ETag is an opaque tag without quotes, never a checksum."""
+
+    key: str
+    size: int
+    etag: str
+
+
+@dataclass
+class Page:
+    """A stretch of a listing, in columns because there may be millions of rows."""
+
+    keys: list[str] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    etags: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[ObjectInfo]:
+        return map(ObjectInfo, self.keys, self.sizes, self.etags)
+
+
+class Upload(NamedTuple):
+    key: str
+    upload_id: str
+    mark: str = ""  # stored with the object, to recognise it if the last reply is lost
+    checksum: str = ""
+
+
+class Part(NamedTuple):
+    number: int
+    etag: str
+    checksum: str = ""
+
+
+class Store(ABC):
+    """One bucket, or the local file system. Methods that return an `Op` are run as a `Job`."""
+
+    is_local = False
+    needs_equal_parts = False
+
+    def __init__(self, scheme: str, bucket: str, config: StoreConfig) -> None:
+        self.scheme, self.bucket, self.config = scheme, bucket, config
+        self.budget = config.memory_budget_mib << 20
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.scheme, self.bucket, self.config)
+
+    def uri(self, key: str) -> str:
+        return str(Location(self.scheme, self.bucket, key))
+
+    @abstractmethod
+    def head(self, key: str) -> Op[ObjectInfo]: ...
+
+    @abstractmethod
+    def get(self, key: str, max_bytes: int) -> Op[tuple[ObjectInfo, bytes | None]]:
+        """Read the current version whole, or only describe it if it is over `max_bytes`."""
+
+    @abstractmethod
+    def read(
+        self, info: ObjectInfo, start: int, stop: int, into: memoryview | None = None
+    ) -> Op[bytes]:
+        """Read a range that lies within that version, or raise `ChangedError`.
+
+        With `into`, which must have the range's length, the bytes go there and none are returned.
+        """
+
+    @abstractmethod
+    def put(self, key: str, data: Bytes) -> Op[None]: ...
+
+    @abstractmethod
+    def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
+        """Copy up to 5 GiB from a bucket at the same endpoint, inside the store."""
+
+    @abstractmethod
+    def create_upload(self, key: str, *, for_copy: bool = False) -> Op[Upload]: ...
+
+    @abstractmethod
+    def put_part(self, upload: Upload, number: int, offset: int, data: Bytes) -> Op[Part]: ...
+
+    @abstractmethod
+    def copy_part(
+        self, upload: Upload, number: int, source: Store, info: ObjectInfo, start: int, stop: int
+    ) -> Op[Part]: ...
+
+    @abstractmethod
+    def complete_upload(self, upload: Upload, parts: Sequence[Part]) -> Op[None]: ...
+
+    @abstractmethod
+    def abort_upload(self, upload: Upload) -> Op[None]:
+        """Succeeds also if the upload is gone."""
+
+    @abstractmethod
+    def list_uploads(self, prefix: str) -> Op[list[Upload]]: ...
+
+    @abstractmethod
+    def delete(self, key: str) -> Op[None]:
+        """Succeeds also if there is no such object."""
+
+    @abstractmethod
+    def delete_many(self, keys: Sequence[str]) -> Op[None]: ...
+
+    @abstractmethod
+    def scan(self, prefix: str, *, recursive: bool = True) -> Iterator[Page]:
+        """List the keys that start with `prefix`, each once. Pages come in no particular order."""
+
+    def changed(self, info: ObjectInfo, found: str) -> ChangedError:
+        return ChangedError(
+            f"{self.uri(info.key)} has changed since it was listed or opened: expected ETag "
+            f"{info.etag} and {info.size} bytes, found {found}. List, index or open it again"
+        )

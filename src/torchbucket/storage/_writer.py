@@ -1,0 +1,164 @@
+"""A write-only file whose object appears on a clean close, and otherwise never."""
+
+from __future__ import annotations
+
+import io
+import weakref
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from torchbucket._errors import ConfigError, StoreError
+from torchbucket.storage._buffers import allocate
+from torchbucket.storage._config import LARGEST_PART_MIB
+from torchbucket.storage._jobs import run
+from torchbucket.storage._store import Store
+from torchbucket.storage._uploader import MOST_PARTS, Uploader
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+_PARTS_A_SIZE = 1000
+
+
+def part_size(number: int, first_mib: int, *, equal: bool) -> int:
+    """Parts double every thousand, so that 10,000 of them hold 8 TiB at the default size."""
+    doublings = 0 if equal else (number - 1) // _PARTS_A_SIZE
+    return min(first_mib << doublings, LARGEST_PART_MIB) << 20
+
+
+class Writer(io.BufferedIOBase):
+    def __init__(self, store: Store, key: str, *, size_hint: int | None = None) -> None:
+        self._uploader: Uploader | None = None
+        if not key or key.endswith("/"):
+            raise ConfigError(f"{store.uri(key)} names a folder; expected the name of a file")
+        self._store, self.bucket, self.key, self.uri = store, store.bucket, key, store.uri(key)
+        # A tenth to spare, since a hint is often an estimate.
+        hinted_mib = -(-(size_hint or 0) * 11 // (10 * MOST_PARTS << 20))
+        self._first_mib = max(store.config.part_size_mib, hinted_mib)
+        self._number = 1
+        self._buffer = allocate(self._part_size())
+        self._filled = self._position = 0
+        self._failure: BaseException | None = None
+
+    @property
+    def name(self) -> str:
+        return self.uri
+
+    @property
+    def mode(self) -> str:
+        return "wb"
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def write(self, data: ReadableBuffer, /) -> int:
+        self._require_open()
+        view = memoryview(data)
+        view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+        try:
+            at = 0
+            while at < len(view):
+                if self._filled == len(self._buffer):
+                    self._send_part()
+                count = min(len(view) - at, len(self._buffer) - self._filled)
+                self._buffer[self._filled : self._filled + count] = view[at : at + count]
+                self._filled += count
+                at += count
+        except BaseException as error:
+            self._failure = error
+            self.abort()
+            raise
+        self._position += len(view)
+        return len(view)
+
+    def close(self) -> None:
+        """Make the object appear. After a failed `write`, raise that failure instead."""
+        if self._failure:
+            self._require_open()
+        if self.closed:
+            return
+        try:
+            if self._uploader is None:
+                run(self._store.put, self.key, self._buffer[: self._filled])
+            else:
+                self._uploader.send(self._buffer, self._filled)
+                self._uploader.finish()
+                self._abort_upload.detach()
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        """Close without writing the object. What was there before stays."""
+        self._buffer = memoryview(b"")
+        super().close()
+        if self._uploader is not None:
+            self._uploader = None
+            self._abort_upload()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.close()
+            return
+        self.abort()
+        # torch.save answers a failed write with an error of its own that hides the cause.
+        if self._failure and self._failure is not error:
+            raise self._failure from None
+
+    def __del__(self) -> None:
+        """Unlike other files, a forgotten one is not closed: it may be incomplete."""
+
+    def _require_open(self) -> None:
+        if self._failure:
+            raise self._failure
+        if self.closed:
+            raise ValueError(f"write to the closed file {self.uri}")
+
+    def _part_size(self) -> int:
+        return part_size(self._number, self._first_mib, equal=self._store.needs_equal_parts)
+
+    def _send_part(self) -> None:
+        if self._number == MOST_PARTS:
+            raise StoreError(
+                f"{self.uri} needs more than {MOST_PARTS} parts. Pass size_hint to tb.open, or "
+                f"raise part_size_mib from {self._first_mib}"
+            )
+        if self._uploader is None:
+            self._uploader = Uploader(self._store, self.key, len(self._buffer))
+            # Runs once: on abort, when the writer is collected, or at exit.
+            self._abort_upload = weakref.finalize(self, self._uploader.abort)
+        self._uploader.send(self._buffer, self._filled)
+        self._number += 1
+        self._buffer, self._filled = self._uploader.next_buffer(self._part_size()), 0
+
+
+class TextWriter(io.TextIOWrapper):
+    """Text with the same promise; a plain wrapper would close, and so commit, whatever happened."""
+
+    def __init__(self, writer: Writer, encoding: str, newline: str | None) -> None:
+        self._writer = writer
+        super().__init__(writer, encoding=encoding, newline=newline, write_through=True)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def abort(self) -> None:
+        self._writer.abort()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._writer.__exit__(kind, error, traceback)
+
+    def __del__(self) -> None:
+        """See `Writer.__del__`."""

@@ -1,0 +1,115 @@
+import contextlib
+import os
+import re
+import uuid
+from typing import NamedTuple
+
+import hypothesis
+import pytest
+import trustme
+
+import torchbucket as tb
+from support import KEYS, Minio, config_for
+from torchbucket.testing import Server
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+OUTSIDE = re.compile(r"(AWS|BCE|BOS|OBS|S3|XDG)_.*|.*_proxy|RANK|WORLD_SIZE", re.IGNORECASE)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_real_accounts(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in filter(OUTSIDE.fullmatch, list(os.environ)):
+            patch.delenv(name)
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def home(_no_real_accounts, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
+def server():
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def config(server):
+    return config_for(server)
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """The paths of a CA's certificate, and of a server's key and chain."""
+    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    leaf = authority.issue_cert("127.0.0.1")
+    leaf.private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    return folder / "ca.pem", folder / "server.pem"
+
+
+@pytest.fixture
+def tls_server(certificates):
+    with Server(certificate=certificates[1]) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with contextlib.closing(Minio(tmp_path_factory.mktemp("minio"))) as minio:
+        yield minio
+
+
+class Backend(NamedTuple):
+    name: str
+    root: str  # an empty folder, ending in "/"
+    config: tb.StoreConfig | None
+
+
+# Each vendor as its documentation and users describe it, on our own server.
+EMULATED = {
+    "bos": ("bos", {}, ["ignore_if_match"]),
+    "aws": ("s3", {"checksum": "crc32"}, ["padded_replies"]),
+    "obs": (
+        "obs",
+        {"addressing": "virtual"},
+        ["virtual_host_only", "md5_only", "v2_without_token", "encoded_marker_sticks", "bare_503"],
+    ),
+    "oss": ("s3", {}, ["md5_only", "ignore_range_past_end", "upper_case_etag", "v2_without_token"]),
+    "odd-s3": ("s3", {}, ["v1_listing_only", "no_batch_delete", "equal_parts"]),
+}
+
+
+@pytest.fixture(scope="session", params=[*EMULATED, "minio", "local"])
+def _backend(request, tmp_path_factory):
+    if request.param == "local":
+        yield Backend("local", f"{tmp_path_factory.mktemp('store')}/", None)
+    elif request.param == "minio":
+        yield Backend("minio", "s3://bucket/", config_for(request.getfixturevalue("minio")))
+    else:
+        scheme, settings, quirks = EMULATED[request.param]
+        with Server(quirks=quirks, log=False) as server:
+            host = "localhost" if "addressing" in settings else "127.0.0.1"
+            endpoint = f"http://{host}:{server.port}"
+            config = tb.StoreConfig(endpoint=endpoint, credentials=KEYS, **settings)
+            yield Backend(request.param, f"{scheme}://bucket/", config)
+
+
+@pytest.fixture
+def backend(_backend):
+    return _backend._replace(root=f"{_backend.root}{uuid.uuid4().hex}/")

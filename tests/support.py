@@ -1,0 +1,147 @@
+"""Helpers that the tests share."""
+
+import contextlib
+import os
+import random
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+import urllib.request
+from pathlib import Path
+
+import boto3
+import botocore.config
+
+import torchbucket as tb
+from torchbucket.testing import Server
+
+MIB = 1 << 20
+TESTS = Path(__file__).parent
+FIXTURES = TESTS / "fixtures"
+MINIO = TESTS.parent / ".tools" / "minio" / "bin" / "minio"
+KEYS = tb.Credentials(Server.access_key_id, Server.secret_access_key)
+
+
+def config_for(server, **settings):
+    return tb.StoreConfig(**{"endpoint": server.endpoint, "credentials": KEYS, **settings})
+
+
+def random_bytes(size, seed=0):
+    return random.Random(seed).randbytes(size)
+
+
+def read(uri, config=None):
+    with tb.open(uri, config=config) as file:
+        return file.read()
+
+
+def write(uri, data, config=None):
+    with tb.open(uri, "wb", config=config) as file:
+        file.write(data)
+
+
+def logged(server, operation):
+    return [request for request in server.take_log() if request.operation == operation]
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def environment_for(server):
+    """The variables with which a script reaches `server` by any scheme."""
+    variables = {"PYTHONPATH": str(TESTS)}
+    for name in ("BOS_ENDPOINT", "OBS_ENDPOINT", "AWS_ENDPOINT_URL"):
+        variables[name] = server.endpoint
+    for vendor in ("BCE", "OBS", "AWS"):
+        variables[f"{vendor}_ACCESS_KEY_ID"] = KEYS.access_key_id
+        variables[f"{vendor}_SECRET_ACCESS_KEY"] = KEYS.secret_access_key
+    return {**os.environ, **variables}
+
+
+@contextlib.contextmanager
+def started(arguments, server, **variables):
+    """Run Python with `arguments`, and make sure that it has ended afterwards."""
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=environment_for(server) | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def script(source):
+    return ["-c", textwrap.dedent(source)]
+
+
+def run_python(arguments, server, **variables):
+    with started(arguments, server, **variables) as process:
+        output, _ = process.communicate(timeout=170)
+    assert process.returncode == 0, output
+    return output
+
+
+def boto3_client(endpoint, **settings):
+    return boto3.client(
+        "s3",
+        endpoint_url=endpoint,
+        region_name="us-east-1",
+        aws_access_key_id=KEYS.access_key_id,
+        aws_secret_access_key=settings.pop("secret", KEYS.secret_access_key),
+        verify=settings.pop("verify", None),
+        config=botocore.config.Config(retries={"max_attempts": 0}, **settings),
+    )
+
+
+class Minio:
+    """A real MinIO with one bucket."""
+
+    def __init__(self, folder):
+        assert MINIO.exists(), "MinIO is not installed; run the tests with scripts/test"
+        address = f"127.0.0.1:{free_port()}"
+        self.endpoint = f"http://{address}"
+        self._process = subprocess.Popen(
+            [MINIO, "server", "--quiet", "--address", address, folder / "data"],
+            env={
+                "HOME": str(folder),
+                "PATH": os.environ["PATH"],
+                "MINIO_UPDATE": "off",
+                "MINIO_BROWSER": "off",
+                "MINIO_CALLHOME_ENABLE": "off",
+                "MINIO_ROOT_USER": KEYS.access_key_id,
+                "MINIO_ROOT_PASSWORD": KEYS.secret_access_key,
+            },
+            stdout=subprocess.DEVNULL,
+        )
+        try:
+            wait_until(self._is_ready)
+            boto3_client(self.endpoint).create_bucket(Bucket="bucket")
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
+
+    def _is_ready(self):
+        assert self._process.poll() is None, "MinIO did not start"
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with contextlib.suppress(OSError):
+            return direct.open(f"{self.endpoint}/minio/health/cluster", timeout=1).status == 200
