@@ -4,19 +4,22 @@ from torchbucket.storage._budget import Lane
 from torchbucket.storage._config import Credentials, StoreConfig
 from torchbucket.storage._connect import connect
 from torchbucket.storage._copy import copy_within
-from torchbucket.storage._jobs import Job, run, run_all, settle
+from torchbucket.storage._http import Op
+from torchbucket.storage._jobs import Job, run, run_all
 from torchbucket.storage._open import open
-from torchbucket.storage._reader import Reader
+from torchbucket.storage._reader import BLOCK, Reader
 from torchbucket.storage._store import ObjectInfo, Page, Store
 from torchbucket.storage._uri import Location, Uri, as_folder, parse_uri
 from torchbucket.storage._writer import Writer
 
 __all__ = [
+    "BLOCK",
     "Credentials",
     "Job",
     "Lane",
     "Location",
     "ObjectInfo",
+    "Op",
     "Page",
     "Reader",
     "Store",
@@ -30,5 +33,4 @@ __all__ = [
     "parse_uri",
     "run",
     "run_all",
-    "settle",
 ]

@@ -1,8 +1,9 @@
 """A seekable file over one version of an object, which fetches ranges in parallel.
 
-The reader holds a run of adjacent segments from its position on. How far the run reaches grows
+The reader holds a run of adjacent segments around its position. How far the run reaches grows
 with how much has been read in sequence, so a glance at a header costs little and a long read
 fills the network. What a large read needs beyond the run goes straight into the caller's buffer.
+Every fetch covers whole blocks, so that a subclass can verify them.
 """
 
 from __future__ import annotations
@@ -21,11 +22,13 @@ from torchbucket.storage._store import ObjectInfo, Store
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-_SMALLEST_SEGMENT = 256 << 10
-_LARGEST_SEGMENT = 4 << 20
-_SMALLEST_DIRECT_READ = 1 << 20
+BLOCK = 256 << 10
+_LARGEST_SEGMENT = 16 * BLOCK
+_SMALLEST_DIRECT_READ = 4 * BLOCK
 _SEGMENTS_AHEAD = 16
 _REACH_PER_BYTE_READ = 8
+_KEPT_BEHIND = 64 << 10  # for parsers that step back a little
+_NOTHING = (0, 0, memoryview(b""))
 
 
 class _Segment(NamedTuple):
@@ -40,7 +43,8 @@ class Reader(io.BufferedIOBase):
         self._store, self._info = store, info
         self.bucket, self.key, self.size = store.bucket, info.key, info.size
         self.uri = store.uri(info.key)
-        self._position = self._sequence_start = self._sequence_stop = 0
+        self._position = self._run_stop = self._sequence_start = self._sequence_stop = 0
+        self._at_hand = _NOTHING  # the segment last read from, which serves most small reads
         self._segments: deque[_Segment] = deque()
         self._spare: list[memoryview] = []
         self._share = Share()
@@ -86,7 +90,7 @@ class Reader(io.BufferedIOBase):
         return result.getvalue()
 
     def read1(self, size: int | None = -1, /) -> bytes:
-        return self.read(_SMALLEST_SEGMENT if size is None or size < 0 else size)
+        return self.read(BLOCK if size is None or size < 0 else size)
 
     def peek(self, size: int = 0, /) -> bytes:
         """Some bytes from the position on, without moving it. `readline` is built on this."""
@@ -103,8 +107,13 @@ class Reader(io.BufferedIOBase):
         stop = min(self.size, start + view.nbytes)
         if stop <= start:
             return 0
+        first, last, at_hand = self._at_hand
         try:
-            self._fill(view.cast("B"), start, stop)
+            if first <= start and stop <= last:
+                view.cast("B")[: stop - start] = at_hand[start - first : stop - first]
+                self._sequence_stop = stop
+            else:
+                self._fill(view.cast("B"), start, stop)
         except BaseException as error:
             self._failure = error
             self._drop_segments()
@@ -135,86 +144,75 @@ class Reader(io.BufferedIOBase):
 
     def _fill(self, view: memoryview, start: int, stop: int) -> None:
         segments = self._segments
-        if not self._sequence_start <= start <= self._sequence_stop + _SMALLEST_SEGMENT:
-            self._sequence_start = start
-        if segments and start < segments[0].start:
+        if not (segments and segments[0].start <= start < self._run_stop + BLOCK):
             self._drop_segments()
+            self._run_stop = start - start % BLOCK
+        if not self._sequence_start <= start <= self._sequence_stop + BLOCK:
             self._sequence_start = start
         self._sequence_stop = stop
-        # One segment stays behind the position, for parsers that step back a little.
-        while segments and segments[0].stop + _SMALLEST_SEGMENT <= start:
-            self._release(segments.popleft())
-        if segments and segments[-1].stop < start:
-            self._drop_segments()
 
-        covered = min(stop, segments[-1].stop) if segments else start
+        first, last = max(self._run_stop, start + -start % BLOCK), stop - stop % BLOCK
         direct: list[Job[bytes]] = []
         try:
-            if stop - covered >= _SMALLEST_DIRECT_READ:
-                step = self._segment_size(stop - covered)
-                for at in range(covered, stop, step):
-                    end = min(stop, at + step)
+            if last - first >= _SMALLEST_DIRECT_READ:
+                self._extend_to(first)
+                step = _segment_size(last - first)
+                for at in range(first, last, step):
+                    end = min(last, at + step)
                     direct.append(self._fetch(at, end, view[at - start : end - start]))
-            else:
-                self._extend(covered, stop)
-                covered = stop
+                    direct[-1].start()
+                self._run_stop = last
+            self._extend_to(stop)
             self._read_ahead(stop)
-            self._copy_out(view, start, covered, stop)
+            self._copy_out(view, start, stop)
             for job in direct:
                 job.result()
         finally:
             for job in direct:
                 job.cancel()
 
-    def _copy_out(self, view: memoryview, start: int, covered: int, stop: int) -> None:
-        """Copy [start, covered) out of the segments, passing each used one on to reading ahead."""
-        segments, index, at = self._segments, 0, start
-        while at < covered:
-            segment = segments[index]
-            end = min(segment.stop, covered)
-            if end > at:
+    def _copy_out(self, view: memoryview, start: int, stop: int) -> None:
+        """Copy what the segments have of a read, passing each used one on to reading ahead."""
+        for segment in [segment for segment in self._segments if segment.start < stop]:
+            first, last = max(start, segment.start), min(stop, segment.stop)
+            if first < last:
                 segment.job.result()
-                view[at - start : end - start] = segment.buffer[
-                    at - segment.start : end - segment.start
-                ]
-                at = end
-            index += 1
-            while index and segments[0].stop + _SMALLEST_SEGMENT <= at:
-                self._release(segments.popleft())
-                index -= 1
+                piece = segment.buffer[first - segment.start : last - segment.start]
+                view[first - start : last - start] = piece
+                self._at_hand = segment[:3]
+            if segment.stop + _KEPT_BEHIND <= stop:
+                self._release(self._segments.popleft())
                 self._read_ahead(stop)
-        while covered < stop and segments and segments[0].start < stop:
-            self._release(segments.popleft())  # the run goes on beyond the direct read
 
     def _read_ahead(self, stop: int) -> None:
-        if self._store.is_local:
-            return  # the kernel does
         in_sequence = stop - self._sequence_start
-        if in_sequence < _SMALLEST_SEGMENT // 4:
+        if self._store.is_local or in_sequence < _KEPT_BEHIND:  # the kernel reads files ahead
             return
-        reach = in_sequence * _REACH_PER_BYTE_READ
-        size = self._segment_size(reach)
-        at = max(stop, self._segments[-1].stop) if self._segments else stop
-        while at < min(self.size, stop + reach) and self._share.admits(size, self._store.budget):
-            at = self._append(at, size)
+        budget, reach = self._store.budget, in_sequence * _REACH_PER_BYTE_READ
+        size = _segment_size(min(reach, budget // 2))
+        while self._run_stop < min(self.size, stop + reach) and self._share.admits(size, budget):
+            self._append(size)
 
-    def _extend(self, at: int, stop: int) -> None:
-        while at < stop:
-            at = self._append(at, _SMALLEST_SEGMENT)
+    def _extend_to(self, stop: int) -> None:
+        while self._run_stop < stop:
+            self._append(BLOCK)
 
-    def _append(self, start: int, size: int) -> int:
+    def _append(self, size: int) -> None:
         is_reusable = size == _LARGEST_SEGMENT and self._spare
         buffer = self._spare.pop() if is_reusable else allocate(size)
-        stop = min(self.size, start + size)
+        start, stop = self._run_stop, min(self.size, self._run_stop + size)
         job = self._fetch(start, stop, buffer[: stop - start])
-        self._segments.append(_Segment(start, stop, buffer, job))
         self._share.add(size)
-        return stop
+        self._segments.append(_Segment(start, stop, buffer, job))
+        self._run_stop = stop
+        job.start()
 
     def _fetch(self, start: int, stop: int, into: memoryview) -> Job[bytes]:
-        return Job(self._store.read, self._info, start, stop, into).start()
+        return Job(self._store.read, self._info, start, stop, into)
 
     def _release(self, segment: _Segment) -> None:
+        if self._at_hand[2] is segment.buffer:
+            self._at_hand = _NOTHING
         # An unfinished one may still be written to by another thread's step.
         if segment.job.is_done and len(segment.buffer) == _LARGEST_SEGMENT and len(self._spare) < 2:
             self._spare.append(segment.buffer)
@@ -225,6 +223,6 @@ class Reader(io.BufferedIOBase):
         while self._segments:
             self._release(self._segments.popleft())
 
-    @staticmethod
-    def _segment_size(total: int) -> int:
-        return max(_SMALLEST_SEGMENT, min(_LARGEST_SEGMENT, total // _SEGMENTS_AHEAD))
+
+def _segment_size(total: int) -> int:
+    return max(BLOCK, min(_LARGEST_SEGMENT, total // _SEGMENTS_AHEAD // BLOCK * BLOCK))

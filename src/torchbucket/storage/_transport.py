@@ -106,7 +106,7 @@ class Transport:
             self.is_dead = True
             self._multi.close()
             if isinstance(error, SystemError) and error.__cause__:
-                raise error.__cause__ from None  # Ctrl-C in a callback, as some pycurl calls wrap it
+                raise error.__cause__ from None  # Ctrl-C in a callback, wrapped by pycurl
             raise
         finally:
             self.driver = None

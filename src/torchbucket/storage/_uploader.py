@@ -38,8 +38,11 @@ class Uploader:
         self._emptied: queue.SimpleQueue[memoryview | BaseException] = queue.SimpleQueue()
         self._in_flight = 0
         self._is_stopped = False
+        self._jobs: dict[Job[Part], memoryview] = {}
         self._thread = threading.Thread(target=self._work, name="torchbucket-upload", daemon=True)
-        self._thread.start()
+        # None can be started while the interpreter exits; the caller then drives as it waits.
+        with contextlib.suppress(RuntimeError):
+            self._thread.start()
 
     def send(self, buffer: memoryview, size: int) -> None:
         """Upload the first `size` bytes of a buffer as the next part. The buffer becomes ours."""
@@ -76,6 +79,8 @@ class Uploader:
             raise Error(
                 f"{self._store.uri(self._upload.key)} is being written by the parent process"
             )
+        while self._thread.ident is None and self._emptied.empty():
+            self._advance()
         outcome = self._emptied.get()
         if isinstance(outcome, BaseException):
             raise outcome
@@ -85,27 +90,35 @@ class Uploader:
     def _stop(self) -> None:
         self._is_stopped = True
         self._filled.put(None)
-        if threading.current_thread() is not self._thread:
+        if self._thread.ident is None:
+            self._cancel()
+        elif threading.current_thread() is not self._thread:
             self._thread.join(_ABORT_TIMEOUT_S)
         self._share.add(-self._share.held)
 
     def _work(self) -> None:
-        jobs: dict[Job[Part], memoryview] = {}
         try:
             while not self._is_stopped:
-                if (not jobs or not self._filled.empty()) and (filled := self._filled.get()):
-                    number, offset, buffer, size = filled
-                    job = Job(self._store.put_part, self._upload, number, offset, buffer[:size])
-                    jobs[job.start()] = buffer
-                for job in wait_for_any(jobs, timeout_s=0.002):
-                    self._parts.append(job.result())
-                    self._emptied.put(jobs.pop(job))
+                self._advance()
         except BaseException as error:
             self._emptied.put(error)
         finally:
-            for job in jobs:
-                job.cancel()
-            settle()
+            self._cancel()
+
+    def _advance(self) -> None:
+        jobs = self._jobs
+        if (not jobs or not self._filled.empty()) and (filled := self._filled.get()):
+            number, offset, buffer, size = filled
+            job = Job(self._store.put_part, self._upload, number, offset, buffer[:size])
+            jobs[job.start()] = buffer
+        for job in wait_for_any(jobs, timeout_s=0.002):
+            self._parts.append(job.result())
+            self._emptied.put(jobs.pop(job))
+
+    def _cancel(self) -> None:
+        for job in self._jobs:
+            job.cancel()
+        settle()
 
 
 @contextlib.contextmanager

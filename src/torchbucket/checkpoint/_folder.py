@@ -1,0 +1,88 @@
+"""The checkpoints under one URI: finding, committing and removing them.
+
+Invariants: data goes to a folder that no other attempt uses; the record is written after all of
+it, and removed before any of it. So a record always names whole data, wherever a job is killed.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Collection, Iterable
+
+from torchbucket import storage
+from torchbucket._errors import AccessError, StoreError
+from torchbucket.checkpoint._record import (
+    FOLDER_NAME,
+    OWN_FILE,
+    RECORD_NAME,
+    DamageError,
+    Record,
+    record_name,
+)
+from torchbucket.storage import Job, ObjectInfo, Op, StoreConfig, Uri, run, run_all
+
+_LARGEST_RECORD = 256 << 20
+
+
+class CheckpointFolder:
+    def __init__(self, uri: Uri, config: StoreConfig | None) -> None:
+        self.store, key = storage.connect(uri, config)
+        self.prefix = storage.as_folder(key)
+        self.uri = self.store.uri(self.prefix)
+        self._records: dict[ObjectInfo, Record] = {}
+
+    def survey(self) -> tuple[dict[int, ObjectInfo], list[str]]:
+        """List the records by step, oldest first, and the names of the data folders."""
+        records: dict[int, ObjectInfo] = {}
+        folders: list[str] = []
+        for page in self.store.scan(f"{self.prefix}step-", recursive=False):
+            for info in page:
+                if match := RECORD_NAME.fullmatch(info.key, len(self.prefix)):
+                    records[int(match[1])] = info
+            names = (folder[len(self.prefix) : -1] for folder in page.folders)
+            folders += filter(FOLDER_NAME.fullmatch, names)
+        return dict(sorted(records.items())), folders
+
+    def read_record(self, step: int, info: ObjectInfo) -> Op[Record]:
+        if info not in self._records:
+            uri = self.store.uri(info.key)
+            if info.size > _LARGEST_RECORD:
+                raise DamageError(f"{uri} is too large to be a record")
+            data = yield from self.store.read(info, 0, info.size)
+            self._records[info] = Record.decode(data, step, uri)
+        return self._records[info]
+
+    def new_folder(self, step: int) -> str:
+        return f"step-{step:012}-{secrets.token_hex(4)}"
+
+    def key(self, folder: str, name: str) -> str:
+        return f"{self.prefix}{folder}/{name}"
+
+    def commit(self, record: Record) -> None:
+        run(self.store.put, self.prefix + record_name(record.step), record.encode())
+
+    def remove(self, records: Collection[ObjectInfo], folders: Iterable[str]) -> None:
+        store = self.store
+        list(run_all(Job(store.delete, info.key) for info in records))
+        for info in records:
+            self._records.pop(info, None)
+        for folder in folders:
+            inside = self.key(folder, "")
+            keys = [key for page in store.scan(inside) for key in page.keys]
+            run(store.delete_many, [k for k in keys if OWN_FILE.fullmatch(k, len(inside))])
+            if store.is_local:
+                run(store.delete, inside)
+
+    def abort_uploads(self) -> None:
+        """Abort the uploads that killed saves left. Call it only while no save is running."""
+        try:
+            uploads = run(self.store.list_uploads, f"{self.prefix}step-")
+        except StoreError as error:
+            if isinstance(error, AccessError) or error.status in (400, 405, 501):
+                return  # a permission and an API that saving does not otherwise need
+            raise
+        for upload in uploads:
+            folder, _, name = upload.key[len(self.prefix) :].partition("/")
+            is_data = FOLDER_NAME.fullmatch(folder) and OWN_FILE.fullmatch(name)
+            if is_data or RECORD_NAME.fullmatch(folder):
+                run(self.store.abort_upload, upload)

@@ -1,0 +1,80 @@
+"""The record that makes a checkpoint count. Its format is in docs/formats.md."""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torchbucket._errors import DataError
+from torchbucket.storage import BLOCK
+
+VERSION = 1
+RECORD_NAME = re.compile(r"step-(\d{12})\.json")
+FOLDER_NAME = re.compile(r"step-(\d{12})-[0-9a-f]{8}")
+STATE_FILE = "state.pt"
+OWN_FILE = re.compile(r"state\.pt")
+_FORMAT = "torchbucket.checkpoint"
+
+
+class DamageError(DataError):
+    """Stored bytes are not what was written. Only this makes `load` try an older checkpoint."""
+
+
+class FileSum(NamedTuple):
+    size: int
+    crc32s: bytes  # four bytes, big-endian, for each block
+
+
+@dataclass(frozen=True)
+class Record:
+    step: int
+    folder: str
+    files: dict[str, FileSum]
+    metrics: dict[str, float]
+
+    def encode(self) -> bytes:
+        document = {
+            "format": _FORMAT,
+            "version": VERSION,
+            "step": self.step,
+            "folder": self.folder,
+            # As text, because JSON has no NaN or infinity.
+            "metrics": {name: repr(value) for name, value in self.metrics.items()},
+            "block_size": BLOCK,
+            "files": {n: {"size": f.size, "crc32": f.crc32s.hex()} for n, f in self.files.items()},
+        }
+        return json.dumps({**document, "crc32": _checksum(document)}, indent=1).encode()
+
+    @classmethod
+    def decode(cls, data: bytes, step: int, uri: str) -> Record:
+        try:
+            document = json.loads(data)
+            version = document["version"]
+            if document["format"] == _FORMAT and isinstance(version, int) and version > VERSION:
+                raise DataError(f"{uri} is a checkpoint of version {version}; upgrade torchbucket")
+            if document.pop("crc32") != _checksum(document):
+                raise ValueError("its checksum does not match")
+            files = {
+                name: FileSum(file["size"], bytes.fromhex(file["crc32"]))
+                for name, file in document["files"].items()
+            }
+            folder = FOLDER_NAME.fullmatch(document["folder"])
+            if not (folder and int(folder[1]) == step and all(map(OWN_FILE.fullmatch, files))):
+                raise ValueError("it names files that are not this step's")
+            metrics = {name: float(value) for name, value in document["metrics"].items()}
+        except DataError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise DamageError(f"the record {uri} is damaged ({error})") from error
+        return cls(step, folder[0], files, metrics)
+
+
+def record_name(step: int) -> str:
+    return f"step-{step:012}.json"
+
+
+def _checksum(document: object) -> str:
+    return f"{zlib.crc32(json.dumps(document, sort_keys=True).encode()):08x}"

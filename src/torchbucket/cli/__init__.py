@@ -1,0 +1,5 @@
+"""The `torchbucket` command."""
+
+from torchbucket.cli._commands import main
+
+__all__ = ["main"]

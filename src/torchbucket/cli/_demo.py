@@ -1,0 +1,77 @@
+"""`torchbucket demo`: the whole way from objects in a bucket to a model, on loopback."""
+
+from __future__ import annotations
+
+import io
+import time
+from pathlib import Path
+
+from PIL import Image
+
+import torchbucket as tb
+from torchbucket import storage
+from torchbucket._progress import say
+from torchbucket.recipes import build_executor, read_config
+from torchbucket.recipes._idx import read_idx_pair
+from torchbucket.testing import Server
+
+_SAMPLE = Path(__file__).parent / "fashion_mnist"
+_CLASSES = "t-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot".split()  # noqa: SIM905
+_CONFIG = """\
+# Written by `torchbucket demo`, whose bucket lasts only while it runs. Put in
+# your own URIs (local folders work too), then: torchbucket train config.toml
+output = "bos://demo/runs/fashion"
+epochs = 8
+batch_size = 64
+num_workers = 0
+
+[model]
+name = "lenet5"
+
+[optimizer]
+name = "AdamW"
+lr = 0.003
+
+[tasks.fashion]
+recipe = "image-classification"
+train = "bos://demo/fashion/train"
+valid = "bos://demo/fashion/test"
+"""
+
+
+def run_demo(folder: Path) -> None:
+    config_path, model_path = folder / "config.toml", folder / "model.pt"
+    if folder.is_file() or (config_path.exists() and config_path.read_bytes() != _CONFIG.encode()):
+        raise tb.ConfigError(f"{folder} holds work of yours; choose another place with --folder")
+    with tb.open(config_path, "w") as file:
+        file.write(_CONFIG)
+
+    with Server("demo", latency_s=0.02, log=False) as server:
+        keys = tb.Credentials(server.access_key_id, server.secret_access_key)
+        store = tb.StoreConfig(endpoint=server.endpoint, credentials=keys)
+        say(f"Started a BOS server at {server.endpoint}, with 20 ms of latency")
+        say(f"Uploaded {_upload_sample(store):,} PNG objects to bos://demo/fashion/")
+        config = read_config(config_path)
+        executor = build_executor(config, store)
+        (task,) = executor.tasks
+        started_at = time.perf_counter()
+        scores = executor.train()
+        elapsed_s = time.perf_counter() - started_at
+        tb.save(tb.load(f"{config.output}/model.pt", config=store), model_path)
+
+    objects = config.epochs * (len(task.train) + len(task.valid))
+    print(f"Accuracy: {scores['fashion/accuracy']:.1%} after {elapsed_s:.0f} s")
+    print(f"Speed:    {objects / elapsed_s:,.0f} objects a second, training included")
+    print(f"Config:   {config_path}\nModel:    {model_path}")
+
+
+def _upload_sample(config: tb.StoreConfig) -> int:
+    store, prefix = storage.connect("bos://demo/fashion/", config)
+    jobs = []
+    for split in ("train", "test"):
+        images, labels = read_idx_pair(f"{_SAMPLE}/{split}-images-idx3-ubyte.gz", None)
+        for number, (pixels, label) in enumerate(zip(images, labels, strict=True)):
+            Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+            key = f"{prefix}{split}/{_CLASSES[label]}/{number:05}.png"
+            jobs.append(storage.Job(store.put, key, png.getvalue()))
+    return len(list(storage.run_all(jobs)))

@@ -1,0 +1,1 @@
+"""The interfaces that torchbucket replaces, as thin fronts over its own mechanisms."""

@@ -1,0 +1,8 @@
+"""Manifest, order, datasets and loader."""
+
+from torchbucket.data._dataset import ObjectDataset
+from torchbucket.data._item import Item
+from torchbucket.data._loader import Loader
+from torchbucket.data._stream import ObjectStream
+
+__all__ = ["Item", "Loader", "ObjectDataset", "ObjectStream"]

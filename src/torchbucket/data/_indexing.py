@@ -1,0 +1,165 @@
+"""Making a manifest: from a listing, from URIs, from a saved one, or from another rank's."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from itertools import compress, pairwise
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from torchbucket import storage
+from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
+from torchbucket._progress import Progress
+from torchbucket._shared_memory import SharedMemory
+from torchbucket.data._manifest import Manifest, Rows, compact
+from torchbucket.data._selection import Selection, is_folder_marker
+from torchbucket.storage import Job, Location, Page, StoreConfig, Uri
+
+_BROADCAST_BYTES = 64 << 20
+
+
+def index_folder(uri: Uri, config: StoreConfig | None, selection: Selection) -> Manifest:
+    store, key = storage.connect(uri, config)
+    prefix = storage.as_folder(key)
+    builder = _Builder(store.uri(prefix), len(prefix), selection)
+    with Progress(f"Listing {builder.root}") as progress:
+        for page in store.scan(prefix):
+            builder.add(page)
+            progress.advance(len(page.keys))
+    return builder.finish()
+
+
+def index_string_prefix(uri: Uri, config: StoreConfig | None) -> Manifest:
+    """Everything whose key starts so, as the vendors' connectors list; no version is pinned."""
+    store, prefix = storage.connect(uri, config)
+    pages = sorted((page for page in store.scan(prefix) if page.keys), key=lambda p: p.keys[0])
+    pieces = [_unpinned(page.keys, page.sizes) for page in pages]
+    return Manifest.build(store.uri(""), pieces or [_unpinned([], [])])
+
+
+def index_objects(uris: Uri | Iterable[Uri], config: StoreConfig | None, *, pin: bool) -> Manifest:
+    """The given objects in the given order. Pinning asks the store for the version of each."""
+    given = [uris] if isinstance(uris, str | os.PathLike) else uris
+    locations = list(map(storage.parse_uri, given))
+    if pin and not locations:
+        raise ConfigError("from_objects was given no URIs")
+    buckets = {location._replace(key="") for location in locations}
+    root = ""
+    if len(buckets) == 1:
+        keys = [location.key for location in locations]
+        shared = os.path.commonprefix([min(keys), max(keys)])  # noqa: RUF071 - cut at "/" below
+        root = str(locations[0]._replace(key=shared[: shared.rfind("/") + 1]))
+    keys = [str(location)[len(root) :] for location in locations]
+    if not pin:
+        return Manifest.build(root, [_unpinned(keys, [-1] * len(keys))])
+
+    stores = {b: storage.connect(str(b) or "/", config)[0] for b in buckets}
+    jobs = (Job(stores[Location(scheme, b, "")].head, key) for scheme, b, key in locations)
+    sizes, etags = [], []
+    with Progress("Checking objects", total=len(keys)) as progress:
+        for info in storage.run_all(jobs):
+            sizes.append(info.size)
+            etags.append(info.etag)
+            progress.advance()
+    return Manifest.build(root, [Rows.pack(keys, sizes, etags, [-1] * len(keys))])
+
+
+def load_manifest(uri: Uri, config: StoreConfig | None) -> Manifest:
+    store, key = storage.connect(uri, config)
+    with storage.open(uri, config=config) as file:
+        if file.read(9)[8:] != b"{":  # before a large file of another kind is downloaded
+            return Manifest.parse(b"", file.uri)
+        if store.is_local:
+            memory = SharedMemory(os.open(key, os.O_RDONLY), writable=False)
+        else:
+            memory = SharedMemory.allocate(file.size)
+            file.seek(0)
+            file.readinto(memory.view)
+        return Manifest.parse(compact(memory), file.uri)
+
+
+def from_first_rank(make: Callable[[], Manifest], group: dist.ProcessGroup | None) -> Manifest:
+    """Have the group's first rank make the manifest. If it fails, all ranks raise its error."""
+    if group is None:
+        return make()
+    source = dist.get_global_rank(group, 0)
+
+    def broadcast(value: object = None) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, src=source, group=group)
+        return box[0]
+
+    if dist.get_rank(group) == 0:
+        try:
+            manifest = make()
+        except Exception as error:
+            broadcast(error if isinstance(error, Error) else Error(f"rank {source}: {error!r}"))
+            raise
+        for at in range(0, broadcast(len(manifest.view)), _BROADCAST_BYTES):
+            broadcast(bytes(manifest.view[at : at + _BROADCAST_BYTES]))
+        return manifest
+    size = broadcast()
+    if isinstance(size, Error):
+        raise size
+    memory = SharedMemory.allocate(size)
+    for at in range(0, size, _BROADCAST_BYTES):
+        memory.view[at : at + _BROADCAST_BYTES] = broadcast()
+    return Manifest(compact(memory))
+
+
+def _unpinned(keys: list[str], sizes: list[int]) -> Rows:
+    return Rows.pack(keys, sizes, [""] * len(keys), [-1] * len(keys))
+
+
+class _Builder:
+    """Packs pages as they come, in any order, so that no key stays a Python object for long."""
+
+    def __init__(self, root: str, prefix_length: int, selection: Selection) -> None:
+        self.root, self._prefix_length, self._selection = root, prefix_length, selection
+        self._pieces: list[tuple[str, str, Rows]] = []
+        self._folders: dict[str, int] = {"": -1}
+        self._skipped = 0
+        self._a_skipped_key = ""
+        self._is_sorted = True
+
+    def add(self, page: Page) -> None:
+        keys = [key[self._prefix_length :] for key in page.keys]
+        sizes, etags, accepts = page.sizes, page.etags, self._selection.accepts
+        wanted = [accepts(key) and not is_folder_marker(key) for key in keys]
+        if not all(wanted):
+            for key, is_wanted in zip(keys, wanted, strict=True):
+                if not is_wanted and not is_folder_marker(key):
+                    self._skipped, self._a_skipped_key = self._skipped + 1, key
+            keys, etags = list(compress(keys, wanted)), list(compress(etags, wanted))
+            sizes = list(compress(sizes, wanted))
+        if not keys:
+            return
+        folders = self._folders
+        labels = [folders.setdefault(key[: key.find("/") + 1], len(folders) - 1) for key in keys]
+        self._is_sorted = self._is_sorted and keys == sorted(keys)
+        self._pieces.append((keys[0], keys[-1], Rows.pack(keys, sizes, etags, labels)))
+
+    def finish(self) -> Manifest:
+        if self._skipped and not self._pieces:
+            raise DataError(
+                f"{self.root} has no samples: all {self._skipped:,} objects in it, such as "
+                f"{self._a_skipped_key!r}, are hidden or left out by the patterns"
+            )
+        if not self._pieces:
+            raise NotFoundError(
+                f"{self.root} is empty or does not exist. Expected a folder with objects in it; "
+                "check its spelling and letter case"
+            )
+        classes = sorted(folder[:-1] for folder in self._folders if folder)
+        label_of = np.full(len(self._folders), -1, np.int32)  # so that label_of[-1] is -1
+        for label, name in enumerate(classes):
+            label_of[self._folders[f"{name}/"]] = label
+        self._pieces.sort(key=lambda piece: piece[0])
+        pieces = [rows._replace(labels=label_of[rows.labels]) for _, _, rows in self._pieces]
+        manifest = Manifest.build(self.root, pieces, classes, self._skipped)
+        if self._is_sorted and all(a[1] < b[0] for a, b in pairwise(self._pieces)):
+            return manifest
+        return manifest.take(np.array(sorted(range(len(manifest)), key=manifest.key)))

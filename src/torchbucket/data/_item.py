@@ -1,0 +1,59 @@
+"""What a dataset yields, or hands to its transform."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from torchbucket.storage import ObjectInfo, Reader, Store
+
+
+class Item(io.BufferedIOBase):
+    """One object as a seekable binary file. It pickles with its bytes and without credentials.
+
+    `label` is the index of its class folder, or None.
+    """
+
+    bucket: str
+    key: str
+    uri: str
+    size: int
+    label: int | None
+
+    def __repr__(self) -> str:
+        return f"<Item {self.uri}>"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        position = self.tell()
+        self.seek(0)
+        data = self.read()
+        self.seek(position)
+        return whole_item, (data, self.bucket, self.key, self.uri, self.label, position)
+
+
+class _WholeItem(io.BytesIO, Item):
+    pass
+
+
+class LargeItem(Item, Reader):
+    """An object that is too large to hold many of, and so is fetched as it is read."""
+
+    def __init__(self, store: Store, info: ObjectInfo, label: int | None) -> None:
+        Reader.__init__(self, store, info)
+        self.label = label
+
+
+def whole_item(
+    data: bytes, bucket: str, key: str, uri: str, label: int | None, position: int = 0
+) -> Item:
+    item = _WholeItem(data)
+    item.bucket, item.key, item.uri, item.size, item.label = bucket, key, uri, len(data), label
+    if position:
+        item.seek(position)
+    return item
+
+
+# PyTorch's documented way to teach default_collate a type.
+default_collate_fn_map[Item] = lambda batch, *, collate_fn_map=None: list(batch)

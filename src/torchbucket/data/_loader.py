@@ -1,0 +1,290 @@
+"""`Loader`: a DataLoader whose order is arithmetic.
+
+The main process works out every batch's indices. With each batch that it hands to a worker, it
+also hands over that worker's later ones to start fetching. Workers hold no position, so the saved
+state is only how far the consumer has come.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from torchbucket._counters import FamilyTie
+from torchbucket._counters import local as counts
+from torchbucket._errors import ConfigError, require_at_least, require_one_of
+from torchbucket._ranks import Ranks, find_ranks, given_ranks
+from torchbucket._seeds import derive, generators_restored, seed_generators
+from torchbucket.data._bad_samples import report_bad_samples
+from torchbucket.data._order import (
+    ORDER_VERSION,
+    TAILS,
+    Batch,
+    GivenOrder,
+    Order,
+    Tail,
+    count_steps,
+    even_batches,
+)
+from torchbucket.data._read_ahead import fingerprint, samples_ahead
+from torchbucket.data._samples import SampleReader
+from torchbucket.data._state import check_state
+
+
+class Loader:
+    """Batches of any map-style dataset: shuffled globally, read ahead, sharded and resumable.
+
+    Each `for` loop over it is the next epoch, unless `set_epoch` or `load_state_dict` has said
+    where to start. Samples and their random transforms depend only on seed, epoch and position.
+
+    Args:
+        batch_size: This rank's. Give either this, `global_batch_size` or `batch_order`.
+        global_batch_size: Over all ranks; keeps the steps the same when their number changes.
+        batch_order: A function of (seed, epoch) that returns that epoch's global batches.
+        tail: For a last, short batch. "pad" repeats a few samples so that all ranks have equal
+            parts, "drop" leaves it out, and "exact", for evaluation, has each sample once.
+        max_bad_samples: How many samples an epoch may fail on this rank and be replaced.
+        rank: With `world_size`, overrides what torch.distributed or torchrun says.
+
+    The other arguments are those of torch's DataLoader.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        global_batch_size: int | None = None,
+        batch_order: Callable[[int, int], Iterable[Iterable[int]]] | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        tail: Tail = "pad",
+        max_bad_samples: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        persistent_workers: bool = False,
+        prefetch_factor: int | None = None,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+            raise ConfigError(
+                "Loader takes a map-style dataset; give a stream to torch's DataLoader"
+            )
+        sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size}
+        sizes = {name: size for name, size in sizes.items() if size is not None}
+        if len(sizes) + (batch_order is not None) != 1:
+            raise ConfigError("give exactly one of batch_size, global_batch_size and batch_order")
+        if batch_order and shuffle:
+            raise ConfigError("batch_order makes the order itself; leave shuffle out")
+        require_at_least(1, **sizes)
+        require_at_least(0, seed=seed, max_bad_samples=max_bad_samples, num_workers=num_workers)
+        require_one_of(TAILS, tail=tail)
+
+        self.dataset = dataset
+        self._batch_size, self._global_batch_size = batch_size, global_batch_size
+        self._batch_order, self._shuffle, self._seed = batch_order, bool(shuffle), int(seed)
+        self._tail, self._max_bad_samples = tail, max_bad_samples
+        self._given_ranks = given_ranks(rank, world_size)
+        self._given_order: tuple[int, GivenOrder] | None = None
+        self._fingerprint = ""
+        self._epoch = self._position = self._bad_samples = self._passes = 0
+        self._is_finished = self._is_placed = self._has_begun = False
+        self._global_size(self._ranks)
+
+        self._tickets = _Tickets(num_workers)
+        self._worker = _Worker(dataset, collate_fn or default_collate, seed, max_bad_samples > 0)
+        self._loader: DataLoader[Any] = DataLoader(
+            self._worker,
+            batch_size=None,
+            sampler=self._tickets,
+            collate_fn=_unchanged,
+            generator=torch.Generator(),  # or starting an epoch would draw from the caller's
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+            persistent_workers=persistent_workers and num_workers > 0,
+            prefetch_factor=prefetch_factor if num_workers else None,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context if num_workers else None,
+        )
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        return self._epoch + self._is_finished
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next loop that epoch. A position just loaded for the same epoch is kept."""
+        require_at_least(0, epoch=epoch)
+        if self._has_begun or epoch != self._epoch:
+            self._place(int(epoch), 0, 0)
+        self._is_placed = True
+
+    def __len__(self) -> int:
+        """This rank's steps in a whole epoch."""
+        ranks = self._ranks
+        if self._batch_order:
+            return len(self._order_of(self.epoch).batches(0, ranks, self._tail))
+        return count_steps(len(self.dataset), self._global_size(ranks), ranks, self._tail)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._has_begun or (self._is_finished and not self._is_placed):
+            self._place(self._epoch + 1, 0, 0)
+        self._has_begun, self._is_placed = True, False
+        self._passes += 1
+        epoch, position, ranks = self._epoch, self._position, self._ranks
+
+        def batches() -> Iterable[Batch]:
+            if self._batch_order:
+                return self._order_of(epoch).batches(position, ranks, self._tail)
+            order = Order(len(self.dataset), self._shuffle, self._seed, epoch)
+            return even_batches(order, position, self._global_size(ranks), ranks, self._tail)
+
+        self._tickets.plan(self._passes, epoch, batches)
+        return self._consume(self._passes, iter(self._loader))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the consumer is. Ranks that are in step have the same position."""
+        place = {"epoch": self._epoch, "position": self._position, "bad_samples": self._bad_samples}
+        return {"version": ORDER_VERSION, **place, **self._identity(self._epoch)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position, with any number of workers and ranks.
+
+        Raises:
+            DataError: It was saved with another dataset, seed or order.
+        """
+        check_state(state, {}, ["epoch", "position", "bad_samples"])
+        check_state(state, self._identity(state["epoch"]), [])
+        self._place(state["epoch"], state["position"], state["bad_samples"])
+
+    @property
+    def _ranks(self) -> Ranks:
+        return self._given_ranks or find_ranks()
+
+    def _global_size(self, ranks: Ranks) -> int:
+        size = self._global_batch_size or (self._batch_size or 1) * ranks.world_size
+        if size < ranks.world_size:
+            raise ConfigError(f"a global batch of {size} is too small for {ranks.world_size} ranks")
+        return size
+
+    def _order_of(self, epoch: int) -> GivenOrder:
+        assert self._batch_order
+        if self._given_order is None or self._given_order[0] != epoch:
+            with generators_restored():  # seeded, in case the function draws from them
+                seed_generators(derive(self._seed, epoch))
+                order = GivenOrder(self._batch_order(self._seed, epoch), len(self.dataset))
+            self._given_order = epoch, order
+        return self._given_order[1]
+
+    def _size_of(self, epoch: int) -> int:
+        return self._order_of(epoch).size if self._batch_order else len(self.dataset)
+
+    def _identity(self, epoch: int) -> dict[str, Any]:
+        self._fingerprint = self._fingerprint or fingerprint(self.dataset)
+        order = "shuffled" if self._shuffle else "sequential"
+        if self._batch_order:
+            order = f"batch_order {self._order_of(epoch).digest}"
+        return {"fingerprint": self._fingerprint, "seed": self._seed, "order": order}
+
+    def _place(self, epoch: int, position: int, bad_samples: int) -> None:
+        self._epoch, self._position, self._bad_samples = epoch, position, bad_samples
+        self._is_finished = position > 0 and position >= self._size_of(epoch)
+        self._has_begun = self._is_placed = False
+        self._passes += 1
+
+    def _consume(self, number: int, results: Iterator[Any]) -> Iterator[Any]:
+        size = self._size_of(self._epoch)
+        try:
+            while True:
+                if number != self._passes:
+                    if self._is_finished or not self._has_begun:
+                        return
+                    raise ConfigError("a Loader serves one loop at a time, and another has begun")
+                started_at = time.perf_counter()
+                result = next(results, None)
+                counts.loader_wait_s += time.perf_counter() - started_at
+                if result is None:
+                    self._position, self._is_finished = size, True
+                    return
+                batch, bad, position = result
+                self._bad_samples = report_bad_samples(
+                    bad, self._bad_samples, self._max_bad_samples
+                )
+                self._position, self._is_finished = position, position >= size
+                yield batch
+        finally:
+            self._worker.end(number)
+
+
+class _Ticket(NamedTuple):
+    number: int  # of the pass
+    epoch: int
+    batch: Batch
+    later: list[Batch]  # that the same worker will get, and has not been told of
+
+
+class _Tickets:
+    """The DataLoader's sampler. Should it ever stop dealing in turn, only speed would suffer."""
+
+    def __init__(self, num_workers: int) -> None:
+        self._workers = max(1, num_workers)
+
+    def plan(self, number: int, epoch: int, batches: Callable[[], Iterable[Batch]]) -> None:
+        self._plan = number, epoch, batches
+
+    def __iter__(self) -> Iterator[_Ticket]:
+        number, epoch, make_batches = self._plan
+        batches, workers = iter(make_batches()), self._workers
+        window = deque(islice(batches, 1))
+        if not window:
+            return
+        depth = max(1, samples_ahead(workers) // len(window[0].indices))
+        window.extend(islice(batches, depth * workers))
+        step = 0
+        while window:
+            first = workers if step < workers else depth * workers
+            later = [window[at] for at in range(first, len(window), workers)]
+            yield _Ticket(number, epoch, window.popleft(), later)
+            window.extend(islice(batches, 1))
+            step += 1
+
+
+class _Worker(Dataset[Any]):
+    def __init__(
+        self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int, replace_bad: bool
+    ) -> None:
+        self.dataset = dataset
+        self._collate, self._seed, self._replace_bad = collate, int(seed), replace_bad
+        self._readers: dict[int, SampleReader] = {}
+        self._family = FamilyTie()
+
+    def __getitem__(self, ticket: _Ticket) -> tuple[Any, list[str], int]:
+        reader = self._readers.get(ticket.number)
+        if reader is None:
+            for abandoned in list(self._readers):
+                self.end(abandoned)
+            reader = SampleReader(
+                self.dataset, self._seed, ticket.epoch, replace_bad=self._replace_bad
+            )
+            self._readers[ticket.number] = reader
+        for batch in (ticket.batch, *ticket.later):
+            reader.announce(batch)
+        return *reader.read(ticket.batch, self._collate), ticket.batch.next_position
+
+    def end(self, number: int) -> None:
+        if reader := self._readers.pop(number, None):
+            reader.close()
+
+
+def _unchanged(value: Any) -> Any:
+    return value

@@ -1,0 +1,192 @@
+"""Reading ahead through any stack of datasets.
+
+A reader (a loader's worker, a stream, a `__getitems__` call) announces indices that it will want.
+They are resolved through `Subset` and `ConcatDataset` and passed to each leaf's `prefetch`. The
+downloads that leaves then start belong to the reader, which they find in a context variable, not
+to the dataset. So datasets keep no state, wrappers forward one plain method, and whatever a reader
+leaves unused ends with it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+import os
+import threading
+import time
+from bisect import bisect_right
+from collections.abc import Hashable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from torchbucket._counters import local as counts
+from torchbucket._counters import publish
+from torchbucket.storage import Job, Lane
+
+_SAMPLES_AHEAD = 2048  # for a whole loader; the byte budget may allow fewer
+
+_active: ContextVar[ReadAhead | None] = ContextVar("read_ahead", default=None)
+_thread = threading.local()
+os.register_at_fork(after_in_child=lambda: _thread.__dict__.clear())
+
+
+def samples_ahead(num_workers: int) -> int:
+    return _SAMPLES_AHEAD // max(1, num_workers)
+
+
+def offers(dataset: object, method: str) -> bool:
+    """Look on the type: what a wrapper's `__getattr__` forwards would bypass the wrapper."""
+    return callable(getattr(type(dataset), method, None))
+
+
+def resolve(dataset: Any, index: int) -> tuple[Any, int]:
+    """Follow an index down to the dataset that serves it, and its index there."""
+    while True:
+        getter = type(dataset).__getitem__
+        if getter is Subset.__getitem__:
+            dataset, index = dataset.dataset, operator.index(dataset.indices[index])
+        elif getter is ConcatDataset.__getitem__:
+            ends = dataset.cumulative_sizes
+            index = range(ends[-1])[index]
+            part = bisect_right(ends, index)
+            dataset, index = dataset.datasets[part], index - (ends[part - 1] if part else 0)
+        else:
+            return dataset, index
+
+
+def prefetch(dataset: Any, indices: Iterable[int]) -> list[tuple[Any, int]]:
+    """Tell each leaf which of its samples are coming. Returns the indices, resolved."""
+    resolved = [resolve(dataset, index) for index in indices]
+    for leaf, places in by_leaf(resolved):
+        if offers(leaf, "prefetch"):
+            leaf.prefetch([resolved[place][1] for place in places])
+    return resolved
+
+
+def by_leaf(resolved: Sequence[tuple[Any, int]]) -> Iterable[tuple[Any, list[int]]]:
+    groups: dict[int, tuple[Any, list[int]]] = {}
+    for place, (leaf, _) in enumerate(resolved):
+        groups.setdefault(id(leaf), (leaf, []))[1].append(place)
+    return groups.values()
+
+
+def fingerprint(dataset: Any) -> str:
+    """What a saved position is tied to. Of a dataset that offers none, only the length is known."""
+    getter = type(dataset).__getitem__
+    if offers(dataset, "fingerprint"):
+        return str(dataset.fingerprint())
+    if getter is Subset.__getitem__:
+        content = (
+            fingerprint(dataset.dataset).encode() + np.asarray(dataset.indices, "<i8").tobytes()
+        )
+    elif getter is ConcatDataset.__getitem__:
+        content = " ".join(map(fingerprint, dataset.datasets)).encode()
+    else:
+        return f"{type(dataset).__name__} of {len(dataset)}"
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+class _Download:
+    __slots__ = ("job", "last_announcement", "wanted")
+    last_announcement: list[Hashable]
+
+    def __init__(self, job: Job[Any]) -> None:
+        self.job = job
+        self.wanted = 0
+
+
+class ReadAhead:
+    """One reader's downloads. Inside `with`, datasets read from it."""
+
+    def __init__(self) -> None:
+        self._lane = Lane()
+        self._downloads: dict[Hashable, _Download] = {}
+        self._announcement: list[Hashable] = []
+        self._outer: list[ReadAhead | None] = []
+
+    @staticmethod
+    def current() -> ReadAhead:
+        """The active one, or else the thread's own for direct calls to `prefetch`."""
+        found: ReadAhead | None = _active.get() or getattr(_thread, "read_ahead", None)
+        if found is None:
+            found = _thread.read_ahead = ReadAhead()
+        return found
+
+    def __enter__(self) -> ReadAhead:
+        self._outer.append(_active.get())
+        _active.set(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        _active.set(self._outer.pop())
+
+    def announce(self, dataset: Any, indices: Iterable[int]) -> Announced:
+        outer, self._announcement = self._announcement, []
+        try:
+            with self:
+                return Announced(self, prefetch(dataset, indices), self._announcement)
+        finally:
+            self._announcement = outer
+
+    def expect(self, key: Hashable, job: Job[Any], size: int, budget: int) -> None:
+        """For leaves: start `job` when the budget allows, unless `key` is on its way already."""
+        download = self._downloads.get(key)
+        if download is None:
+            download = self._downloads[key] = _Download(job)
+            self._lane.add(job, size, budget)
+        download.wanted += 1
+        download.last_announcement = self._announcement
+        if self._outer:
+            self._announcement.append(key)
+
+    def has(self, key: Hashable) -> bool:
+        return key in self._downloads
+
+    def take(self, key: Hashable) -> Any:
+        """For leaves: wait for what was expected under `key`."""
+        download = self._downloads[key]
+        job = download.job
+        started_at = 0.0 if job.is_done else time.perf_counter()
+        try:
+            return job.result()
+        finally:
+            if started_at:
+                counts.store_wait_s += time.perf_counter() - started_at
+            download.wanted -= 1
+            if not download.wanted:
+                self._lane.remove(self._downloads.pop(key).job)
+
+    def release(self, announcement: list[Hashable]) -> None:
+        for key in announcement:
+            download = self._downloads.get(key)
+            if download and download.last_announcement is announcement:
+                self._lane.remove(self._downloads.pop(key).job)
+        publish()
+
+    def close(self) -> None:
+        self._downloads.clear()
+        self._lane.clear()
+
+
+class Announced:
+    """Samples that are on their way. Read them inside `with`; what is left unread is dropped."""
+
+    def __init__(self, owner: ReadAhead, samples: list[tuple[Any, int]], keys: list[Hashable]):
+        self.samples, self._owner, self._keys = samples, owner, keys
+
+    def __enter__(self) -> list[tuple[Any, int]]:
+        self._owner.__enter__()
+        return self.samples
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._owner.__exit__()
+        self._owner.release(self._keys)
+
+
+def read_together(dataset: Any, indices: Sequence[int]) -> list[Any]:
+    """A `__getitems__`. It goes through `dataset[i]`, so that a subclass's override counts."""
+    with ReadAhead.current().announce(dataset, indices):
+        return [dataset[index] for index in indices]

@@ -1,0 +1,119 @@
+"""Reading batches of samples: ahead of time, seeded by position, and bad ones replaced."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from torchbucket._counters import local as counts
+from torchbucket._errors import ChangedError, DataError, Error, NotFoundError, SampleError
+from torchbucket._seeds import derive, generators_restored, seed_generators
+from torchbucket.data._order import Batch
+from torchbucket.data._read_ahead import Announced, ReadAhead, by_leaf, offers
+
+_SAMPLE, _COLLATE, _REPLACEMENT = range(3)
+_MOST_REPLACEMENTS = 32  # in a row, for one sample
+# Faults of the sample itself. A store that is away would make the result depend on the moment.
+_BAD_SAMPLE = (SampleError, NotFoundError, ChangedError, DataError)
+
+
+class SampleReader:
+    """One process's reading of one pass over a dataset. With `seed=None` nothing is seeded."""
+
+    def __init__(self, dataset: Any, seed: int | None, epoch: int, *, replace_bad: bool) -> None:
+        self._dataset, self._replace_bad = dataset, replace_bad
+        self._seed = None if seed is None else derive(seed, epoch)
+        self._read_ahead = ReadAhead()
+        self._announced: dict[int, Announced] = {}
+        self._bad: list[str] = []
+
+    def announce(self, batch: Batch) -> None:
+        if batch.next_position not in self._announced:
+            announced = self._read_ahead.announce(self._dataset, batch.indices)
+            self._announced[batch.next_position] = announced
+
+    def read(self, batch: Batch, collate: Callable[[list[Any]], Any]) -> tuple[Any, list[str]]:
+        """Return the collated batch, and what was wrong with each sample that was replaced."""
+        self.announce(batch)
+        self._bad = []
+        # A worker's generators are nobody else's, and saving them is slow.
+        is_callers = self._seed is not None and get_worker_info() is None
+        with (
+            generators_restored() if is_callers else contextlib.nullcontext(),
+            self._announced.pop(batch.next_position) as resolved,
+        ):
+            samples = self._read_natively(batch, resolved)
+            for place, position in enumerate(batch.positions):
+                if place not in samples:
+                    samples[place] = self._read_one(*resolved[place], position)
+            self._seed_for(batch.positions.start, _COLLATE)
+            return collate([samples[place] for place in range(len(resolved))]), self._bad
+
+    def read_all(
+        self, batches: Iterable[Batch], ahead: int
+    ) -> Iterator[tuple[list[Any], list[str]]]:
+        """Read batches in turn, with about `ahead` samples announced beyond the current one."""
+        waiting: deque[Batch] = deque()
+        announced = 0
+        with contextlib.closing(self):
+            for batch in batches:
+                self.announce(batch)
+                waiting.append(batch)
+                announced += len(batch.indices)
+                while announced > ahead and len(waiting) > 1:
+                    announced -= len(waiting[0].indices)
+                    yield self.read(waiting.popleft(), list)
+            for batch in waiting:
+                yield self.read(batch, list)
+
+    def close(self) -> None:
+        self._announced.clear()
+        self._read_ahead.close()
+
+    def _seed_for(self, position: int, stage: int) -> None:
+        if self._seed is not None:
+            seed_generators(derive(self._seed + stage, position))
+
+    def _read_natively(self, batch: Batch, resolved: list[tuple[Any, int]]) -> dict[int, Any]:
+        """Use the `__getitems__` of leaves that have no other way to read many samples fast."""
+        samples: dict[int, Any] = {}
+        for leaf, places in by_leaf(resolved):
+            if offers(leaf, "__getitems__") and not offers(leaf, "prefetch"):
+                self._seed_for(batch.positions[places[0]], _SAMPLE)
+                try:
+                    found = leaf.__getitems__([resolved[place][1] for place in places])
+                except Exception as error:
+                    if isinstance(error, Error) and not isinstance(error, _BAD_SAMPLE):
+                        raise
+                    continue  # read one by one, the bad sample is found and named
+                samples.update(zip(places, found, strict=True))
+        return samples
+
+    def _read_one(self, leaf: Any, index: int, position: int) -> Any:
+        attempt = 0
+        while True:
+            self._seed_for(position, _SAMPLE)
+            try:
+                return _sample(leaf, index)
+            except _BAD_SAMPLE as error:
+                if not self._replace_bad or attempt == _MOST_REPLACEMENTS:
+                    raise
+                self._bad.append(str(error))
+            counts.replaced_samples += 1
+            attempt += 1
+            choice = derive((self._seed or 0) + _REPLACEMENT, position, attempt)
+            leaf, index = self._dataset, choice % len(self._dataset)
+
+
+def _sample(leaf: Any, index: int) -> Any:
+    try:
+        return leaf[index]
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        name = f"sample {index} of {type(leaf).__name__}"
+        raise SampleError(f"{name}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,187 @@
+"""`ObjectStream`: objects as an iterable dataset that shards itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from torchbucket._errors import ConfigError, require_at_least, require_one_of
+from torchbucket._ranks import Ranks, find_ranks, given_ranks
+from torchbucket._shared_memory import SharedMemory, is_spawning
+from torchbucket.data._bad_samples import report_bad_samples
+from torchbucket.data._dataset import ObjectDataset, Transform
+from torchbucket.data._order import ORDER_VERSION, TAILS, Order, Tail, padded_length
+from torchbucket.data._read_ahead import samples_ahead
+from torchbucket.data._samples import SampleReader
+from torchbucket.data._selection import Patterns
+from torchbucket.data._state import check_state
+from torchbucket.storage import StoreConfig, Uri
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class ObjectStream(IterableDataset[Any]):
+    """An `ObjectDataset` as a stream that reads ahead and splits itself over ranks and workers.
+
+    The constructors take the arguments of `ObjectDataset`'s, and these.
+
+    Args:
+        shuffle: In the same global order as `Loader`. Call `set_epoch` before each epoch.
+        tail: "pad" repeats a few samples so that all ranks have equally many, "drop" leaves a few
+            out, and "exact" has each sample once.
+        max_bad_samples: How many samples an epoch may fail in one worker and be replaced.
+        rank: With `world_size`, overrides what torch.distributed or torchrun says.
+    """
+
+    def __init__(
+        self,
+        dataset: ObjectDataset,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        tail: Tail = "pad",
+        max_bad_samples: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        if not isinstance(dataset, ObjectDataset):
+            raise ConfigError("ObjectStream takes an ObjectDataset; for a URI, use from_prefix")
+        require_at_least(0, seed=seed, max_bad_samples=max_bad_samples)
+        require_one_of(TAILS, tail=tail)
+        self.dataset = dataset
+        self._shuffle, self._seed, self._tail = bool(shuffle), int(seed), tail
+        self._max_bad_samples = max_bad_samples
+        self._given_ranks = given_ranks(rank, world_size)
+        self._parent_ranks: Ranks | None = None
+        self._next_epoch = SharedMemory.allocate(8)  # so that persistent workers see set_epoch
+        self._place = {"epoch": 0, "consumed": 0, "bad_samples": 0}
+        self._is_resuming = False
+
+    @classmethod
+    def from_prefix(
+        cls,
+        uri: Uri,
+        *,
+        transform: Transform | None = None,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        hidden: bool = False,
+        classes: Sequence[str] | None = None,
+        config: StoreConfig | None = None,
+        group: ProcessGroup | None = None,
+        **options: Any,
+    ) -> ObjectStream:
+        dataset = ObjectDataset.from_prefix(
+            uri,
+            transform=transform,
+            include=include,
+            exclude=exclude,
+            hidden=hidden,
+            classes=classes,
+            config=config,
+            group=group,
+        )
+        return cls(dataset, **options)
+
+    @classmethod
+    def from_objects(
+        cls,
+        uris: Uri | Iterable[Uri],
+        *,
+        transform: Transform | None = None,
+        config: StoreConfig | None = None,
+        group: ProcessGroup | None = None,
+        **options: Any,
+    ) -> ObjectStream:
+        dataset = ObjectDataset.from_objects(uris, transform=transform, config=config, group=group)
+        return cls(dataset, **options)
+
+    @classmethod
+    def from_manifest(
+        cls,
+        uri: Uri,
+        *,
+        transform: Transform | None = None,
+        classes: Sequence[str] | None = None,
+        config: StoreConfig | None = None,
+        **options: Any,
+    ) -> ObjectStream:
+        dataset = ObjectDataset.from_manifest(
+            uri, transform=transform, classes=classes, config=config
+        )
+        return cls(dataset, **options)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.dataset.classes
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass, in workers that are already running too."""
+        require_at_least(0, epoch=epoch)
+        self._next_epoch.view.cast("q")[0] = int(epoch)
+
+    def __len__(self) -> int:
+        """This rank's samples, over all of its workers."""
+        return len(self._rank_positions())
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._is_resuming:
+            epoch = self._next_epoch.view.cast("q")[0]
+            self._place = {"epoch": epoch, "consumed": 0, "bad_samples": 0}
+        self._is_resuming = False
+        return self._samples(self._place)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This worker's position, as torchdata's StatefulDataLoader collects it."""
+        return {"version": ORDER_VERSION, **self._place, **self._identity()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`. The numbers of ranks and workers must match."""
+        check_state(state, self._identity(), list(self._place))
+        self._place, self._is_resuming = {name: state[name] for name in self._place}, True
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to ask.
+        return self.__dict__ | {"_parent_ranks": self._ranks if is_spawning() else None}
+
+    @property
+    def _ranks(self) -> Ranks:
+        inherited = self._parent_ranks if get_worker_info() else None
+        return self._given_ranks or inherited or find_ranks()
+
+    def _rank_positions(self) -> range:
+        rank, world_size = self._ranks
+        return range(rank, padded_length(len(self.dataset), world_size, self._tail), world_size)
+
+    def _identity(self) -> dict[str, Any]:
+        return {
+            "fingerprint": self.dataset.fingerprint(),
+            "seed": self._seed,
+            "order": "shuffled" if self._shuffle else "sequential",
+            "world_size": self._ranks.world_size,
+            "num_workers": _workers()[1],
+        }
+
+    def _samples(self, place: dict[str, int]) -> Iterator[Any]:
+        worker, num_workers = _workers()
+        positions = self._rank_positions()[worker::num_workers][place["consumed"] :]
+        order = Order(len(self.dataset), self._shuffle, self._seed, place["epoch"])
+        replace_bad = self._max_bad_samples > 0
+        seed = self._seed if self.dataset.transform or replace_bad else None
+        reader = SampleReader(self.dataset, seed, order.epoch, replace_bad=replace_bad)
+        batches = self.dataset._in_small_batches(order, positions)
+        for samples, bad in reader.read_all(batches, samples_ahead(num_workers)):
+            place["bad_samples"] = report_bad_samples(
+                bad, place["bad_samples"], self._max_bad_samples
+            )
+            for sample in samples:
+                place["consumed"] += 1
+                yield sample
+
+
+def _workers() -> tuple[int, int]:
+    info = get_worker_info()
+    return (info.id, info.num_workers) if info else (0, 1)
