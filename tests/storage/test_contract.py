@@ -6,9 +6,9 @@ import random
 import zipfile
 
 import pytest
+from support import MIB, random_bytes, read, write
 
 import torchbucket as tb
-from support import MIB, random_bytes, read, write
 from torchbucket.storage import Job, connect, copy_within, run, run_all
 
 AWKWARD_KEYS = [
@@ -137,9 +137,11 @@ def test_text_and_zip_files(backend):
         file.write("\ufeff第一行\r\nsecond\n")
     with tb.open(backend.root + "t", "r", config=backend.config) as file:
         assert list(file) == ["第一行\n", "second\n"]
-    with tb.open(backend.root + "z", "wb", config=backend.config) as file:
-        with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr("member", b"content")
+    with (
+        tb.open(backend.root + "z", "wb", config=backend.config) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
+        archive.writestr("member", b"content")
     with tb.open(backend.root + "z", config=backend.config) as file:
         assert zipfile.ZipFile(file).read("member") == b"content"
 

@@ -9,9 +9,9 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from hypothesis import given
 from hypothesis import strategies as st
-
 from support import FIXTURES
-from torchbucket.storage._signing import encode_query, escape_path, sign_bos, sign_v4
+
+from torchbucket.storage._signing import bos_signer, encode_query, escape_path, v4_signer
 
 VECTORS = json.loads((FIXTURES / "bos-signing-vectors.json").read_text("utf-8"))["vectors"]
 
@@ -30,7 +30,7 @@ def test_bos_vectors(vector):
     keys = given["access_key_id"], given["secret_access_key"]
     assert "?".join(filter(None, [path, query])) == expected["request_target"]
     assert (
-        sign_bos(given["method"], path, query, signed, *keys, given["expires_in"])
+        bos_signer(signed, *keys, given["expires_in"])(given["method"], path, query)
         == expected["authorization"]
     )
 
@@ -47,7 +47,7 @@ def test_bos_matches_the_sdk(path, query, value, secret):
         timestamp=1741064767,
         headers_to_sign=sorted(name.encode() for name in headers),
     )
-    ours = sign_bos("GET", escape_path(path), encode_query(query), headers, "id", secret)
+    ours = bos_signer(headers, "id", secret)("GET", escape_path(path), encode_query(query))
     assert ours == expected.decode()
 
 
@@ -57,7 +57,7 @@ def test_v4_matches_botocore(path, query, value, secret):
     S3SigV4Auth(Credentials("id", secret, "token"), "s3", "eu-west-1").add_auth(request)
     headers = {"host": "h:1"} | {name.lower(): value for name, value in request.headers.items()}
     expected = headers.pop("authorization")
-    ours = sign_v4(
-        "GET", escape_path(path), encode_query(query), headers, "id", secret, "eu-west-1"
+    ours = v4_signer(headers, "id", secret, "eu-west-1")(
+        "GET", escape_path(path), encode_query(query)
     )
     assert ours == expected

@@ -9,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
-
-import torchbucket as tb
 from support import (
     MIB,
     config_for,
@@ -23,6 +21,8 @@ from support import (
     wait_until,
     write,
 )
+
+import torchbucket as tb
 from torchbucket.testing import Fault
 
 DATA = random_bytes(24 * MIB)

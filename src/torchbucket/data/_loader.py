@@ -32,6 +32,7 @@ from torchbucket.data._order import (
     count_steps,
     even_batches,
 )
+from torchbucket.data._parcel import Parcel
 from torchbucket.data._read_ahead import fingerprint, samples_ahead
 from torchbucket.data._samples import SampleReader
 from torchbucket.data._state import check_state
@@ -107,7 +108,7 @@ class Loader:
             self._worker,
             batch_size=None,
             sampler=self._tickets,
-            collate_fn=_unchanged,
+            collate_fn=Parcel if num_workers else _unchanged,
             generator=torch.Generator(),  # or starting an epoch would draw from the caller's
             num_workers=num_workers,
             pin_memory=pin_memory,

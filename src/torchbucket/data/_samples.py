@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -30,6 +31,7 @@ class SampleReader:
         self._read_ahead = ReadAhead()
         self._announced: dict[int, Announced] = {}
         self._bad: list[str] = []
+        _freeze_inherited_objects()
 
     def announce(self, batch: Batch) -> None:
         if batch.next_position not in self._announced:
@@ -107,6 +109,12 @@ class SampleReader:
             attempt += 1
             choice = derive((self._seed or 0) + _REPLACEMENT, position, attempt)
             leaf, index = self._dataset, choice % len(self._dataset)
+
+
+def _freeze_inherited_objects() -> None:
+    """Spare a worker's garbage collector the parent's objects, whose pages it would also copy."""
+    if get_worker_info() and not gc.get_freeze_count():
+        gc.freeze()
 
 
 def _sample(leaf: Any, index: int) -> Any:

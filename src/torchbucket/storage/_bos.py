@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 from torchbucket.storage._config import Credentials
 from torchbucket.storage._dialect import MARK, Call, Dialect, Listed, Refusal, bare_etag
 from torchbucket.storage._endpoint import Endpoint
-from torchbucket.storage._signing import sign_bos
+from torchbucket.storage._signing import Signer, bos_signer
 from torchbucket.storage._store import Page, Part, Upload
 
 _JSON = {"content-type": "application/json; charset=utf-8"}
@@ -20,22 +19,18 @@ _JSON = {"content-type": "application/json; charset=utf-8"}
 class Bos(Dialect):
     prefix = "x-bce-"
 
-    def sign(
-        self,
-        call: Call,
-        path: str,
-        query: str,
-        endpoint: Endpoint,
-        credentials: Credentials | None,
-        now: int,
-    ) -> list[str]:
-        headers = {"host": endpoint.host, "x-bce-date": _stamp(now), **call.headers}
-        if credentials:
-            if credentials.session_token:
-                headers["x-bce-security-token"] = credentials.session_token
-            keys = credentials.access_key_id, credentials.secret_access_key
-            headers["authorization"] = sign_bos(call.method, path, query, headers, *keys)
-        return list(map(": ".join, headers.items()))
+    def headers(
+        self, call: Call, endpoint: Endpoint, credentials: Credentials | None, now: int
+    ) -> tuple[dict[str, str], Signer | None]:
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now))
+        headers = {"host": endpoint.host, "x-bce-date": stamp, **call.headers}
+        if not credentials:
+            return headers, None
+        if credentials.session_token:
+            headers["x-bce-security-token"] = credentials.session_token
+        return headers, bos_signer(
+            headers, credentials.access_key_id, credentials.secret_access_key
+        )
 
     def refusal(self, body: bytes) -> Refusal | None:
         try:
@@ -100,8 +95,3 @@ def _parse(body: bytes) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ValueError("expected a JSON object")
     return document
-
-
-@lru_cache(4)
-def _stamp(now: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torchbucket._counters import local as counts
 from torchbucket._errors import (
@@ -68,6 +68,7 @@ class Client:
         self.route = resolve_route(self.endpoint, config)
         self._keys = None if config.anonymous else CredentialSource(scheme, config)
         self._clock_offset_s = 0.0
+        self._signing: tuple[Any, ...] = ()  # shared by the plain requests of one second
         self.has_succeeded = False
 
     def send(self, call: Call, parse: Callable[[Response], T]) -> Op[T]:
@@ -102,8 +103,15 @@ class Client:
         path = endpoint.root + escape_path(call.key) if call.key else endpoint.root[:-1] or "/"
         query = encode_query(call.query) if call.query else ""
         now = int(time.time() + self._clock_offset_s)
-        lines = self.dialect.sign(call, path, query, endpoint, credentials, now)
-        lines += unsigned
+        signing = self._signing
+        if call.headers or call.body is not None or signing[:3] != (now, credentials, endpoint):
+            headers, signer = self.dialect.headers(call, endpoint, credentials, now)
+            signing = now, credentials, endpoint, list(map(": ".join, headers.items())), signer
+            if not call.headers and call.body is None:
+                self._signing = signing
+        lines = [*signing[3], *unsigned]
+        if signer := signing[4]:
+            lines.append(f"authorization: {signer(call.method, path, query)}")
         if call.body is not None:
             lines.append("Expect:")  # or libcurl spends a round trip asking for permission
         if call.method == "HEAD":

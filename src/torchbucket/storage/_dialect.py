@@ -14,6 +14,7 @@ from typing import NamedTuple
 from torchbucket.storage._config import Credentials
 from torchbucket.storage._endpoint import Endpoint
 from torchbucket.storage._http import Bytes
+from torchbucket.storage._signing import Signer
 from torchbucket.storage._store import Page, Part, Upload
 
 MARK = "torchbucket-upload"
@@ -47,16 +48,10 @@ class Dialect(ABC):
     prefix: str  # of the vendor's own headers
 
     @abstractmethod
-    def sign(
-        self,
-        call: Call,
-        path: str,
-        query: str,
-        endpoint: Endpoint,
-        credentials: Credentials | None,
-        now: int,
-    ) -> list[str]:
-        """Return the header lines of a request."""
+    def headers(
+        self, call: Call, endpoint: Endpoint, credentials: Credentials | None, now: int
+    ) -> tuple[dict[str, str], Signer | None]:
+        """The headers of a request, and what signs it unless it is anonymous."""
 
     @abstractmethod
     def refusal(self, body: bytes) -> Refusal | None:

@@ -35,7 +35,8 @@ class Route:
         return hash(self.origin)
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)  # built faster than a named tuple
+class Request:
     method: str
     url: str
     headers: list[str]

@@ -17,7 +17,7 @@ from torchbucket.storage._transport import Task, Transport
 T = TypeVar("T")
 
 _WAIT_S = 0.01
-_POLL_EVERY_S = 0.002
+_POLL_EVERY_S = 0.005
 
 _thread = threading.local()
 _transports: set[weakref.ref[Transport]] = set()

@@ -8,14 +8,13 @@ import html
 import re
 import time
 from collections.abc import Sequence
-from functools import lru_cache
 from urllib.parse import unquote_plus
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from torchbucket.storage._config import Credentials
 from torchbucket.storage._dialect import MARK, Call, Dialect, Listed, Refusal, bare_etag, md5_header
 from torchbucket.storage._endpoint import Endpoint
-from torchbucket.storage._signing import sign_v4
+from torchbucket.storage._signing import Signer, v4_signer
 from torchbucket.storage._store import Page, Part, Upload
 
 _EMPTY_SHA256 = hashlib.sha256(b"").hexdigest()
@@ -26,26 +25,19 @@ _DEFAULT_NAMESPACE = re.compile(rb"""\sxmlns=(?:"[^"]*"|'[^']*')""")
 class S3(Dialect):
     prefix = "x-amz-"
 
-    def sign(
-        self,
-        call: Call,
-        path: str,
-        query: str,
-        endpoint: Endpoint,
-        credentials: Credentials | None,
-        now: int,
-    ) -> list[str]:
+    def headers(
+        self, call: Call, endpoint: Endpoint, credentials: Credentials | None, now: int
+    ) -> tuple[dict[str, str], Signer | None]:
         headers = {"host": endpoint.host, **call.headers}
-        if credentials:
-            headers["x-amz-date"] = _stamp(now)
-            # A body is covered by its signed MD5 or CRC32, which spares a second pass over it.
-            headers["x-amz-content-sha256"] = "UNSIGNED-PAYLOAD" if call.body else _EMPTY_SHA256
-            if credentials.session_token:
-                headers["x-amz-security-token"] = credentials.session_token
-            keys = credentials.access_key_id, credentials.secret_access_key
-            signature = sign_v4(call.method, path, query, headers, *keys, endpoint.region)
-            headers["authorization"] = signature
-        return list(map(": ".join, headers.items()))
+        if not credentials:
+            return headers, None
+        headers["x-amz-date"] = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
+        # A body is covered by its signed MD5 or CRC32, which spares a second pass over it.
+        headers["x-amz-content-sha256"] = "UNSIGNED-PAYLOAD" if call.body else _EMPTY_SHA256
+        if credentials.session_token:
+            headers["x-amz-security-token"] = credentials.session_token
+        keys = credentials.access_key_id, credentials.secret_access_key
+        return headers, v4_signer(headers, *keys, endpoint.region)
 
     def refusal(self, body: bytes) -> Refusal | None:
         if b"<Error" not in body.lstrip()[:1024]:
@@ -155,8 +147,3 @@ def _unquoted(keys: list[str]) -> list[str]:
 
 def _escape(text: str) -> str:
     return html.escape(text, quote=False).replace("\r", "&#13;").replace("\n", "&#10;")
-
-
-@lru_cache(4)
-def _stamp(now: int) -> str:
-    return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))

@@ -1,17 +1,18 @@
 """Request signatures, as pure functions: bce-auth-v1 and AWS Signature Version 4.
 
-Both take a path that is already escaped and headers with lower-case names, sign all of those
-headers, and return the value of `Authorization`. They run once for every sample.
+Both take headers with lower-case names and return a function from (method, escaped path, query)
+to the value of `Authorization`. Thousands of GETs a second share their headers, and so the work.
 """
 
 from __future__ import annotations
 
-import hashlib
 import hmac
 import re
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from hashlib import sha256
 from urllib.parse import quote
+
+Signer = Callable[[str, str, str], str]
 
 _needs_no_escape = re.compile(r"[A-Za-z0-9._~/-]*").fullmatch
 
@@ -22,71 +23,48 @@ def escape_path(path: str) -> str:
 
 def encode_query(query: Mapping[str, str]) -> str:
     """The query in SigV4's canonical form, which is also how we send it."""
-    return "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted(query.items()))
+    return "&".join(f"{name}={_escape(value)}" for name, value in sorted(query.items()))
 
 
-def sign_bos(
-    method: str,
-    path: str,
-    query: str,
-    headers: Mapping[str, str],
-    key_id: str,
-    secret: str,
-    lifetime_s: int = 1800,
-) -> str:
+def bos_signer(
+    headers: Mapping[str, str], key_id: str, secret: str, lifetime_s: int = 1800
+) -> Signer:
     prefix = f"bce-auth-v1/{key_id}/{headers['x-bce-date']}/{lifetime_s}"
-    lines = sorted(filter(None, map(_bos_line, headers.items())))
-    if query:
-        query = "&".join(sorted(query.split("&")))
-    mac = _bos_mac(secret, prefix).copy()
-    mac.update("\n".join([method, path, query, *lines]).encode())
-    return f"{prefix}/{';'.join(sorted(headers))}/{mac.hexdigest()}"
-
-
-def sign_v4(
-    method: str,
-    path: str,
-    query: str,
-    headers: Mapping[str, str],
-    key_id: str,
-    secret: str,
-    region: str,
-) -> str:
-    stamp = headers["x-amz-date"]
-    lines, names = _v4_headers(tuple(headers.items()))
-    canonical = f"{method}\n{path}\n{query}\n{lines}\n{names}\n{headers['x-amz-content-sha256']}"
-    scope = f"{stamp[:8]}/{region}/s3/aws4_request"
-    digest = hashlib.sha256(canonical.encode()).hexdigest()
-    mac = _v4_mac(secret, scope).copy()
-    mac.update(f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{digest}".encode())
-    return (
-        f"AWS4-HMAC-SHA256 Credential={key_id}/{scope}, SignedHeaders={names}, "
-        f"Signature={mac.hexdigest()}"
+    values = {name: value.strip() for name, value in headers.items() if value.strip()}
+    lines = "\n".join(sorted(f"{_escape(name)}:{_escape(value)}" for name, value in values.items()))
+    key = hmac.digest(secret.encode(), prefix.encode(), "sha256").hex()
+    keyed, head = (
+        hmac.new(key.encode(), digestmod="sha256"),
+        f"{prefix}/{';'.join(sorted(headers))}/",
     )
 
+    def sign(method: str, path: str, query: str) -> str:
+        query = query and "&".join(sorted(query.split("&")))
+        mac = keyed.copy()
+        mac.update(f"{method}\n{path}\n{query}\n{lines}".encode())
+        return head + mac.hexdigest()
 
-@lru_cache(64)
-def _bos_line(header: tuple[str, str]) -> str:
-    name, value = header[0], header[1].strip()
-    return f"{quote(name, safe='')}:{quote(value, safe='')}" if value else ""
-
-
-@lru_cache(16)
-def _bos_mac(secret: str, prefix: str) -> hmac.HMAC:
-    key = hmac.digest(secret.encode(), prefix.encode(), "sha256").hex()
-    return hmac.new(key.encode(), digestmod="sha256")
+    return sign
 
 
-@lru_cache(16)
-def _v4_headers(headers: tuple[tuple[str, str], ...]) -> tuple[str, str]:
-    ordered = sorted(headers)
-    lines = "".join(f"{name}:{' '.join(value.split())}\n" for name, value in ordered)
-    return lines, ";".join(name for name, _ in ordered)
-
-
-@lru_cache(16)
-def _v4_mac(secret: str, scope: str) -> hmac.HMAC:
+def v4_signer(headers: Mapping[str, str], key_id: str, secret: str, region: str) -> Signer:
+    stamp, names = headers["x-amz-date"], ";".join(sorted(headers))
+    lines = "".join(f"{name}:{' '.join(headers[name].split())}\n" for name in sorted(headers))
+    tail = f"{lines}\n{names}\n{headers['x-amz-content-sha256']}"
+    scope = f"{stamp[:8]}/{region}/s3/aws4_request"
     key = f"AWS4{secret}".encode()
     for step in scope.split("/"):
         key = hmac.digest(key, step.encode(), "sha256")
-    return hmac.new(key, digestmod="sha256")
+    keyed = hmac.new(key, f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n".encode(), "sha256")
+    head = f"AWS4-HMAC-SHA256 Credential={key_id}/{scope}, SignedHeaders={names}, Signature="
+
+    def sign(method: str, path: str, query: str) -> str:
+        mac = keyed.copy()
+        mac.update(sha256(f"{method}\n{path}\n{query}\n{tail}".encode()).hexdigest().encode())
+        return head + mac.hexdigest()
+
+    return sign
+
+
+def _escape(text: str) -> str:
+    return quote(text, safe="")

@@ -32,6 +32,7 @@ _LONGEST_TICK_S = 0.1
 _WATCH_EVERY_S = 0.01
 _SLOW_REQUEST_PATIENCE = 10
 _MOST_COPIES = 4
+_SOCKETS_A_STEP = 32
 _POLL_FOR = {
     pycurl.POLL_NONE: 0,
     pycurl.POLL_IN: select.POLLIN,
@@ -80,6 +81,7 @@ class Transport:
         self._paused: list[tuple[float, int, Task]] = []
         self._tickets = itertools.count()
         self._has_news = False
+        self._ready: list[tuple[int, int]] = []
         # poll(), unlike select(), sees descriptors above 1023, and has none of its own to inherit.
         self._poller = select.poll()
         self._multi = pycurl.CurlMulti()
@@ -123,20 +125,25 @@ class Transport:
             self._resume(heapq.heappop(self._paused)[2], None, is_retry=True)
         self._launch()
 
-        if self._has_news:
-            timeout_s = 0.0
-        elif self._paused:
-            timeout_s = max(0.0, min(timeout_s, self._paused[0][0] - self.stepped_at))
-        if 0 <= (curl_timeout_ms := self._multi.timeout()) < timeout_s * 1000:
-            timeout_s = curl_timeout_ms / 1000
-        act = self._multi.socket_action
-        for descriptor, _ in self._poller.poll(timeout_s * 1000):
-            act(descriptor, 0)
+        if not self._ready:
+            self._ready = self._poller.poll(1000 * self._patience(timeout_s))
+        # A few at a time, so that the caller gets bodies while they are in the processor's cache.
+        for descriptor, _ in self._ready[:_SOCKETS_A_STEP]:
+            self._multi.socket_action(descriptor, 0)
+        del self._ready[:_SOCKETS_A_STEP]
         self._tick()
         self._collect()
-        if self._clock - self._watched_at >= _WATCH_EVERY_S:
+        if not self._ready and self._clock - self._watched_at >= _WATCH_EVERY_S:
             self._watch()
         self._launch()  # so that requests travel while the caller works on what has arrived
+
+    def _patience(self, timeout_s: float) -> float:
+        if self._has_news:
+            return 0.0
+        if self._paused:
+            timeout_s = max(0.0, min(timeout_s, self._paused[0][0] - self.stepped_at))
+        curl_timeout_ms = self._multi.timeout()
+        return timeout_s if curl_timeout_ms < 0 else min(timeout_s, curl_timeout_ms / 1000)
 
     def _tick(self) -> None:
         now = time.monotonic()

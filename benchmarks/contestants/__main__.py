@@ -1,0 +1,9 @@
+"""Calls one contestant and prints its result for the harness."""
+
+import importlib
+import json
+import sys
+
+module, _, name = sys.argv[1].partition(".")
+result = getattr(importlib.import_module(module), name)(**json.loads(sys.argv[2]))
+print("\nRESULT", json.dumps(result), flush=True)

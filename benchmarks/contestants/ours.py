@@ -1,0 +1,49 @@
+"""torchbucket, with default settings."""
+
+import time
+
+from timing import read_all, time_epoch, time_listing
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+import torchbucket as tb
+
+
+def stock_loader(scheme, shuffle):
+    kind = tb.ObjectDataset if shuffle else tb.ObjectStream
+    dataset = kind.from_prefix(f"{scheme}://bucket/data", transform=read_all)
+    return time_epoch(DataLoader(dataset, batch_size=64, shuffle=shuffle, num_workers=2))
+
+
+def loader(workers, nested=False):
+    # The pattern leaves out the index that litData writes into the folder.
+    dataset = tb.ObjectDataset.from_prefix("s3://bucket/data", transform=read_all, include="*.bin")
+    if nested:
+        dataset = Subset(ConcatDataset(dataset.split(0.5, 0.5)), list(range(len(dataset))))
+    result = time_epoch(tb.Loader(dataset, batch_size=64, shuffle=True, num_workers=workers))
+    return result | {"duplicates": tb.counters().duplicate_requests}
+
+
+def decoding(folder=None):
+    from PIL import Image
+    from torchvision import datasets, transforms
+
+    augment = transforms.Compose([transforms.RandomResizedCrop(224), transforms.PILToTensor()])
+    settings = {"batch_size": 64, "shuffle": True, "num_workers": 2}
+    if folder:
+        batches = DataLoader(datasets.ImageFolder(folder, augment), **settings)
+    else:
+        dataset = tb.ObjectDataset.from_prefix(
+            "s3://bucket/data",
+            transform=lambda item: (augment(Image.open(item).convert("RGB")), item.label),
+        )
+        batches = tb.Loader(dataset, **settings)
+    start = time.perf_counter()
+    count = sum(len(labels) for _, labels in batches)
+    seconds = time.perf_counter() - start
+    return {"per_s": count / seconds, "seconds": seconds}
+
+
+def listing(scheme):
+    from_prefix = tb.ObjectDataset.from_prefix
+    result = time_listing(lambda: from_prefix(f"{scheme}://bucket/data"))
+    return result | {"requests": tb.counters().requests}

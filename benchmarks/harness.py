@@ -1,0 +1,121 @@
+"""Runs contestants in turn, each in a fresh process, and prints medians and ratios."""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchbucket.testing import Fault, Server
+
+HERE = Path(__file__).parent
+PEERS_PYTHON = HERE.parent / ".venv-peers" / "bin" / "python"
+STANDARD_PROFILE = {"latency_s": 0.02, "bytes_per_s": 90e6, "log": False}
+
+
+@dataclass
+class Contestant:
+    """`function` is "module.name" in contestants/; it is called with `arguments`."""
+
+    title: str
+    function: str
+    server: Server
+    arguments: dict = field(default_factory=dict)
+    is_peer: bool = False
+    faults: tuple[Fault, ...] = ()
+    ca_file: str = ""
+    results: list = field(default_factory=list)
+
+    def median(self, name):
+        return statistics.median(result[name] for result in self.results)
+
+    def run(self):
+        self.server.inject(*self.faults)
+        python = PEERS_PYTHON if self.is_peer else sys.executable
+        command = [python, HERE / "contestants", self.function, json.dumps(self.arguments)]
+        cpu_before = self.server.cpu_time_s()
+        with tempfile.TemporaryDirectory() as home:
+            process = subprocess.run(
+                command, env=self._environment(home), cwd=home, capture_output=True, text=True
+            )
+        if process.returncode:
+            sys.exit(f"{self.title} failed:\n{process.stdout}{process.stderr}")
+        result = json.loads(re.search(r"^RESULT (.*)", process.stdout, re.MULTILINE)[1])
+        result["server_load"] = (self.server.cpu_time_s() - cpu_before) / result["seconds"]
+        self.results.append(result)
+
+    def _environment(self, home):
+        variables = {
+            "PATH": os.environ["PATH"],
+            "HOME": home,
+            "TMPDIR": home,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL": self.server.endpoint,
+            "BOS_ENDPOINT": self.server.endpoint,
+            "LITDATA_DISABLE_VERSION_CHECK": "1",
+        }
+        for vendor in ("AWS", "BCE"):
+            variables[f"{vendor}_ACCESS_KEY_ID"] = self.server.access_key_id
+            variables[f"{vendor}_SECRET_ACCESS_KEY"] = self.server.secret_access_key
+        if self.ca_file:
+            variables |= dict.fromkeys(["AWS_CA_BUNDLE", "SSL_CERT_FILE"], self.ca_file)
+        return variables
+
+
+def compare(title, rows, rounds, columns):
+    """Interleave the contestants and print a Markdown table.
+
+    `rows` maps each contestant's title to (contestant, titles of those to compare it with), and
+    `columns` maps result names to (heading, format). Ratios are of the first, to the best rival.
+    """
+    for number in range(rounds):
+        for contestant, _ in rows.values():
+            contestant.run()
+            print(
+                f"  {number + 1}/{rounds} {contestant.title}: {contestant.results[-1]}",
+                file=sys.stderr,
+            )
+
+    first, (_, first_form) = next(iter(columns.items()))
+    is_time = first == "seconds"
+    headings = [
+        title,
+        *(heading for heading, _ in columns.values()),
+        "Range",
+        "Speed-up",
+        "Server load",
+    ]
+    print(f"\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
+    for contestant, rivals in rows.values():
+        values = [result[first] for result in contestant.results]
+        ratios = []
+        for rival in rivals:
+            ratio = contestant.median(first) / rows[rival][0].median(first)
+            ratios.append(f"{1 / ratio if is_time else ratio:.2f} × {rival}")
+        cells = [
+            contestant.title,
+            *(form.format(contestant.median(name)) for name, (_, form) in columns.items()),
+            f"{first_form.format(min(values))} to {first_form.format(max(values))}",
+            "; ".join(ratios),
+            f"{contestant.median('server_load'):.0%}",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+class Table(dict):
+    """The rows for `compare`, on one server unless a row names another."""
+
+    def __init__(self, server):
+        self.server = server
+
+    def add(self, title, function, *, against=(), server=None, faults=(), ca_file="", **arguments):
+        is_peer = function.startswith("peers.")
+        contestant = Contestant(
+            title, function, server or self.server, arguments, is_peer, faults, ca_file
+        )
+        self[title] = contestant, against
