@@ -45,7 +45,9 @@ def test_any_keys_are_listed_exactly_once(server, config):
 
     @settings(max_examples=60)
     @given(
-        st.sets(st.text("ab/09 +%~猫\ud7ff\U0001f408", min_size=1, max_size=5), max_size=120),
+        st.sets(
+            st.text("ab/09 +%~=&<'\"\r猫\ud7ff\U0001f408", min_size=1, max_size=5), max_size=120
+        ),
         st.integers(1, 5),
         st.sampled_from(["bos", "s3", "obs"]),
     )

@@ -10,6 +10,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -142,16 +143,22 @@ class Loader:
             self._place(self._epoch + 1, 0, 0)
         self._has_begun, self._is_placed = True, False
         self._passes += 1
-        epoch, position, ranks = self._epoch, self._position, self._ranks
-
-        def batches() -> Iterable[Batch]:
-            if self._batch_order:
-                return self._order_of(epoch).batches(position, ranks, self._tail)
-            order = Order(len(self.dataset), self._shuffle, self._seed, epoch)
-            return even_batches(order, position, self._global_size(ranks), ranks, self._tail)
-
-        self._tickets.plan(self._passes, epoch, batches)
+        position, ranks = self._position, self._ranks
+        # Nothing here may refer back to us, or workers would outlive the loader until a collection.
+        batches: Callable[[], Iterable[Batch]]
+        if self._batch_order:
+            batches = partial(self._order_of(self._epoch).batches, position, ranks, self._tail)
+        else:
+            order = Order(len(self.dataset), self._shuffle, self._seed, self._epoch)
+            size = self._global_size(ranks)
+            batches = partial(even_batches, order, position, size, ranks, self._tail)
+        self._tickets.plan(self._passes, self._epoch, batches)
         return self._consume(self._passes, iter(self._loader))
+
+    def close(self) -> None:
+        """Stop persistent workers now. Another loop starts new ones."""
+        _stop_workers(self._loader._iterator)
+        self._loader._iterator = None
 
     def state_dict(self) -> dict[str, Any]:
         """Where the consumer is. Ranks that are in step have the same position."""
@@ -225,6 +232,8 @@ class Loader:
                 yield batch
         finally:
             self._worker.end(number)
+            if not self._loader.persistent_workers:
+                _stop_workers(results)
 
 
 class _Ticket(NamedTuple):
@@ -285,6 +294,12 @@ class _Worker(Dataset[Any]):
     def end(self, number: int) -> None:
         if reader := self._readers.pop(number, None):
             reader.close()
+
+
+def _stop_workers(results: object) -> None:
+    # Left to the garbage collector, as after an exception, each worker takes 5 s to be stopped.
+    if stop := getattr(results, "_shutdown_workers", None):
+        stop()
 
 
 def _unchanged(value: Any) -> Any:

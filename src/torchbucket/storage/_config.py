@@ -86,6 +86,10 @@ class StoreConfig:
         require_at_least(5, part_size_mib=self.part_size_mib)
         if self.part_size_mib > LARGEST_PART_MIB:
             raise ConfigError(f"part_size_mib must be at most {LARGEST_PART_MIB}")
+        for name in ("endpoint", "region", "profile", "proxy", "credentials_file", "ca_file"):
+            allowed = str | os.PathLike if name.endswith("_file") else str
+            if not isinstance(getattr(self, name), allowed | None):
+                raise ConfigError(f"{name} must be a string")
         if self.endpoint and "@" in self.endpoint:
             raise ConfigError("endpoint must not hold a user or password; pass credentials")
         given = self.credentials

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import binascii
 import hashlib
 import html
 import re
@@ -19,6 +20,8 @@ from torchbucket.storage._store import Page, Part, Upload
 
 _EMPTY_SHA256 = hashlib.sha256(b"").hexdigest()
 _XML = {"content-type": "application/xml"}
+_ENTITY = re.compile(r"&(#?\w{1,8});")
+_BROKEN_ESCAPE = re.compile(r"%(?![0-9A-Fa-f]{2})")
 _DEFAULT_NAMESPACE = re.compile(rb"""\sxmlns=(?:"[^"]*"|'[^']*')""")
 
 
@@ -65,17 +68,15 @@ class S3(Dialect):
         return Call("GET", query={name: value for name, value in query.items() if value})
 
     def parse_listing(self, body: bytes) -> Listed:
-        root = _parse(body, "ListBucketResult")
-        rows = root.findall("Contents")
-        keys = [row.findtext("Key", "") for row in rows]
+        (keys, sizes, etags), rest = _take_rows(body.decode(), "Key", "Size", "ETag")
+        root = _parse(rest.encode(), "ListBucketResult")
         folders = [row.findtext("Prefix", "") for row in root.findall("CommonPrefixes")]
         if root.findtext("EncodingType") == "url":
             keys, folders = _unquoted(keys), _unquoted(folders)
-        sizes = [int(row.findtext("Size", "")) for row in rows]
-        etags = [bare_etag(row.findtext("ETag", "")) for row in rows]
+        page = Page(keys, list(map(int, sizes)), list(map(bare_etag, etags)), folders)
         token = root.findtext("NextContinuationToken", "")
         is_v2 = bool(token) or root.find("KeyCount") is not None
-        return Listed(Page(keys, sizes, etags, folders), _is_truncated(root), token, is_v2)
+        return Listed(page, _is_truncated(root), token, is_v2)
 
     def create_call(self, upload: Upload) -> Call:
         headers = {f"x-amz-meta-{MARK}": upload.mark}
@@ -138,11 +139,40 @@ def _is_truncated(root: Element) -> bool:
     return root.findtext("IsTruncated", "").strip().lower() == "true"
 
 
+def _take_rows(text: str, *names: str) -> tuple[list[list[str]], str]:
+    """Cut a listing's `<Contents>` out, as columns. A tree of them is far slower."""
+    start, stop = text.find("<Contents>"), text.rfind("</Contents>") + len("</Contents>")
+    if start < 0:
+        return [[] for _ in names], text
+    rows, columns = text[start:stop], []
+    count = rows.count("<Contents>")
+    for name in names:
+        cells = re.findall(f"<{name}>([^<]*)</", rows)
+        if len(cells) != count:
+            raise ValueError(f"{count} objects, but {len(cells)} of <{name}>")
+        # XML cannot hold NUL, so the whole column can be unescaped at once.
+        joined = "\0".join(cells).replace("&quot;", '"').replace("&#34;", '"')
+        columns.append(_ENTITY.sub(_character, joined).split("\0"))
+        if len(columns[-1]) != count:
+            raise ValueError(f"a NUL in <{name}>")
+    folders = re.findall("<CommonPrefixes>.*?</CommonPrefixes>", rows, re.DOTALL)
+    return columns, "".join([text[:start], *folders, text[stop:]])
+
+
+def _character(entity: re.Match[str]) -> str:
+    name = entity[1]
+    if name.startswith("#"):
+        return chr(int(name[2:], 16) if name[1] == "x" else int(name[1:]))
+    return {"amp": "&", "lt": "<", "gt": ">", "apos": "'"}[name]
+
+
 def _unquoted(keys: list[str]) -> list[str]:
-    joined = "".join(keys)
-    if "%" not in joined and "+" not in joined:
-        return keys
-    return [unquote_plus(key, errors="strict") for key in keys]
+    joined = "\0".join(keys).replace("+", " ")
+    if _BROKEN_ESCAPE.search(joined) or "%00" in joined or not keys:
+        return [unquote_plus(key, errors="strict") for key in keys]
+    # Quoted-printable is the same code with "=" for "%", and its decoder is written in C.
+    quoted = joined.replace("=", "%3D").replace("%", "=")
+    return binascii.a2b_qp(quoted.encode()).decode().split("\0")
 
 
 def _escape(text: str) -> str:

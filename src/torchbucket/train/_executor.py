@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -77,7 +78,13 @@ class Executor:
             f"{self._output}checkpoints", keep=keep_checkpoints, config=config
         )
         self._loaders = [
-            self._loader(task, task.train, shuffle=True, seed=derive(seed, number) >> 1)
+            self._loader(
+                task,
+                task.train,
+                shuffle=True,
+                seed=derive(seed, number) >> 1,
+                persistent_workers=True,
+            )
             for number, task in enumerate(tasks)
         ]
         self._schedule = Schedule([len(loader) for loader in self._loaders], tau, seed)
@@ -88,7 +95,9 @@ class Executor:
         steps_per_epoch = self._schedule.steps_per_epoch
         batches = [_endless(loader) for loader in self._loaders]
         scores = None
-        with generators_restored():
+        with generators_restored(), contextlib.ExitStack() as stack:
+            for loader in self._loaders:
+                stack.callback(loader.close)
             for epoch in range(self.step // steps_per_epoch + 1, self._epochs + 1):
                 title = f"Epoch {epoch}/{self._epochs}"
                 summary = self._train_until(epoch * steps_per_epoch, batches, title)
@@ -161,7 +170,6 @@ class Executor:
             num_workers=self._num_workers,
             collate_fn=task.collate_fn,
             pin_memory=self.device.type == "cuda",
-            persistent_workers=True,
             **options,
         )
 

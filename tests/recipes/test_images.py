@@ -1,0 +1,83 @@
+import gzip
+import io
+import struct
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import torchbucket as tb
+from samples import shaded_images
+from support import write
+from torchbucket.recipes import build_executor
+from torchbucket.recipes._config import parse_config
+from torchbucket.recipes._idx import parse_idx
+from torchbucket.recipes._images import ImageShape
+
+LABELS = np.arange(64, dtype=np.uint8) % 2
+IMAGES = np.broadcast_to(LABELS[:, None, None] * 200, (64, 28, 28))
+
+
+def idx(array):
+    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
+
+
+def executor_for(folder, task, more=""):
+    text = f"""
+        output = "{folder}/run"
+        epochs = 4
+        batch_size = 8
+        num_workers = 0
+        device = "cpu"
+        {more}
+        [tasks.t]
+        recipe = "image-classification"
+        {task}
+    """
+    return build_executor(parse_config(text, "test"))
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"), [("{}-ubyte.gz", gzip.compress), ("{}-ubyte.gz", bytes), ("{}-ubyte", bytes)]
+)
+def test_idx_files(tmp_path, name, pack):
+    write(images := tmp_path / name.format("train-images-idx3"), pack(idx(IMAGES)))
+    write(tmp_path / name.format("train-labels-idx1"), pack(idx(LABELS)))
+    executor = executor_for(tmp_path, f'train = "{images}"\nvalid_fraction = 0.25')
+    assert executor.train()["t/accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"<html>", idx(LABELS), idx(IMAGES)[:-1], gzip.compress(idx(IMAGES))[:-9]]
+)
+def test_bad_idx_files(data):
+    with pytest.raises(tb.DataError, match="the-file"):
+        parse_idx(data, 3, "the-file")
+
+
+def test_an_importable_model_gets_the_number_of_classes(tmp_path):
+    for key, data in (shaded_images(8, "d") | {"d/LICENSE.txt": b"", "d/cover.png": b""}).items():
+        write(tmp_path / key.replace("0.png", "0.PNG"), data)
+    task = f'train = "{tmp_path}/d"\nimage_size = 32'
+    executor = executor_for(tmp_path, task, '[model]\nname = "torchvision.models:resnet18"')
+    assert (len(executor.tasks[0].train), executor.model.fc.out_features) == (8, 2)
+    executor.train()
+    assert executor.step == 4
+    with pytest.raises(tb.ConfigError, match=r"model.name: cannot import 'resnet18'"):
+        executor_for(tmp_path, task, '[model]\nname = "resnet18"')
+
+
+@pytest.mark.parametrize(
+    ("mode", "form"),
+    [("L", "PNG"), ("P", "GIF"), ("RGBA", "PNG"), ("CMYK", "JPEG"), ("I;16", "PNG")],
+)
+@pytest.mark.parametrize("channels", [1, 3])
+def test_images_of_any_mode_and_size(tmp_path, mode, form, channels):
+    image = Image.new("L", (70, 45), 100).convert(mode)
+    if mode == "I;16":
+        image = Image.fromarray(np.full((45, 70), 100 * 257, np.uint16))
+    image.save(file := io.BytesIO(), form)
+    write(tmp_path / "class/image", file.getvalue())
+    pixels, _ = tb.ObjectDataset.from_prefix(tmp_path, transform=ImageShape(16, channels).decode)[0]
+    assert pixels.shape == (channels, 16, 16)
+    assert pixels.unique().tolist() == [100]

@@ -1,0 +1,114 @@
+"""The commands, run as a user runs them."""
+
+import re
+import socket
+import socketserver
+import threading
+from pathlib import Path
+
+import pytest
+
+import torchbucket as tb
+from samples import png, shaded_images
+from support import config_for, run_python, started, wait_until
+from torchbucket.recipes._idx import read_idx_pair
+from torchbucket.storage import Job, connect, run_all
+from torchbucket.testing import Fault
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+CONFIG = """
+output = "{scheme}://bucket/run"
+{settings}
+[tasks.images]
+recipe = "image-classification"
+train = "{scheme}://bucket/train"
+valid = "{scheme}://bucket/test"
+"""
+
+
+def train_command(folder, scheme, settings):
+    (folder / "config.toml").write_text(CONFIG.format(scheme=scheme, settings=settings))
+    return ["-m", "torchbucket", "train", folder / "config.toml"]
+
+
+def test_demo(server, tmp_path):
+    output = run_python(["-m", "torchbucket", "demo", "--folder", tmp_path], server)
+    assert float(re.search(r"Accuracy: ([\d.]+)%", output)[1]) >= 75
+    assert "objects a second" in output
+    assert tb.load(tmp_path / "model.pt")["0.weight"].shape == (6, 1, 5, 5)
+    assert server.take_log() == []  # the endpoint in the user's variables is left alone
+
+
+def test_train_killed_mid_upload_goes_on_from_the_last_whole_checkpoint(server, config, tmp_path):
+    server.put(shaded_images(64, "train") | shaded_images(10, "test"))
+    command = train_command(
+        tmp_path, "bos", "epochs = 3\nbatch_size = 8\ncheckpoint_every_steps = 5"
+    )
+    server.inject(Fault("late", "put", key="000000000015-", delay_s=600))
+    with started(command, server):
+        wait_until(lambda: any("000000000015-" in key for key in server.keys()))
+    output = run_python(command, server)
+    assert "Resuming from step 10 " in output
+    assert "images/accuracy: 1.0000" in output
+    assert tb.Checkpoints("bos://bucket/run/checkpoints", config=config).steps() == [16, 20, 24]
+    assert sum(key.startswith("run/") for key in server.keys()) == 3 * 2 + 1
+
+
+def test_an_error_is_one_plain_line(server, tmp_path):
+    with started(["-m", "torchbucket", "train", tmp_path / "\x1b[2Jnone.toml"], server) as process:
+        output, _ = process.communicate()
+    assert process.returncode == 1
+    assert re.fullmatch(r"Error: .*No such file.*\\x1b\[2Jnone.toml'\n", output)
+
+
+class Breaker(socketserver.ThreadingTCPServer):
+    """A relay to a store that freezes half-way through the upload of one key."""
+
+    daemon_threads = True
+
+    def __init__(self, port, key):
+        self.port, self.key, self.has_frozen = port, key, threading.Event()
+        super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
+        self.socket.listen(1024)
+        self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def finish_request(self, client, _):
+        with socket.create_connection(("127.0.0.1", self.port)) as store:
+            store.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=self.relay, args=(store, client), daemon=True).start()
+            self.relay(client, store)
+
+    def relay(self, source, target):
+        while data := source.recv(1 << 16):
+            target.sendall(data)
+            if data.startswith(b"PUT") and self.key in data[:200]:
+                self.has_frozen.set()
+                threading.Event().wait(30)
+                return
+
+    def handle_error(self, *_):
+        """Connections break when the job is killed."""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_all_of_fashion_mnist_from_minio(minio, tmp_path):
+    """Needs Debian's dataset-fashion-mnist."""
+    store, _ = connect("s3://bucket", config_for(minio))
+    for split, name in [("train", "train"), ("test", "t10k")]:
+        pairs = zip(
+            *read_idx_pair(f"{FASHION_MNIST}/{name}-images-idx3-ubyte.gz", None), strict=True
+        )
+        jobs = (Job(store.put, f"{split}/{y}/{n}.png", png(x)) for n, (x, y) in enumerate(pairs))
+        list(run_all(jobs))
+    command = train_command(tmp_path, "s3", "epochs = 5\n[optimizer]\nlr = 0.002")
+    with Breaker(int(minio.endpoint.rpartition(":")[2]), b"step-000000001000-") as breaker:
+        with started(command, breaker):
+            assert breaker.has_frozen.wait(600)
+        breaker.shutdown()
+    with started(command, minio) as process:
+        print(output := process.communicate()[0])
+    assert "Resuming from step 938 " in output
+    assert float(re.search(r"images/accuracy: ([\d.]+)", output)[1]) >= 0.88
