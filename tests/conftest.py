@@ -7,9 +7,9 @@ from typing import NamedTuple
 import hypothesis
 import pytest
 import trustme
-from support import KEYS, Minio, config_for
 
 import torchbucket as tb
+from support import KEYS, Minio, config_for
 from torchbucket.testing import Server
 
 hypothesis.settings.register_profile(

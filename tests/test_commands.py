@@ -1,5 +1,6 @@
 """The commands, run as a user runs them."""
 
+import contextlib
 import re
 import socket
 import socketserver
@@ -81,15 +82,14 @@ class Breaker(socketserver.ThreadingTCPServer):
             self.relay(client, store)
 
     def relay(self, source, target):
-        while data := source.recv(1 << 16):
-            target.sendall(data)
-            if data.startswith(b"PUT") and self.key in data[:200]:
-                self.has_frozen.set()
-                threading.Event().wait(30)
-                return
-
-    def handle_error(self, *_):
-        """Connections break when the job is killed."""
+        with contextlib.suppress(OSError):  # connections break when the job is killed
+            while data := source.recv(1 << 16):
+                if data.startswith(b"PUT") and self.key in data[:200]:
+                    target.sendall(data[:4096])
+                    self.has_frozen.set()
+                    threading.Event().wait(10)
+                    return
+                target.sendall(data)
 
 
 @pytest.mark.slow

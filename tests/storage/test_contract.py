@@ -6,9 +6,9 @@ import random
 import zipfile
 
 import pytest
-from support import MIB, random_bytes, read, write
 
 import torchbucket as tb
+from support import MIB, random_bytes, read, write
 from torchbucket.storage import Job, connect, copy_within, run, run_all
 
 AWKWARD_KEYS = [

@@ -5,9 +5,9 @@ import threading
 import time
 
 import pytest
-from support import KEYS, MIB, config_for, random_bytes, read, run_python, script
 
 import torchbucket as tb
+from support import KEYS, MIB, config_for, random_bytes, read, run_python, script
 from torchbucket.storage._credentials import CredentialSource
 
 CLEAN = "[Defaults]\nAk = id\nSk = se#cr;et=\nSts = \n"

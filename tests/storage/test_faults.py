@@ -3,9 +3,9 @@
 import threading
 
 import pytest
-from support import MIB, config_for, free_port, logged, random_bytes, read, write
 
 import torchbucket as tb
+from support import MIB, config_for, free_port, logged, random_bytes, read, write
 from torchbucket.storage import Job, connect, run, run_all
 from torchbucket.storage._writer import part_size
 from torchbucket.testing import Fault, Server

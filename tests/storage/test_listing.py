@@ -5,9 +5,9 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import config_for, logged, write
 
 import torchbucket as tb
+from support import config_for, logged, write
 from torchbucket.storage import connect
 from torchbucket.testing import Fault
 

@@ -9,8 +9,8 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FIXTURES
 
+from support import FIXTURES
 from torchbucket.storage._signing import bos_signer, encode_query, escape_path, v4_signer
 
 VECTORS = json.loads((FIXTURES / "bos-signing-vectors.json").read_text("utf-8"))["vectors"]

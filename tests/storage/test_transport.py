@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
+
+import torchbucket as tb
 from support import (
     MIB,
     config_for,
@@ -21,8 +23,6 @@ from support import (
     wait_until,
     write,
 )
-
-import torchbucket as tb
 from torchbucket.testing import Fault
 
 DATA = random_bytes(24 * MIB)

@@ -12,8 +12,8 @@ from baidubce.exception import BceHttpClientError
 from baidubce.retry.retry_policy import NoRetryPolicy
 from baidubce.services.bos.bos_client import BosClient
 from botocore.exceptions import ClientError, IncompleteReadError, ResponseStreamingError
-from support import KEYS, MIB, boto3_client, random_bytes
 
+from support import KEYS, MIB, boto3_client, random_bytes
 from torchbucket.testing import Fault, Server
 
 KEY = "数据 a+b%/[1]#?&.bin"
