@@ -1,7 +1,7 @@
 """Train PyTorch models straight from object storage.
 
-The names below, `torchbucket.compat` and `torchbucket.testing` are the public interface. They load
-on first use, so that working with files never imports torch.
+The names below and the packages `compat`, `integrations` and `testing` are the public interface.
+They load on first use, so that working with files never imports torch.
 """
 
 from importlib import import_module
@@ -22,10 +22,13 @@ if TYPE_CHECKING:
     from torchbucket.checkpoint import Checkpoints as Checkpoints
     from torchbucket.checkpoint import load as load
     from torchbucket.checkpoint import save as save
+    from torchbucket.checkpoint._dcp import StorageReader as StorageReader
+    from torchbucket.checkpoint._dcp import StorageWriter as StorageWriter
     from torchbucket.data import Item as Item
     from torchbucket.data import Loader as Loader
     from torchbucket.data import ObjectDataset as ObjectDataset
     from torchbucket.data import ObjectStream as ObjectStream
+    from torchbucket.data.cache import CachedDataset as CachedDataset
     from torchbucket.storage import Credentials as Credentials
     from torchbucket.storage import StoreConfig as StoreConfig
     from torchbucket.storage import open as open
@@ -39,7 +42,9 @@ _NAMES = {
     "_errors": "AccessError ChangedError ConfigError DataError Error NotFoundError SampleError "
     "StoreError UnavailableError",
     "checkpoint": "Checkpoints load save",
+    "checkpoint._dcp": "StorageReader StorageWriter",
     "data": "Item Loader ObjectDataset ObjectStream",
+    "data.cache": "CachedDataset",
     "storage": "Credentials StoreConfig open",
     "train": "Executor Task",
 }

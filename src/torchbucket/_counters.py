@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import fcntl
+import hashlib
 import os
 import threading
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ class Counters:
 
 
 _NAMES = [field.name for field in dataclasses.fields(Counters)]
-_NOTICES = ["serial reads"]
+_NOTICES = 1024
 
 local = Counters()
 _published = Counters()
@@ -60,10 +61,13 @@ def publish() -> None:
 
 def is_first_notice(notice: str) -> bool:
     """Return True once in the whole family, so that workers do not each repeat a warning."""
-    at = len(_NAMES) + _NOTICES.index(notice)
+    mark = 1 + int.from_bytes(hashlib.sha256(os.fsencode(notice)).digest()[:6], "big")
     with _locked_table() as cells:
-        cells[at] += 1
-        return bool(cells[at] == 1)
+        for at in range(len(_NAMES), len(cells)):
+            if cells[at] in (0, mark):
+                is_first, cells[at] = not cells[at], mark
+                return is_first
+    return True
 
 
 class FamilyTie:
@@ -83,7 +87,7 @@ def _shared_table() -> SharedMemory:
     global _table
     with _lock:
         if _table is None:
-            _table = SharedMemory.allocate(8 * (len(_NAMES) + len(_NOTICES)))
+            _table = SharedMemory.allocate(8 * (len(_NAMES) + _NOTICES))
         return _table
 
 

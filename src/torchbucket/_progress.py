@@ -74,3 +74,9 @@ def say(message: str) -> None:
     """Tell the user something on standard error, from rank 0 only."""
     if find_ranks().rank == 0:
         print(printable(message), file=sys.stderr, flush=True)
+
+
+def format_bytes(count: float) -> str:
+    units = ["KiB", "MiB", "GiB", "TiB"]
+    power = sum(count >= 1024**n for n in range(1, len(units) + 1))
+    return f"{count / 1024**power:,.1f} {units[power - 1]}" if power else f"{count:.0f} bytes"

@@ -1,5 +1,6 @@
 import gzip
 import io
+import os
 import struct
 
 import numpy as np
@@ -8,7 +9,7 @@ from PIL import Image
 
 import torchbucket as tb
 from samples import shaded_images
-from support import write
+from support import environment_for, logged, write
 from torchbucket.recipes import build_executor
 from torchbucket.recipes._config import parse_config
 from torchbucket.recipes._idx import parse_idx
@@ -65,6 +66,15 @@ def test_an_importable_model_gets_the_number_of_classes(tmp_path):
     assert executor.step == 4
     with pytest.raises(tb.ConfigError, match=r"model.name: cannot import 'resnet18'"):
         executor_for(tmp_path, task, '[model]\nname = "resnet18"')
+
+
+def test_with_a_cache_each_image_is_fetched_once(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("torchbucket.data.cache._filler._MOST_LEFT_FREE", 0)
+    monkeypatch.setattr(os, "environ", environment_for(server))
+    server.put(shaded_images(16, "d"))
+    task = 'train = "bos://bucket/d"\nvalid_fraction = 0.25'
+    executor_for(tmp_path, task, f'cache = "{tmp_path}/cache"').train()
+    assert len(logged(server, "get")) == 16
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import torchbucket as tb
+from torchbucket._progress import format_bytes
 from torchbucket._text import printable
 
 app = typer.Typer(
@@ -67,6 +68,50 @@ def index(
         f"{len(dataset):,} objects, {len(dataset.classes):,} classes, {dataset.skipped:,} skipped"
     )
     _print(f"Manifest: {output}")
+
+
+@app.command()
+def cache(
+    root: Annotated[str, typer.Argument(help="The folder that was given to CachedDataset.")],
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check and drop damaged samples.")
+    ] = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Delete them, and nothing else.")] = False,
+    only: Annotated[str, typer.Option(metavar="ID", help="Just the cache with this id.")] = "",
+) -> None:
+    """Show, verify or clear the caches in a folder."""
+    from torchbucket.cli._cache import manage_caches
+
+    raise typer.Exit(0 if manage_caches(root, only, verify=verify, clear=clear) else 1)
+
+
+@app.command()
+def checkpoints(
+    uri: Annotated[str, typer.Argument(help="The folder that was given to Checkpoints.")],
+    verify: Annotated[bool, typer.Option("--verify", help="Read and check every byte.")] = False,
+    endpoint: Endpoint = None,
+    anonymous: Anonymous = False,
+) -> None:
+    """List checkpoints with their sizes, metrics and health. Exits with 1 if one is damaged."""
+    from torchbucket.checkpoint._health import check_health
+
+    config = tb.StoreConfig(endpoint=endpoint, anonymous=anonymous)
+    rows = list(check_health(uri, config, verify=verify))
+    if not rows:  # perhaps it is the output of `train`
+        rows = list(check_health(f"{uri.rstrip('/')}/checkpoints", config, verify=verify))
+    _print(
+        f"{'Step':>12}  {'Size':>11}  {'State':<10}  Metrics"
+        if rows
+        else f"No checkpoints in {uri}"
+    )
+    for row in sorted(rows, key=lambda row: row.step):
+        size = "" if row.size is None else format_bytes(row.size)
+        notes = [
+            *(f"{name}={value:.6g}" for name, value in (row.metrics or {}).items()),
+            row.reason,
+        ]
+        _print(f"{row.step:>12}  {size:>11}  {row.state:<10}  {'  '.join(notes)}".rstrip())
+    raise typer.Exit(any(row.state == "damaged" for row in rows))
 
 
 def main() -> None:

@@ -21,8 +21,8 @@ from torchbucket.data._indexing import from_first_rank, index_folder, index_obje
 from torchbucket.data._item import Item, LargeItem, whole_item
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._order import Batch, Order, permute
-from torchbucket.data._read_ahead import ReadAhead, read_together, samples_ahead
-from torchbucket.data._samples import SampleReader
+from torchbucket.data._read_ahead import ReadAhead, read_together
+from torchbucket.data._samples import read_in_order
 from torchbucket.data._selection import Patterns, Selection
 from torchbucket.storage import Job, ObjectInfo, Store, StoreConfig, Uri
 
@@ -167,9 +167,7 @@ class ObjectDataset(Dataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         batches = self._in_small_batches(Order(len(self), False, 0, 0), range(len(self)))
-        reader = SampleReader(self, None, 0, replace_bad=False)
-        for samples, _ in reader.read_all(batches, samples_ahead(0)):
-            yield from samples
+        return read_in_order(self, batches)
 
     def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
         return _Concatenation([self, other])

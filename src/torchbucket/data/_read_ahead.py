@@ -12,10 +12,11 @@ from __future__ import annotations
 import hashlib
 import operator
 import os
+import sys
 import threading
 import time
 from bisect import bisect_right
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -73,6 +74,12 @@ def by_leaf(resolved: Sequence[tuple[Any, int]]) -> Iterable[tuple[Any, list[int
     return groups.values()
 
 
+def is_image_folder(dataset: Any) -> bool:
+    """Whether it is torchvision's `ImageFolder` or the like: sample i is file `samples[i]`."""
+    module = sys.modules.get("torchvision.datasets.folder")
+    return bool(module and type(dataset).__getitem__ is module.DatasetFolder.__getitem__)
+
+
 def fingerprint(dataset: Any) -> str:
     """What a saved position is tied to. Of a dataset that offers none, only the length is known."""
     getter = type(dataset).__getitem__
@@ -84,6 +91,13 @@ def fingerprint(dataset: Any) -> str:
         )
     elif getter is ConcatDataset.__getitem__:
         content = " ".join(map(fingerprint, dataset.datasets)).encode()
+    elif is_image_folder(dataset):
+        root = os.fspath(dataset.root)
+        rows = [
+            (os.fspath(path).removeprefix(root).lstrip("/"), label)
+            for path, label in dataset.samples
+        ]
+        content = repr(rows).encode()
     else:
         return f"{type(dataset).__name__} of {len(dataset)}"
     return hashlib.sha256(content).hexdigest()[:32]
@@ -106,6 +120,7 @@ class ReadAhead:
         self._downloads: dict[Hashable, _Download] = {}
         self._announcement: list[Hashable] = []
         self._outer: list[ReadAhead | None] = []
+        self._after_batch: set[Callable[[], None]] = set()
 
     @staticmethod
     def current() -> ReadAhead:
@@ -159,11 +174,20 @@ class ReadAhead:
             if not download.wanted:
                 self._lane.remove(self._downloads.pop(key).job)
 
+    def after_batch(self, action: Callable[[], None]) -> None:
+        """For leaves: do something once when this batch has been read, or now if there is none."""
+        if self._outer:
+            self._after_batch.add(action)
+        else:
+            action()
+
     def release(self, announcement: list[Hashable]) -> None:
         for key in announcement:
             download = self._downloads.get(key)
             if download and download.last_announcement is announcement:
                 self._lane.remove(self._downloads.pop(key).job)
+        while self._after_batch:
+            self._after_batch.pop()()
         publish()
 
     def close(self) -> None:

@@ -12,9 +12,10 @@ from torch.utils.data import get_worker_info
 
 from torchbucket._counters import local as counts
 from torchbucket._errors import ChangedError, DataError, Error, NotFoundError, SampleError
+from torchbucket._ranks import Ranks
 from torchbucket._seeds import derive, generators_restored, seed_generators
-from torchbucket.data._order import Batch
-from torchbucket.data._read_ahead import Announced, ReadAhead, by_leaf, offers
+from torchbucket.data._order import Batch, Order, even_batches
+from torchbucket.data._read_ahead import Announced, ReadAhead, by_leaf, offers, samples_ahead
 
 _SAMPLE, _COLLATE, _REPLACEMENT = range(3)
 _MOST_REPLACEMENTS = 32  # in a row, for one sample
@@ -109,6 +110,15 @@ class SampleReader:
             attempt += 1
             choice = derive((self._seed or 0) + _REPLACEMENT, position, attempt)
             leaf, index = self._dataset, choice % len(self._dataset)
+
+
+def read_in_order(dataset: Any, batches: Iterable[Batch] | None = None) -> Iterator[Any]:
+    """A map-style dataset's `__iter__`, with reading ahead."""
+    if batches is None:
+        batches = even_batches(Order(len(dataset), False, 0, 0), 0, 16, Ranks(0, 1), "exact")
+    reader = SampleReader(dataset, None, 0, replace_bad=False)
+    for samples, _ in reader.read_all(batches, samples_ahead(0)):
+        yield from samples
 
 
 def _freeze_inherited_objects() -> None:

@@ -28,7 +28,7 @@ def build_executor(config: TrainingConfig, store: StoreConfig | None = None) -> 
     make_model = LeNet5 if is_lenet else _imported("model.name", config.model.name)
     size, channels = (28, 1) if is_lenet else (224, 3)
     shape = ImageShape(section.image_size or size, section.channels or channels)
-    task, classes = image_task(name, section, shape, config.seed, store)
+    task, classes = image_task(name, section, shape, config.seed, store, config.cache)
     with generators_restored():
         seed_generators(derive(config.seed))
         model = _build_model(make_model, config.model, shape, len(classes))

@@ -58,6 +58,7 @@ class TrainingConfig(_Section):
     checkpoint_every_steps: PositiveInt = 500
     keep_checkpoints: PositiveInt = 3
     device: Text = "auto"
+    cache: Text | None = None
     store: dict[str, Any] = Field({}, repr=False)
     model: ModelSection = ModelSection()
     optimizer: OptimizerSection = OptimizerSection()

@@ -19,6 +19,7 @@ from torchmetrics.classification import MulticlassAccuracy
 from torchbucket._errors import ConfigError, DataError
 from torchbucket._progress import say
 from torchbucket.data import Item, ObjectDataset
+from torchbucket.data.cache import CachedDataset
 from torchbucket.recipes._config import ImageTaskSection
 from torchbucket.recipes._idx import IMAGES_NAME, read_idx_pair
 from torchbucket.storage import StoreConfig
@@ -70,7 +71,12 @@ class _IdxImages(Dataset[tuple[Tensor, int]]):
 
 
 def image_task(
-    name: str, section: ImageTaskSection, shape: ImageShape, seed: int, config: StoreConfig
+    name: str,
+    section: ImageTaskSection,
+    shape: ImageShape,
+    seed: int,
+    config: StoreConfig,
+    cache: str | None,
 ) -> tuple[Task, list[str]]:
     """The task, and the names of its classes."""
     if section.valid and section.valid_fraction:
@@ -86,6 +92,11 @@ def image_task(
         else:
             generator = torch.Generator().manual_seed(seed)
             train, valid = random_split(train, [1 - fraction, fraction], generator)
+    if cache:  # idx files are in memory already
+        train, valid = (
+            CachedDataset(split, cache) if isinstance(split, ObjectDataset) else split
+            for split in (train, valid)
+        )
     shown = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
     say(f"{name}: {len(train):,} images to train on, in {len(classes)} classes ({shown})")
     accuracy = MulticlassAccuracy(len(classes), average="micro")

@@ -8,6 +8,7 @@ from torchbucket.storage._http import Op
 from torchbucket.storage._jobs import Job, run, run_all
 from torchbucket.storage._open import open
 from torchbucket.storage._reader import BLOCK, Reader
+from torchbucket.storage._spans import Span, read_spans
 from torchbucket.storage._store import ObjectInfo, Page, Store
 from torchbucket.storage._uri import Location, Uri, as_folder, parse_uri
 from torchbucket.storage._writer import Writer
@@ -22,6 +23,7 @@ __all__ = [
     "Op",
     "Page",
     "Reader",
+    "Span",
     "Store",
     "StoreConfig",
     "Uri",
@@ -31,6 +33,7 @@ __all__ = [
     "copy_within",
     "open",
     "parse_uri",
+    "read_spans",
     "run",
     "run_all",
 ]

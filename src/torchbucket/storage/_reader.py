@@ -15,7 +15,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, NamedTuple
 
 from torchbucket.storage._budget import Share
-from torchbucket.storage._buffers import allocate
+from torchbucket.storage._buffers import allocate, prefer_huge_pages
 from torchbucket.storage._jobs import Job
 from torchbucket.storage._store import ObjectInfo, Store
 
@@ -42,7 +42,7 @@ class Reader(io.BufferedIOBase):
     def __init__(self, store: Store, info: ObjectInfo) -> None:
         self._store, self._info = store, info
         self.bucket, self.key, self.size = store.bucket, info.key, info.size
-        self.uri = store.uri(info.key)
+        self.uri, self.budget = store.uri(info.key), store.budget
         self._position = self._run_stop = self._sequence_start = self._sequence_stop = 0
         self._at_hand = _NOTHING  # the segment last read from, which serves most small reads
         self._segments: deque[_Segment] = deque()
@@ -122,6 +122,10 @@ class Reader(io.BufferedIOBase):
         self._failure = None
         return stop - start
 
+    def fetch(self, start: int, into: memoryview) -> Job[bytes]:
+        """A job, not yet started, that fills `into` with whole blocks from `start` on."""
+        return Job(self._store.read, self._info, start, start + len(into), into)
+
     def close(self) -> None:
         self._drop_segments()
         self._spare.clear()
@@ -144,6 +148,7 @@ class Reader(io.BufferedIOBase):
 
     def _fill(self, view: memoryview, start: int, stop: int) -> None:
         segments = self._segments
+        prefer_huge_pages(view)
         if not (segments and segments[0].start <= start < self._run_stop + BLOCK):
             self._drop_segments()
             self._run_stop = start - start % BLOCK
@@ -159,7 +164,7 @@ class Reader(io.BufferedIOBase):
                 step = _segment_size(last - first)
                 for at in range(first, last, step):
                     end = min(last, at + step)
-                    direct.append(self._fetch(at, end, view[at - start : end - start]))
+                    direct.append(self.fetch(at, view[at - start : end - start]))
                     direct[-1].start()
                 self._run_stop = last
             self._extend_to(stop)
@@ -188,7 +193,7 @@ class Reader(io.BufferedIOBase):
         in_sequence = stop - self._sequence_start
         if self._store.is_local or in_sequence < _KEPT_BEHIND:  # the kernel reads files ahead
             return
-        budget, reach = self._store.budget, in_sequence * _REACH_PER_BYTE_READ
+        budget, reach = self.budget, in_sequence * _REACH_PER_BYTE_READ
         size = _segment_size(min(reach, budget // 2))
         while self._run_stop < min(self.size, stop + reach) and self._share.admits(size, budget):
             self._append(size)
@@ -201,14 +206,11 @@ class Reader(io.BufferedIOBase):
         is_reusable = size == _LARGEST_SEGMENT and self._spare
         buffer = self._spare.pop() if is_reusable else allocate(size)
         start, stop = self._run_stop, min(self.size, self._run_stop + size)
-        job = self._fetch(start, stop, buffer[: stop - start])
+        job = self.fetch(start, buffer[: stop - start])
         self._share.add(size)
         self._segments.append(_Segment(start, stop, buffer, job))
         self._run_stop = stop
         job.start()
-
-    def _fetch(self, start: int, stop: int, into: memoryview) -> Job[bytes]:
-        return Job(self._store.read, self._info, start, stop, into)
 
     def _release(self, segment: _Segment) -> None:
         if self._at_hand[2] is segment.buffer:

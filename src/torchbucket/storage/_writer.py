@@ -127,7 +127,7 @@ class Writer(io.BufferedIOBase):
     def _send_part(self) -> None:
         if self._number == MOST_PARTS:
             raise StoreError(
-                f"{self.uri} needs more than {MOST_PARTS} parts. Pass size_hint to tb.open, or "
+                f"{self.uri} needs more than {MOST_PARTS} parts. Pass size_hint, or "
                 f"raise part_size_mib from {self._first_mib}"
             )
         if self._uploader is None:

@@ -96,6 +96,7 @@ class Executor:
         batches = [_endless(loader) for loader in self._loaders]
         scores = None
         with generators_restored(), contextlib.ExitStack() as stack:
+            stack.callback(self._checkpoints.wait)
             for loader in self._loaders:
                 stack.callback(loader.close)
             for epoch in range(self.step // steps_per_epoch + 1, self._epochs + 1):

@@ -1,0 +1,306 @@
+"""`CachedDataset`."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import operator
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset
+
+from torchbucket._counters import is_first_notice
+from torchbucket._errors import ConfigError, DataError, Error, SampleError, require_at_least
+from torchbucket._progress import Progress
+from torchbucket._seeds import generators_drawn_from
+from torchbucket.data._loader import Loader
+from torchbucket.data._read_ahead import (
+    ReadAhead,
+    fingerprint,
+    is_image_folder,
+    offers,
+    prefetch,
+    read_together,
+    resolve,
+)
+from torchbucket.data._samples import read_in_order
+from torchbucket.data.cache._database import FILE_DIGEST, MISSING, RECORD, Database, View
+from torchbucket.data.cache._filler import Filler
+from torchbucket.data.cache._folder import (
+    cache_path,
+    find_complete,
+    local_folder,
+    network_file_system,
+)
+from torchbucket.data.cache._records import decode, encode
+from torchbucket.data.cache._sources import Source, leaves_of
+from torchbucket.storage import Uri
+
+_MISSES_WATCHED = 4  # for random draws, which is too slow to do for all
+
+
+class CachedDataset(Dataset[Any]):
+    """Keeps what a map-style dataset returns on local disk, filling up as it is read.
+
+    A sample is served only while its data and the code that made it are unchanged; docs/cache.md
+    says what cannot be noticed. Attributes that this class lacks come from `dataset`.
+
+    Args:
+        dataset: It should not be random. None opens a complete cache without its source.
+        root: A local folder, which several datasets and jobs may share.
+        transform: Runs on every read, and is not cached. Put augmentation here.
+        version: Change it to start afresh after a change that cannot be noticed.
+        name: Shown by `torchbucket cache`, and chooses among several when `dataset` is None.
+        max_bytes: For all caches in `root`. Beyond it, samples are read from the source.
+        min_free_bytes: Disk space to leave. By default a tenth of the disk, up to 10 GiB.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        root: Uri,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        version: str | int | None = None,
+        name: str | None = None,
+        max_bytes: int | None = None,
+        min_free_bytes: int | None = None,
+    ) -> None:
+        limits = {"max_bytes": max_bytes, "min_free_bytes": min_free_bytes}
+        require_at_least(0, **{key: value for key, value in limits.items() if value is not None})
+        if transform is not None and not callable(transform):
+            raise ConfigError(f"transform must be callable, not {type(transform).__name__}")
+        self.dataset, self.transform = dataset, transform
+        self._misses = 0
+        self._sources: list[Source] = []
+        self._source_of: dict[int, Source] = {}
+        folder = local_folder(root)
+        if dataset is None:
+            path, self._view, _ = find_complete(folder, name)
+            self._database = Database(path)
+        else:
+            self._attach(folder, version, name)
+        self._filler = Filler(self._database, self._view, max_bytes, min_free_bytes)
+
+    def __len__(self) -> int:
+        return self._view.length
+
+    def __getitem__(self, index: int) -> Any:
+        index = self._checked(index)
+        sample = self._sample(index)
+        if self.transform is None:
+            return sample
+        try:
+            return self.transform(sample)
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            raise SampleError(f"{self._name(index)}: {type(error).__name__}: {error}") from error
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        return read_together(self, indices)
+
+    def __iter__(self) -> Iterator[Any]:
+        return read_in_order(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("dataset", "sample_id"):
+            raise AttributeError(name)
+        if self.dataset is not None:
+            return getattr(self.dataset, name)
+        if name == "classes" and self._view.classes is not None:
+            return self._view.classes
+        raise AttributeError(f"a cache that is opened without its source has no {name!r}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_source_of": {}}  # ids are this process's
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every sample has been stored, so that the cache opens without its source."""
+        return self._database.count(self._view) == len(self)
+
+    def prefetch(self, indices: Iterable[int]) -> None:
+        """Have the source start on those of the samples that are not cached."""
+        if not any(offers(source.leaf, "prefetch") for source in self._sources):
+            return
+        indices = list(map(self._checked, indices))
+        present = self._database.has(list(map(self._key, indices)))
+        prefetch(
+            self.dataset, [i for i, is_there in zip(indices, present, strict=True) if not is_there]
+        )
+
+    def fingerprint(self) -> str:
+        """The source's, so that a position saved without the cache resumes with it."""
+        return self._view.fingerprint
+
+    def build(self, *, num_workers: int | None = None, progress: bool | str = True) -> None:
+        """Fill the cache now, as far as it has room. `progress` may be a title for the bar."""
+        if num_workers is None:
+            num_workers = min(8, os.cpu_count() or 1, len(self) // 256)
+        loader = Loader(
+            _Filling(self), 64, rank=0, world_size=1, num_workers=num_workers, collate_fn=list
+        )
+        title = progress if isinstance(progress, str) else f"Caching {self._view.name}"
+        with Progress(title, total=len(self), show=bool(progress)) as bar:
+            for has_room in loader:
+                bar.advance(len(has_room))
+                if not all(has_room):
+                    break
+
+    def _attach(self, folder: str, version: object, name: str | None) -> None:
+        dataset = self.dataset
+        if isinstance(dataset, IterableDataset) or not hasattr(type(dataset), "__getitem__"):
+            raise ConfigError(
+                f"only a map-style dataset can be cached, not {type(dataset).__name__}"
+            )
+        leaves = {id(leaf): leaf for leaf in leaves_of(dataset)}
+        self._sources = list(map(Source.of, leaves.values()))
+        for source in self._sources:
+            folder = _out_of_the_classes(folder, source.leaf)
+        with contextlib.suppress(OSError):  # it then counts as read-only
+            os.makedirs(folder, exist_ok=True)
+        if kind := network_file_system(folder):
+            warnings.warn(
+                f"{folder} is on a network file system ({kind}), where a cache is slow and two "
+                "machines can damage it. Use a local disk",
+                stacklevel=3,
+            )
+
+        recipe = _digest(version, sorted({source.recipe for source in self._sources}))
+        self._database = Database(cache_path(folder, recipe.hex()))
+        places = list(dict.fromkeys(source.place for source in self._sources))
+        identity, classes = fingerprint(dataset), getattr(dataset, "classes", None)
+        view_id = _digest(name, places, identity, [s.recipe for s in self._sources]).hex()[:16]
+        is_names = isinstance(classes, list) and all(isinstance(c, str) for c in classes)
+        name = name or f"{' + '.join(places[:3])} ({len(dataset):,} samples)"
+        self._view = View(view_id, name, len(dataset), identity, classes if is_names else None)
+        if self._database.is_writable:
+            self._database.register(self._view)
+        elif not self.is_complete:
+            warnings.warn(
+                f"cannot write to {folder}; what it lacks is read from the source", stacklevel=3
+            )
+
+    def _checked(self, index: int) -> int:
+        index, size = operator.index(index), self._view.length
+        if not -size <= index < size:
+            raise IndexError(f"index {index} is outside a dataset of {size} samples")
+        return index % size
+
+    def _sample(self, index: int) -> Any:
+        link = self._view.link(index)
+        key = self._key(index) if self.dataset is not None else self._database.get(link)
+        sample, is_linked = self._database.read(key, link) if key else (MISSING, False)
+        if is_linked:
+            return sample
+        if key is None or self.dataset is None:
+            raise DataError(f"sample {index} is no longer in {self._database.path}")
+        if sample is MISSING:
+            sample = self._read_source(index)
+            if self._filler.is_stopped:
+                return sample
+            try:
+                record = encode(key, sample)
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise ConfigError(f"{self._name(index)} cannot be cached: {error}") from error
+            except OSError as error:  # from an image that was opened, and is only now decoded
+                raise SampleError(f"{self._name(index)}: {error}") from error
+            self._store(key, record)
+            sample = decode(memoryview(record))  # so that it is what a later read will give
+        self._store(link, key)
+        return sample
+
+    def _read_source(self, index: int) -> Any:
+        self._misses += 1
+        if self._misses > _MISSES_WATCHED:
+            return self.dataset[index]
+        with generators_drawn_from() as drawn:
+            sample = self.dataset[index]
+        if drawn and is_first_notice(f"randomness of {self._database.path}"):
+            warnings.warn(
+                f"{self._view.name} draws random numbers ({', '.join(drawn)}), and the cache will "
+                "freeze the first result. Move augmentation to CachedDataset(transform=...)",
+                stacklevel=4,
+            )
+        return sample
+
+    def _store(self, key: bytes, value: bytes | bytearray) -> None:
+        if not self._filler.is_stopped:
+            self._filler.add(key, value)
+            if not key.startswith(RECORD):  # a record's link follows, for the same transaction
+                ReadAhead.current().after_batch(self._filler.flush)
+
+    def _key(self, index: int) -> bytes:
+        leaf, index = resolve(self.dataset, index)
+        if not self._source_of:
+            self._source_of = {id(source.leaf): source for source in self._sources}
+        source = self._source_of[id(leaf)]
+        identity: object = index
+        if source.has_ids:
+            identity = leaf.sample_id(index)
+        elif source.has_files:
+            path, label = leaf.samples[index]
+            path = os.fspath(path)
+            identity = (
+                path.removeprefix(os.fspath(leaf.root)).lstrip("/"),
+                label,
+                self._content(path),
+            )
+        return RECORD + _digest(source.recipe, identity)
+
+    def _content(self, path: str) -> bytes:
+        """A digest of a file, which is read only when it was not seen in this state before."""
+        status = os.stat(path)
+        key = FILE_DIGEST + _digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if (content := self._database.get(key)) is None:
+            with open(path, "rb") as file:
+                content = hashlib.sha256(file.read()).digest()[:16]
+            self._store(key, content)
+        return content
+
+    def _name(self, index: int) -> str:
+        if self.dataset is not None:
+            leaf, inner = resolve(self.dataset, index)
+            if offers(leaf, "sample_id"):
+                return f"sample {leaf.sample_id(inner)}"
+        return f"sample {index} of {self._view.name}"
+
+
+class _Filling(Dataset[bool]):
+    """Reads each sample into the cache, and tells only whether there is still room."""
+
+    def __init__(self, cache: CachedDataset) -> None:
+        self._cache = cache
+
+    def __len__(self) -> int:
+        return len(self._cache)
+
+    def __getitem__(self, index: int) -> bool:
+        cache = self._cache
+        if cache.dataset is not None:
+            key = cache._key(index)
+            if cache._database.get(cache._view.link(index)) != key:
+                cache._sample(index)
+        return not self._cache._filler.is_stopped
+
+    def prefetch(self, indices: Iterable[int]) -> None:
+        self._cache.prefetch(indices)
+
+
+def _digest(*parts: object) -> bytes:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
+
+
+def _out_of_the_classes(folder: str, leaf: Any) -> str:
+    """An ImageFolder takes any subfolder for a class, so a cache inside one goes to its top."""
+    if is_image_folder(leaf):
+        top: str = os.path.realpath(leaf.root)
+        if os.path.realpath(folder).startswith(f"{top}/"):
+            warnings.warn(f"{folder} would be a class; the cache goes to {top}", stacklevel=4)
+            return top
+    return folder

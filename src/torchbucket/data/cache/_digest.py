@@ -1,0 +1,197 @@
+"""A digest of what a piece of Python computes, as far as can be told without running it.
+
+Users' functions and classes count with their code and all that it refers to. Installed libraries
+count with their names and versions. When in doubt, two things differ: that costs a refill, where
+the other mistake would serve wrong samples.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import hashlib
+import io
+import logging
+import os
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+_PLAIN = (type(None), bool, int, float, complex, bytes, range, slice, type(...))
+_OPAQUE = (io.IOBase, logging.Logger, types.GeneratorType, types.FrameType)
+_LIBRARY_FOLDERS = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
+)
+
+# Returns what should stand for a value, or NotImplemented. It gets the attribute's name, if any.
+Substitute = Callable[[Any, str], Any]
+
+
+def digest_of(value: Any, substitute: Substitute) -> str:
+    """Walks with a stack of its own, since object graphs can be deeper than Python's."""
+    digest, seen = hashlib.sha256(), dict[int, tuple[int, Any]]()
+    stack: list[Iterator[Any]] = [iter([value])]
+    while stack:
+        value = next(stack[-1], stack)
+        if value is stack:
+            stack.pop()
+            digest.update(b")")
+            continue
+        name, value = value if type(value) is _Attribute else ("", value)
+        if (other := substitute(value, name)) is not NotImplemented:
+            value = other
+        if type(value) is str or type(value) in _PLAIN:
+            digest.update(f"{name}={value!r},".encode("utf-8", "backslashreplace"))
+        elif type(value) is memoryview:
+            digest.update(value)
+        elif id(value) in seen:
+            digest.update(f"{name}=#{seen[id(value)][0]},".encode())
+        else:
+            if not isinstance(value, tuple | frozenset):  # whose identity is an accident
+                seen[id(value)] = len(seen), value
+            digest.update(f"{name}={type(value).__name__}(".encode())
+            stack.append(_parts(value))
+    return digest.hexdigest()
+
+
+class _Attribute(tuple[str, Any]):
+    pass
+
+
+def _attributes(values: dict[str, Any]) -> Iterator[_Attribute]:
+    return (_Attribute((str(name), values[name])) for name in sorted(values, key=str))
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if type(value) in (list, tuple):
+        yield from value
+    elif type(value) is dict:
+        for pair in value.items():
+            yield from pair
+    elif isinstance(value, set | frozenset):
+        yield from sorted(digest_of(member, lambda *_: NotImplemented) for member in value)
+    elif isinstance(value, torch.Tensor) and value.layout is torch.strided:
+        plain = value.dequantize() if value.is_quantized else value.resolve_conj().resolve_neg()
+        flat = plain.detach().cpu().contiguous().as_strided([value.numel()], [1])
+        yield from (str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy().data)
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield from (str(value.dtype), value.shape)
+        yield memoryview(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    elif isinstance(value, types.ModuleType):
+        yield _library(value.__name__) or value.__name__
+    elif isinstance(value, types.FunctionType):
+        yield from _function_parts(value)
+    elif isinstance(value, types.CodeType):
+        yield from (value.co_code, value.co_consts, value.co_names)
+    elif isinstance(value, type):
+        yield from _class_parts(value)
+    elif isinstance(value, types.MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, staticmethod | classmethod):
+        yield value.__func__
+    elif isinstance(value, property):
+        yield value.fget
+    elif isinstance(value, enum.Enum):
+        yield from (value.name, value.value)
+    elif not isinstance(value, _OPAQUE):
+        yield from _object_parts(value)
+
+
+def _object_parts(value: Any) -> Iterator[Any]:
+    yield type(value)
+    if hasattr(type(value), "cache_info") and hasattr(value, "__wrapped__"):
+        yield value.__wrapped__  # an lru_cache
+        return
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # a lock, a handle or the like, which pickle refuses in many ways
+        yield from _attributes(getattr(value, "__dict__", {}))
+        return
+    if isinstance(reduced, str):
+        yield reduced
+        return
+    _, arguments, state, members, pairs = (*reduced, None, None, None)[:5]
+    yield arguments
+    yield from _attributes(state) if type(state) is dict else [state]
+    yield from (*(members or ()), *(pairs or ()))
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[Any]:
+    code = function.__code__
+    captured = []
+    for cell in function.__closure__ or ():
+        try:
+            captured.append(cell.cell_contents)
+        except ValueError:
+            captured.append(None)  # not assigned yet
+    # By its globals, not `__module__`, which a decorator copies from what it wraps.
+    if library := _library(function.__globals__.get("__name__", "")):
+        yield from (library, function.__module__, code.co_name)
+        # Only what it was made from by the user counts, not the library's own state.
+        yield [v for v in captured if type(v) in (str, tuple, *_PLAIN) or callable(v)]
+        return
+    yield from (code, function.__defaults__, function.__kwdefaults__)
+    instructions = list(_instructions(code))
+    loaded = {i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    used = {name: function.__globals__[name] for name in loaded if name in function.__globals__}
+    yield from _attributes(dict(zip(code.co_freevars, captured, strict=True)))
+    yield from _attributes(used)
+    # Of the user's own modules, follow what the code could be taking from them.
+    names = {i.argval for i in instructions if i.opcode in dis.hasname}
+    modules = [
+        value for value in [*captured, *map(used.get, sorted(used))] if _is_users_module(value)
+    ]
+    for module in modules:
+        members = {name: value for name, value in sorted(vars(module).items()) if name in names}
+        yield from _attributes(members)
+        modules += [m for m in members.values() if _is_users_module(m) and m not in modules]
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _class_parts(kind: type) -> Iterator[Any]:
+    yield kind.__qualname__
+    if library := _library(kind.__module__):
+        yield from (library, kind.__module__)
+        return
+    yield kind.__bases__
+    # Python adds other special names as it goes, such as `__slotnames__` on the first pickling.
+    members = {
+        name: value
+        for name, value in vars(kind).items()
+        if isinstance(value, types.FunctionType) or not name.startswith(("__", "_abc_"))
+    }
+    yield from _attributes(members)
+
+
+def _is_users_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and not _library(value.__name__)
+
+
+def _library(module_name: str | None) -> str:
+    """The name and version of the installed package with that module, or "" for users' code."""
+    package = (module_name or "").partition(".")[0]
+    module = sys.modules.get(package)
+    if package in ("__main__", "__mp_main__") or module is None:
+        return ""
+    path = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
+    is_installed = package in sys.stdlib_module_names or path.startswith(_LIBRARY_FOLDERS)
+    if package == "torchbucket" or is_installed:
+        return f"{package} {getattr(module, '__version__', '')}"
+    return ""

@@ -1,0 +1,81 @@
+"""Adding to a cache in batches, until it has no more room."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import warnings
+from typing import Any
+
+import lmdb
+
+from torchbucket._counters import is_first_notice
+from torchbucket._progress import format_bytes, say
+from torchbucket.data.cache._database import RECORD, Database, View
+from torchbucket.data.cache._folder import cache_files
+
+_MOST_PENDING = 64 << 20
+_MOST_LEFT_FREE = 10 << 30
+
+
+class Filler:
+    def __init__(
+        self, database: Database, view: View, max_bytes: int | None, min_free_bytes: int | None
+    ) -> None:
+        self._database, self._view = database, view
+        self._max_bytes, self._min_free_bytes = max_bytes, min_free_bytes
+        self._folder = os.path.dirname(database.path)
+        self._others: list[str] | None = None
+        self._pending: dict[bytes, bytes | bytearray] = {}
+        self._pending_bytes = 0
+        self._has_estimated = False
+        self.is_stopped = not database.is_writable
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Filler, (self._database, self._view, self._max_bytes, self._min_free_bytes)
+
+    def add(self, key: bytes, value: bytes | bytearray) -> None:
+        self._pending[key] = value
+        self._pending_bytes += len(value)
+        if self._pending_bytes >= _MOST_PENDING:
+            self.flush()
+
+    def flush(self) -> None:
+        entries, self._pending, self._pending_bytes = dict(self._pending), {}, 0
+        if not entries or self.is_stopped:
+            return
+        self._estimate([len(value) for key, value in entries.items() if key.startswith(RECORD)])
+        disk = shutil.disk_usage(self._folder)
+        reserve = self._min_free_bytes
+        if reserve is None:
+            reserve = min(_MOST_LEFT_FREE, disk.total // 10)
+        if disk.free - sum(map(len, entries.values())) < reserve:
+            return self._stop(f"less than {format_bytes(reserve)} is free (min_free_bytes)")
+        try:
+            if not self._database.write(entries, self._limit()):
+                self._stop(f"it has reached max_bytes={self._max_bytes:,}")
+        except lmdb.Error as error:  # a quota, a disk that others have just filled, or the map
+            self._stop(f"writing failed ({error})")
+
+    def _limit(self) -> int | None:
+        if self._max_bytes is None:
+            return None
+        if self._others is None:
+            self._others = [p for p in cache_files(self._folder) if p != self._database.path]
+        return self._max_bytes - sum(os.path.getsize(p) for p in self._others if os.path.exists(p))
+
+    def _estimate(self, sizes: list[int]) -> None:
+        if sizes and not self._has_estimated:
+            self._has_estimated = True
+            if is_first_notice(f"size of {self._database.path} {self._view.id}"):
+                total = format_bytes(sum(sizes) / len(sizes) * self._view.length)
+                say(f"Caching {self._view.name} in {self._folder}: about {total} when complete")
+
+    def _stop(self, reason: str) -> None:
+        self.is_stopped = True
+        if is_first_notice(f"end of {self._database.path} {self._view.id}"):
+            warnings.warn(
+                f"the cache in {self._folder} takes no more samples, as {reason}; the rest is read "
+                f"from the source. `torchbucket cache {self._folder}` shows what takes the space",
+                stacklevel=2,
+            )
