@@ -114,7 +114,7 @@ class Table(dict):
         self.server = server
 
     def add(self, title, function, *, against=(), server=None, faults=(), ca_file="", **arguments):
-        is_peer = function.startswith("peers.")
+        is_peer = arguments.pop("is_peer", function.startswith("peers."))
         contestant = Contestant(
             title, function, server or self.server, arguments, is_peer, faults, ca_file
         )

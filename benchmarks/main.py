@@ -1,12 +1,15 @@
 """The benchmark suites. Start them with benchmarks/run."""
 
 import argparse
+import contextlib
 import hashlib
+import io
 import os
 import random
 import tempfile
 from pathlib import Path
 
+import torch
 import trustme
 from harness import STANDARD_PROFILE, Table, compare
 
@@ -72,15 +75,22 @@ def loader(options):
             compare("Shuffled", table, options.rounds, RATE)
 
 
-def decoding(options):
-    """JPEG decoding from a bucket, against the same pipeline on local files. Needs --images."""
+@contextlib.contextmanager
+def photographs(options, count):
+    """A server and a local folder, each with the photographs repeated under `count` names."""
     photos = [path.read_bytes() for path in sorted(options.images.glob("*/*.jpg"))]
-    objects = {f"data/{n % 5}/{n:05}.jpg": photos[n % len(photos)] for n in range(10_000)}
+    objects = {f"data/{n % 5}/{n:05}.jpg": photos[n % len(photos)] for n in range(count)}
     with Server(**STANDARD_PROFILE) as server, tempfile.TemporaryDirectory() as folder:
         server.put(objects)
         for key, data in objects.items():
             Path(folder, key).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, key).write_bytes(data)
+        yield server, folder
+
+
+def decoding(options):
+    """JPEG decoding from a bucket, against the same pipeline on local files. Needs --images."""
+    with photographs(options, 10_000) as (server, folder):
         table = Table(server)
         table.add("Loader on s3://", "ours.decoding", against=["ImageFolder"])
         table.add("ImageFolder", "ours.decoding", folder=f"{folder}/data")
@@ -124,13 +134,113 @@ def manifest(options):
         compare("Manifest", table, options.rounds, columns)
 
 
-SUITES = {suite.__name__: suite for suite in (reading, loader, decoding, listing, manifest)}
-NEED_IMAGES = {"decoding"}
+def cache(options):
+    """Reading from the cache, against ImageFolder and pickles in LMDB. Needs --images."""
+    with photographs(options, 5000) as (server, folder):
+        table = Table(server)
+
+        def add(title, kind, against=(), **more):
+            table.add(title, "caching.reads", against=against, kind=kind, folder=folder, **more)
+
+        add("Cache, tensors", "tensor", ["ImageFolder", "Pickles as arrays"])
+        add("Cache, PIL images", "image", ["Pickles"])
+        add("Cache, tensors, cold page cache", "tensor", ["ImageFolder"], cold=True)
+        add("ImageFolder", "folder")
+        add("Pickles as arrays", "pickle-array")
+        add("Pickles", "pickle")
+        compare("One core", table, options.rounds, RATE | {"disk_mib": ("Disk, MiB", "{:,.0f}")})
+
+
+def filling(options):
+    """The first epoch from a bucket, with and without a cache to fill. Needs --images."""
+    with photographs(options, 5000) as (server, _):
+        table = Table(server)
+        for kind in ("decoded", "raw"):
+            table.add(f"Caching {kind}", "caching.first_epoch", cache=kind, against=["Uncached"])
+        table.add("Uncached", "caching.first_epoch", cache=None)
+        compare("First epoch", table, options.rounds, RATE)
+
+
+def cache_memory(options):
+    """Memory while caching many small samples. One run of each is enough for this."""
+    with Server() as server:
+        table = Table(server)
+        for count in (100_000, 1_000_000):
+            table.add(f"{count:,} samples", "caching.memory", count=count)
+        compare("Cache memory", table, 1, {"memory_mib": ("MiB", "{:,.0f}"), **SECONDS})
+
+
+def checkpoints(options):
+    """Saving and loading 1 GiB, against the vendors' connectors."""
+    vendors = ["s3torchconnector", "bostorchconnector"]
+    columns = SECONDS | {"memory_mib": ("Memory added, MiB", "{:,.0f}")}
+
+    def run(title, function, ours, **shared):
+        table = Table(server)
+        for name, arguments in ours.items():
+            table.add(name, function, against=vendors, **arguments, **shared)
+        for vendor in vendors:
+            table.add(vendor, function, client=vendor, is_peer=True, **shared)
+        compare(title, table, options.rounds, columns)
+
+    with Server(**STANDARD_PROFILE) as server:
+        ours = {
+            "torchbucket bos://, CRC32": {"client": "bos"},
+            "torchbucket s3://, CRC32": {"client": "s3"},
+            "torchbucket s3://, MD5": {"client": "s3", "checksum": "md5"},
+        }
+        run("Save", "saving.save", ours)
+        server.delete("state.pt")
+        for tensors in (64, 20_000):
+            state = {f"layer{n}": torch.rand((1 << 28) // tensors) for n in range(tensors)}
+            torch.save(state, file := io.BytesIO())
+            server.put({f"{tensors}.pt": file.getvalue()})
+            del state, file
+            ours = {
+                "tb.load": {"client": "s3", "plain": False},
+                "torch.load(tb.open)": {"client": "s3"},
+            }
+            run(f"Load, {tensors:,} tensors", "saving.load", ours, tensors=tensors)
+
+
+def background(options):
+    """Checkpoints.save beside a loop of pure Python; and memory when saving 10 GiB, run once."""
+    with Server(**STANDARD_PROFILE) as server:
+        table = Table(server)
+        table.add("Checkpoints, 1 GiB", "saving.background")
+        columns = {
+            "held_s": ("Held up, s", "{:.2f}"),
+            "first_held_s": ("The first time, s", "{:.2f}"),
+            "seconds": ("Upload, s", "{:.1f}"),
+            "loop_speed": ("Speed of the loop", "{:.0%}"),
+            "load_s": ("Verified load, s", "{:.2f}"),
+        }
+        compare("Background", table, options.rounds, columns)
+    with Server(**STANDARD_PROFILE) as server:
+        table = Table(server)
+        table.add("10 GiB", "saving.save", client="bos", tensors=640, gib=10)
+        compare("Save", table, 1, SECONDS | {"memory_mib": ("Memory added, MiB", "{:,.0f}")})
+
+
+NEED_IMAGES = [decoding, cache, filling]
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        reading,
+        loader,
+        listing,
+        manifest,
+        *NEED_IMAGES,
+        cache_memory,
+        checkpoints,
+        background,
+    )
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         prog="benchmarks/run",
-        epilog="\n".join(f"{name:12}{suite.__doc__}" for name, suite in SUITES.items()),
+        epilog="\n".join(f"{name:14}{suite.__doc__}" for name, suite in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("suites", nargs="*", help="by default, all")
@@ -140,7 +250,7 @@ if __name__ == "__main__":
     for name in options.suites or SUITES:
         if name not in SUITES:
             parser.error(f"there is no suite {name!r}")
-        if name in NEED_IMAGES and not options.images:
+        if SUITES[name] in NEED_IMAGES and not options.images:
             print(f"\nSkipping {name}, which needs --images")
         else:
             SUITES[name](options)

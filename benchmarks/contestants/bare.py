@@ -1,5 +1,6 @@
 """The ceiling: 256 signed GETs in flight, with nothing checked, retried or handed to anyone."""
 
+import ctypes
 import os
 import random
 import select
@@ -9,8 +10,12 @@ import pycurl
 
 from torchbucket.storage._signing import v4_signer
 
+M_TRIM_THRESHOLD = -1
+
 
 def loop(count, size):
+    # Or glibc hands its heap back after every burst, and page faults cost this loop a third.
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
     endpoint = os.environ["AWS_ENDPOINT_URL"]
     keys = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
     headers = {

@@ -4,16 +4,31 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
-from torchbucket._errors import DataError, NotFoundError, require_at_least
+from torchbucket._errors import (
+    ChangedError,
+    ConfigError,
+    DataError,
+    NotFoundError,
+    require_at_least,
+    require_one_of,
+)
+from torchbucket._ranks import find_ranks
+from torchbucket.checkpoint._background import Background
 from torchbucket.checkpoint._checked_files import SummingWriter, VerifyingReader
 from torchbucket.checkpoint._files import load_from
 from torchbucket.checkpoint._folder import CheckpointFolder
-from torchbucket.checkpoint._record import STATE_FILE, DamageError, Record
-from torchbucket.storage import StoreConfig, Uri, run
+from torchbucket.checkpoint._record import LAST_STEP, STATE_FILE, DamageError, Record
+from torchbucket.checkpoint._retention import best_step, steps_to_remove
+from torchbucket.checkpoint._snapshot import Snapshots, has_shards, require_loadable
+from torchbucket.storage import ObjectInfo, StoreConfig, Uri, run
+
+if TYPE_CHECKING:
+    from torchbucket.checkpoint._sharded import Team
 
 
 class Checkpoint(NamedTuple):
@@ -25,52 +40,191 @@ class Checkpoint(NamedTuple):
 class Checkpoints:
     """A run's checkpoints under `uri`. Each is whole or absent, wherever the job is killed.
 
+    One job writes to a URI. Every method waits for the save in flight, and raises its failure.
+
     Args:
         keep: How many of the newest to keep; None keeps all.
+        best: The name of a metric. The checkpoint with the best value is kept too.
+        mode: Whether "min" or "max" is best.
+        per_rank: This rank has `uri` to itself. Otherwise only rank 0 saves unsharded state.
     """
 
-    def __init__(self, uri: Uri, *, keep: int | None = 3, config: StoreConfig | None = None):
+    def __init__(
+        self,
+        uri: Uri,
+        *,
+        keep: int | None = 3,
+        best: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+        per_rank: bool = False,
+        config: StoreConfig | None = None,
+    ) -> None:
         if keep is not None:
             require_at_least(1, keep=keep)
+        if best is not None:
+            require_one_of(("min", "max"), mode=mode)
+        elif mode is not None:
+            raise ConfigError("mode needs best, the name of a metric")
         self._folder, self._keep = CheckpointFolder(uri, config), keep
+        self._best, self._mode, self._per_rank = best, mode, per_rank
+        self._snapshots = Snapshots()
+        self._saving: Background | None = None
+        self._may_have_leftovers = True
 
     def save(self, step: int, state: Any, *, metrics: Mapping[str, float] | None = None) -> None:
+        """Copy `state`, return, and upload the copy in the background.
+
+        If it holds DTensors, as under FSDP2, every rank must call this, and writes its own shards.
+
+        Raises:
+            ConfigError: `state` holds something that `load` would refuse.
+        """
+        is_first_save = self._saving is None
+        self.wait()
         require_at_least(0, step=step)
-        folder, name = self._folder, self._folder.new_folder(step)
-        with SummingWriter(folder.store, folder.key(name, STATE_FILE)) as file:
-            torch.save(state, file)  # type: ignore[arg-type]
-        numbers = {name: float(value) for name, value in (metrics or {}).items()}
-        folder.commit(Record(step, name, {STATE_FILE: file.file_sum}, numbers))
-        self._prune(step)
+        if step > LAST_STEP:
+            raise ConfigError(f"step must be at most {LAST_STEP}, not {step}")
+        step, numbers = int(step), self._numbers(metrics or {})
+        if has_shards(state):
+            taken = []
+
+            def prepare() -> str:
+                require_loadable(state)
+                taken.append(self._snapshots.take(state))
+                return self._folder.new_folder(step)
+
+            name = self._team.each(prepare)[0]
+            self._saving = Background(partial(self._write_shards, step, name, taken[0], numbers))
+        elif self._per_rank or find_ranks().rank == 0:
+            if is_first_save:
+                require_loadable(state)  # later ones are checked in the background
+            self._saving = Background(
+                partial(self._write, step, self._snapshots.take(state), numbers)
+            )
+
+    def wait(self) -> None:
+        """Return once the last save is complete. At exit this happens by itself."""
+        if self._saving:
+            self._saving.wait()
 
     def steps(self) -> list[int]:
         """The steps of the complete checkpoints, oldest first."""
+        self.wait()
         return list(self._folder.survey()[0])
 
-    def load(self, step: int | None = None) -> Checkpoint | None:
-        """Verify and load that step, or the newest; None if there is no checkpoint yet."""
-        folder = self._folder
-        records = folder.survey()[0]
-        if step is not None and step not in records:
-            raise NotFoundError(f"{folder.uri} has no step {step}; it has {list(records)}")
-        for candidate in reversed(records) if step is None else [step]:
-            try:
-                record = run(folder.read_record, candidate, records[candidate])
-                key = folder.key(record.folder, STATE_FILE)
-                reader = VerifyingReader(folder.store, key, record.files[STATE_FILE])
-                return Checkpoint(candidate, load_from(reader, "cpu", True), record.metrics)
-            except DamageError as error:
-                if step is not None:
-                    raise
-                warnings.warn(f"skipping step {candidate}: {error}", stacklevel=2)
-        if records:
-            raise DataError(f"all {len(records)} checkpoints in {folder.uri} are damaged")
-        return None
+    def best_step(self) -> int | None:
+        """The step with the best value of the metric `best`, if any has it."""
+        if self._best is None:
+            raise ConfigError("best_step needs Checkpoints(best=..., mode=...)")
+        self.wait()
+        return self._best_of(self._folder.read_records(self._folder.survey()[0]))
 
-    def _prune(self, step: int) -> None:
+    def load(self, step: int | None = None, *, into: Any = None) -> Checkpoint | None:
+        """Verify and load a checkpoint, onto the CPU. None means that there is none yet.
+
+        Args:
+            step: By default the newest that is undamaged, with a warning for each that is skipped.
+            into: A state with this job's own sharding, which a sharded checkpoint fills in place.
+                Every rank must then call this. Without it, shards are put together.
+
+        Raises:
+            StoreError: The store cannot tell what there is.
+            DataError: That step is damaged, or every one is.
+        """
+        self.wait()
         folder = self._folder
-        folder.abort_uploads()
-        records, folders = folder.survey()
-        old = [other for other in records if other <= step][: -self._keep] if self._keep else []
-        kept = {f"step-{other:012}" for other in records if other not in old}
-        folder.remove([records[other] for other in old], [f for f in folders if f[:17] not in kept])
+
+        def together(work: Any) -> Any:
+            return self._team.each(work)[0] if has_shards(into) else work()
+
+        loaded: list[Checkpoint] = []
+        damaged: set[ObjectInfo] = set()
+        while not loaded:
+            records = together(lambda: folder.survey()[0])
+            if step is not None and step not in records:
+                raise NotFoundError(f"{folder.uri} has no step {step}; it has {list(records)}")
+            if not records:
+                return None
+            newest = max((s for s in records if records[s] not in damaged), default=None)
+            if newest is None:
+                raise DataError(f"all {len(records)} checkpoints in {folder.uri} are damaged")
+            chosen = newest if step is None else step
+            try:
+                together(partial(self._read, chosen, records[chosen], into, loaded))
+            except (DamageError, NotFoundError, ChangedError) as error:
+                loaded.clear()
+                if together(lambda: folder.survey()[0]).get(chosen) != records[chosen]:
+                    continue  # the job that writes here has pruned it meanwhile
+                if step is not None or not isinstance(error, DamageError):
+                    raise
+                warnings.warn(f"skipping the checkpoint of step {chosen}: {error}", stacklevel=2)
+                damaged.add(records[chosen])
+        return loaded[0]
+
+    @cached_property
+    def _team(self) -> Team:
+        from torchbucket.checkpoint._sharded import Team  # slow to import
+
+        return Team()
+
+    def _numbers(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        try:
+            numbers = {str(name): float(value) for name, value in metrics.items()}
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ConfigError(f"each metric must be one number: {error}") from error
+        if numbers and self._best and self._best not in numbers:
+            warnings.warn(
+                f"best={self._best!r} is not among the metrics {list(numbers)}", stacklevel=3
+            )
+        return numbers
+
+    def _read(self, step: int, info: ObjectInfo, into: Any, loaded: list[Checkpoint]) -> None:
+        folder = self._folder
+        record = run(folder.read_record, step, info)
+        if STATE_FILE in record.files:
+            key = folder.key(record.folder, STATE_FILE)
+            state = load_from(
+                VerifyingReader(folder.store, key, record.files[STATE_FILE]), "cpu", True
+            )
+        else:
+            from torchbucket.checkpoint._sharded import read_shards
+
+            state = read_shards(folder, record, into)
+        loaded.append(Checkpoint(step, state, record.metrics))
+
+    def _write(self, step: int, state: Any, metrics: dict[str, float]) -> None:
+        require_loadable(state)
+        folder, name = self._folder, self._folder.new_folder(step)
+        has_leftovers, self._may_have_leftovers = self._may_have_leftovers, True
+        key = folder.key(name, STATE_FILE)
+        with SummingWriter(folder.store, key, size_hint=self._snapshots.size) as file:
+            torch.save(state, file)  # type: ignore[arg-type]
+        self._commit(Record(step, name, {STATE_FILE: file.file_sum}, metrics), has_leftovers)
+
+    def _write_shards(self, step: int, name: str, state: Any, metrics: dict[str, float]) -> None:
+        team = self._team
+        has_leftovers, self._may_have_leftovers = self._may_have_leftovers, True
+        record = Record(step, name, team.write(self._folder, name, state), metrics)
+        team.each(lambda: self._commit(record, has_leftovers) if team.is_first else None)
+
+    def _commit(self, record: Record, has_leftovers: bool) -> None:
+        folder = self._folder
+        folder.commit(record)
+        infos, names = folder.survey()
+        records = folder.read_records(infos)
+        # One that a later version wrote is not ours to judge.
+        ours = [s for s, r in records.items() if isinstance(r, Record | DamageError)]
+        old = steps_to_remove(ours, record.step, self._keep, self._best_of(records))
+        kept = {step: found for step, found in records.items() if step not in old}
+        kept[record.step] = record  # even if the listing lags behind
+        folder.remove(
+            [infos[step] for step in old], [n for n in names if not folder.is_needed(n, kept)]
+        )
+        if has_leftovers:
+            folder.abort_uploads()
+        self._may_have_leftovers = False
+
+    def _best_of(self, records: Mapping[int, Record | DataError]) -> int | None:
+        sound = (record for record in records.values() if isinstance(record, Record))
+        scores = {r.step: r.metrics[self._best] for r in sound if self._best in r.metrics}
+        return best_step(scores, self._mode)

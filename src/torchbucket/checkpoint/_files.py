@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import re
 from typing import Any
 
@@ -10,19 +9,26 @@ import torch
 
 from torchbucket import storage
 from torchbucket._errors import DataError
+from torchbucket.checkpoint._safetensors import is_safetensors, read_safetensors, write_safetensors
 from torchbucket.storage import Reader, StoreConfig, Uri
 
-_REFUSED_TYPE = re.compile(r"Unsupported (?:global|class):? (?:GLOBAL )?(\S+)")
+_REFUSED_TYPE = re.compile(
+    r"(?:[Uu]nsupported (?:global: GLOBAL|GLOBAL|class) |but got <class ')([\w.]+)"
+)
 
 
-class RefusedTypeError(DataError):
-    """The file is sound, but `weights_only` will not build something in it."""
+def save(
+    state: Any, uri: Uri, *, size_hint: int | None = None, config: StoreConfig | None = None
+) -> None:
+    """`torch.save` straight to `uri`. If it fails, what was there before stays.
 
-
-def save(state: Any, uri: Uri, *, config: StoreConfig | None = None) -> None:
-    """`torch.save` straight to `uri`. If it fails, what was there before stays."""
-    with storage.open(uri, "wb", config=config) as file:
-        torch.save(state, file)  # type: ignore[arg-type]
+    A name that ends in `.safetensors` gets that format.
+    """
+    with storage.open(uri, "wb", config=config, size_hint=size_hint) as file:
+        if file.key.lower().endswith(".safetensors"):
+            write_safetensors(state, file)
+        else:
+            torch.save(state, file)  # type: ignore[arg-type]
 
 
 def load(
@@ -32,7 +38,7 @@ def load(
     weights_only: bool = True,
     config: StoreConfig | None = None,
 ) -> Any:
-    """`torch.load` straight from `uri`, with ranges fetched in parallel.
+    """`torch.load` straight from `uri`, with ranges fetched in parallel. Reads safetensors too.
 
     Raises:
         DataError: It is no such file, or holds a type that `weights_only` refuses.
@@ -43,15 +49,20 @@ def load(
 def load_from(reader: Reader, map_location: Any, weights_only: bool) -> Any:
     # If a read has failed, leaving the `with` puts that failure in place of torch's.
     with reader:
+        if is_safetensors(reader.peek(9)):
+            return read_safetensors(reader, map_location)
         try:
             return torch.load(reader, map_location, weights_only=weights_only)  # type: ignore[arg-type]
-        except (pickle.UnpicklingError, EOFError, RuntimeError, OSError) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # an unpickler can answer a wrong file with any of them
             if name := refused_type(error):
-                raise RefusedTypeError(
+                raise DataError(
                     f"{reader.uri} holds a {name}, which weights_only=True does not load. If you "
-                    "trust the file, pass weights_only=False"
+                    "trust the file, allow that with torch.serialization.add_safe_globals, or use "
+                    "tb.load(..., weights_only=False)"
                 ) from error
-            raise DataError(f"torch cannot load {reader.uri}: {error}") from error
+            raise DataError(f"torch cannot load {reader.uri}: {error!r}") from error
 
 
 def refused_type(error: Exception) -> str | None:

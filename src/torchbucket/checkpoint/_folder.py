@@ -7,10 +7,10 @@ it, and removed before any of it. So a record always names whole data, wherever 
 from __future__ import annotations
 
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from torchbucket import storage
-from torchbucket._errors import AccessError, StoreError
+from torchbucket._errors import AccessError, DataError, StoreError
 from torchbucket.checkpoint._record import (
     FOLDER_NAME,
     OWN_FILE,
@@ -18,6 +18,7 @@ from torchbucket.checkpoint._record import (
     DamageError,
     Record,
     record_name,
+    step_of,
 )
 from torchbucket.storage import Job, ObjectInfo, Op, StoreConfig, Uri, run, run_all
 
@@ -51,6 +52,22 @@ class CheckpointFolder:
             data = yield from self.store.read(info, 0, info.size)
             self._records[info] = Record.decode(data, step, uri)
         return self._records[info]
+
+    def read_records(self, infos: Mapping[int, ObjectInfo]) -> dict[int, Record | DataError]:
+        """Each step's record, or why it cannot be read."""
+
+        def read(step: int) -> Op[Record | DataError]:
+            try:
+                return (yield from self.read_record(step, infos[step]))
+            except DataError as error:
+                return error
+
+        return dict(zip(infos, run_all(Job(read, step) for step in infos), strict=True))
+
+    def is_needed(self, folder: str, records: Mapping[int, Record | DataError]) -> bool:
+        """Whether one of `records` names the folder, or might if it could be read."""
+        record = records.get(step_of(folder))
+        return record.folder == folder if isinstance(record, Record) else record is not None
 
     def new_folder(self, step: int) -> str:
         return f"step-{step:012}-{secrets.token_hex(4)}"

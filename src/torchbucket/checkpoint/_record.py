@@ -12,10 +12,11 @@ from torchbucket._errors import DataError
 from torchbucket.storage import BLOCK
 
 VERSION = 1
+LAST_STEP = 10**12 - 1
 RECORD_NAME = re.compile(r"step-(\d{12})\.json")
 FOLDER_NAME = re.compile(r"step-(\d{12})-[0-9a-f]{8}")
 STATE_FILE = "state.pt"
-OWN_FILE = re.compile(r"state\.pt")
+OWN_FILE = re.compile(r"state\.pt|\.metadata|__\d+_\d+\.distcp")
 _FORMAT = "torchbucket.checkpoint"
 
 
@@ -74,6 +75,10 @@ class Record:
 
 def record_name(step: int) -> str:
     return f"step-{step:012}.json"
+
+
+def step_of(folder: str) -> int:
+    return int(folder.split("-")[1])
 
 
 def _checksum(document: object) -> str:

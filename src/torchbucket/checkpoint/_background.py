@@ -1,0 +1,59 @@
+"""One piece of work at a time in a thread, whose failure cannot go unnoticed."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+_unreported: dict[int, BaseException] = {}
+os.register_at_fork(after_in_child=_unreported.clear)
+
+
+class Background:
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work: Callable[[], None] | None = work
+        self._pid = os.getpid()
+        self._error: BaseException | None = None
+        self._is_done = threading.Event()  # a join that Ctrl-C interrupts cannot be repeated
+        try:
+            # Not a daemon, so that the interpreter waits for it.
+            threading.Thread(target=self._run, name="torchbucket-save", daemon=False).start()
+        except RuntimeError:  # the interpreter is exiting already
+            self._run()
+        if not threading.main_thread().is_alive():  # and will not wait for threads again
+            self.wait()
+
+    def wait(self) -> None:
+        """Wait for the work, and raise its failure the first time."""
+        if os.getpid() == self._pid:
+            self._is_done.wait()
+            error, self._error = self._error, None
+            if error:
+                _unreported.pop(id(error), None)
+                raise error
+
+    def _run(self) -> None:
+        work, self._work = self._work, None
+        try:
+            assert work
+            work()
+        except BaseException as error:
+            self._error = _unreported[id(error)] = error
+            # Said now too: the next call may be hours away, and some processes exit without hooks.
+            print(f"torchbucket: saving a checkpoint failed: {error}", file=sys.stderr, flush=True)
+        finally:
+            self._is_done.set()
+
+
+@atexit.register
+def _fail_at_exit() -> None:
+    if _unreported:
+        for error in _unreported.values():
+            traceback.print_exception(error)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # an exit handler has no other way to set the status

@@ -1,0 +1,171 @@
+"""A storage writer and reader for torch.distributed.checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import os
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from torchbucket import storage
+from torchbucket._errors import Error, NotFoundError
+from torchbucket.checkpoint._checked_files import SummingWriter, VerifyingReader
+from torchbucket.checkpoint._record import FileSum
+from torchbucket.storage import BLOCK, Reader, Span, StoreConfig, Uri
+
+try:
+    from torch.distributed.checkpoint import (
+        FileSystemReader,
+        FileSystemWriter,
+        LoadPlan,
+        LoadPlanner,
+    )
+    from torch.distributed.checkpoint.filesystem import FileSystemBase
+except ImportError as error:
+    raise Error(
+        f"sharded checkpoints need PyTorch 2.3 or later, not {torch.__version__}"
+    ) from error
+
+Path = str | os.PathLike[Any]
+
+_LARGEST_GAP = 4 * BLOCK  # that is cheaper to read through than to ask around
+_LARGEST_MERGE = 32 << 20
+
+
+class StorageWriter(FileSystemWriter):
+    """For `dcp.save` and `dcp.async_save`. Each rank writes one file, in parallel parts.
+
+    Args:
+        overwrite: Replace a checkpoint at `uri`. That is not atomic; `Checkpoints` is.
+    """
+
+    def __init__(self, uri: Uri, *, overwrite: bool = False, config: StoreConfig | None = None):
+        super().__init__(".", sync_files=False, overwrite=overwrite)
+        self.fs: Any = _Files(config)
+        self.path = self.fs.init_path(uri)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
+        return _Files.validate_checkpoint_id(checkpoint_id)
+
+
+class StorageReader(FileSystemReader):
+    """For `dcp.load`, at any world size. Items that lie close together are fetched as one range."""
+
+    def __init__(self, uri: Uri, *, config: StoreConfig | None = None) -> None:
+        super().__init__(".")
+        self.fs: Any = _Files(config)
+        self.path = self.fs.init_path(uri)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
+        return _Files.validate_checkpoint_id(checkpoint_id)
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
+        groups = deque(self._merged(plan))
+        names = {group.name for group in groups}
+        readers = {
+            name: self.fs.open_reader(self.fs.concat_path(self.path, name)) for name in names
+        }
+        spans = storage.read_spans((readers[g.name], g.start, g.stop) for g in list(groups))
+        with contextlib.closing(spans):
+            for span in spans:
+                # torch decodes the items, from a file that is by now in memory.
+                self.fs.at_hand = span
+                try:
+                    part = dataclasses.replace(plan, items=groups.popleft().items)
+                    super().read_data(part, planner)
+                finally:
+                    self.fs.at_hand = None
+        done: torch.futures.Future[None] = torch.futures.Future()
+        done.set_result(None)
+        return done
+
+    def _merged(self, plan: LoadPlan) -> list[_Group]:
+        groups: list[_Group] = []
+        places = [(self.storage_data[item.storage_index], item) for item in plan.items]
+        for place, item in sorted(places, key=lambda p: (p[0].relative_path, p[0].offset)):
+            name, start, stop = place.relative_path, place.offset, place.offset + place.length
+            last = groups[-1] if groups and groups[-1].name == name else None
+            fits = last and (stop <= last.stop or stop - last.start <= _LARGEST_MERGE)
+            if last and fits and start - last.stop <= _LARGEST_GAP:
+                groups[-1] = last._replace(stop=max(stop, last.stop))
+                last.items.append(item)
+            else:
+                groups.append(_Group(name, start, stop, [item]))
+        return groups
+
+
+class _Group(NamedTuple):
+    name: str
+    start: int
+    stop: int
+    items: list[Any]
+
+
+class _Files(FileSystemBase):
+    """The file system that torch's classes work on. It notes the sums of what it writes."""
+
+    def __init__(self, config: StoreConfig | None) -> None:
+        self._config = config
+        self._unnamed: dict[str, bytes] = {}
+        self.sums: dict[str, FileSum] = {}
+        self.expected: Mapping[str, FileSum] | None = None
+        self.at_hand: Span | None = None
+
+    @contextlib.contextmanager
+    def create_stream(self, path: Path, mode: str) -> Iterator[io.IOBase]:
+        uri = os.fspath(path)
+        if mode == "rb":
+            with self.at_hand or self.open_reader(uri) as reader:
+                yield reader
+        elif uri.endswith(".tmp"):  # the metadata; an object needs no rename to appear whole
+            yield (memory := io.BytesIO())
+            self._unnamed[uri] = memory.getvalue()
+        else:
+            with SummingWriter(*storage.connect(uri, self._config)) as writer:
+                yield writer
+            self.sums[os.path.basename(uri)] = writer.file_sum
+
+    def open_reader(self, uri: str) -> Reader:
+        if self.expected is None:
+            return storage.open(uri, config=self._config)
+        store, key = storage.connect(uri, self._config)
+        return VerifyingReader(store, key, self.expected[os.path.basename(uri)])
+
+    def rename(self, path: Path, new_path: Path) -> None:
+        with self.create_stream(new_path, "wb") as file:
+            file.write(self._unnamed.pop(os.fspath(path)))
+
+    def rm_file(self, path: Path) -> None:
+        """Only ever called for the metadata that `rename` is about to replace."""
+
+    def exists(self, path: Path) -> bool:
+        store, key = storage.connect(path, self._config)
+        try:
+            storage.run(store.head, key)
+        except NotFoundError:
+            return False
+        return True
+
+    def concat_path(self, path: Path, suffix: str) -> str:
+        return storage.as_folder(os.fspath(path)) + suffix
+
+    def init_path(self, path: Path) -> str:
+        return str(storage.parse_uri(path))
+
+    def mkdir(self, path: Path) -> None:
+        """Folders come with their files."""
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
+        try:
+            storage.parse_uri(checkpoint_id)
+        except Error:
+            return False
+        return True

@@ -1,0 +1,50 @@
+"""The state of each checkpoint under a URI. Nothing is changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchbucket.checkpoint._checked_files import VerifyingReader
+from torchbucket.checkpoint._folder import CheckpointFolder
+from torchbucket.checkpoint._record import DamageError, Record, step_of
+from torchbucket.storage import StoreConfig, Uri
+
+
+class Health(NamedTuple):
+    step: int
+    state: str  # "complete", "verified", "incomplete", "damaged" or "unreadable"
+    size: int | None = None
+    metrics: dict[str, float] | None = None
+    reason: str = ""
+
+
+def check_health(uri: Uri, config: StoreConfig | None, *, verify: bool) -> Iterator[Health]:
+    """Check that files exist and have their sizes; with `verify`, read and check every byte."""
+    folder = CheckpointFolder(uri, config)
+    infos, names = folder.survey()
+    records = folder.read_records(infos)
+    for step, record in records.items():
+        if isinstance(record, Record):
+            yield _health_of(folder, record, verify)
+        else:
+            state = "damaged" if isinstance(record, DamageError) else "unreadable"
+            yield Health(step, state, reason=str(record))
+    for name in names:
+        if not folder.is_needed(name, records):
+            yield Health(
+                step_of(name), "incomplete", reason="being saved, or left by a killed save"
+            )
+
+
+def _health_of(folder: CheckpointFolder, record: Record, verify: bool) -> Health:
+    size = sum(file.size for file in record.files.values())
+    scratch = bytearray(8 << 20)
+    try:
+        for name, expected in record.files.items():
+            with VerifyingReader(folder.store, folder.key(record.folder, name), expected) as file:
+                while verify and file.readinto(scratch):
+                    pass
+    except DamageError as error:
+        return Health(record.step, "damaged", size, record.metrics, str(error))
+    return Health(record.step, "verified" if verify else "complete", size, record.metrics)

@@ -1,0 +1,81 @@
+"""safetensors files as streams. The library wants a local path, or the whole file in memory."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchbucket._errors import ConfigError, DataError
+from torchbucket.storage import Reader, Writer
+
+_LONGEST_HEADER = 100_000_000
+_NAMES = {
+    "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32",
+    "I32": "int32", "U64": "uint64", "I64": "int64", "F16": "float16", "BF16": "bfloat16",
+    "F32": "float32", "F64": "float64", "C64": "complex64", "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+}  # fmt: skip
+_DTYPES = {code: getattr(torch, name) for code, name in _NAMES.items() if hasattr(torch, name)}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+def is_safetensors(start: bytes) -> bool:
+    return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _LONGEST_HEADER
+
+
+def write_safetensors(state: Any, file: Writer) -> None:
+    """Tied tensors are written once under each name, since the format cannot share them."""
+    for name, tensor in state.items() if isinstance(state, Mapping) else [("the state", state)]:
+        is_dense = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided
+        if not (
+            is_dense and isinstance(name, str) and tensor.dtype in _CODES and tensor is not state
+        ):
+            raise ConfigError(
+                f"{file.uri} can hold only a flat dict of dense tensors, unlike {name}"
+            )
+    # The widest first, so that each is aligned for readers that map the file.
+    tensors = sorted(state.items(), key=lambda pair: -pair[1].element_size())
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    at = 0
+    for name, tensor in tensors:
+        span = [at, at := at + tensor.numel() * tensor.element_size()]
+        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for _, tensor in tensors:
+        file.write(_bytes_of(tensor.detach().cpu().resolve_conj().contiguous()))
+
+
+def read_safetensors(file: Reader, device: Any) -> dict[str, torch.Tensor]:
+    if not isinstance(device, str | int | torch.device | None):
+        raise ConfigError("for a safetensors file, map_location must be a device")
+    length = int.from_bytes(file.read(8), "little")
+    text, tensors, at = file.read(length), {}, 0
+    try:
+        entries = {name: e for name, e in json.loads(text).items() if name != "__metadata__"}
+        ordered = sorted(entries.items(), key=lambda pair: pair[1]["data_offsets"])
+        for name, entry in ordered:
+            size = (
+                math.prod(entry["shape"])
+                * torch.empty(0, dtype=_DTYPES[entry["dtype"]]).element_size()
+            )
+            if entry["data_offsets"] != [at, at := at + size] or min(entry["shape"], default=0) < 0:
+                raise ValueError(f"{name} does not fit its place")
+        if 8 + length + at != file.size:
+            raise ValueError(f"it should have {8 + length + at:,} bytes, and has {file.size:,}")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DataError(f"{file.uri} is not a sound safetensors file: {error!r}") from error
+    for name, entry in ordered:
+        tensor = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="cpu")
+        file.readinto(_bytes_of(tensor))
+        tensors[name] = tensor if device is None else tensor.to(device)
+    return tensors
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data

@@ -1,0 +1,135 @@
+"""A copy of a state that training cannot change, and a check that it will load again."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchbucket._errors import ConfigError
+from torchbucket.checkpoint._files import refused_type
+
+
+class Snapshots:
+    """Keeps its buffers from one snapshot to the next: fresh memory costs more than the copy."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, list[Tensor]] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(size * len(buffers) for size, buffers in self._buffers.items())
+
+    def take(self, state: Any) -> Any:
+        """Copy `state` to the CPU. This overwrites the snapshot before it."""
+        spare, self._buffers = self._buffers, {}
+        copies: dict[tuple[torch.device, int], Tensor] = {}
+
+        def copy_of(tensor: Tensor) -> Tensor:
+            if is_sharded(tensor):
+                spec = tensor._spec  # type: ignore[attr-defined]
+                local = copy_of(tensor.to_local().detach())  # type: ignore[attr-defined]
+                return type(tensor)(local, spec, requires_grad=False)  # type: ignore[call-overload, no-any-return]
+            if not _is_plain(tensor):
+                return tensor.detach().to("meta" if tensor.is_meta else "cpu", copy=True)
+            # By storage, so that tied weights and views stay tied.
+            storage = tensor.untyped_storage()
+            key, size = (tensor.device, storage.data_ptr()), storage.nbytes()
+            if key not in copies:
+                buffer = spare[size].pop() if spare.get(size) else _bytes(size, "cpu")
+                self._buffers.setdefault(size, []).append(buffer)
+                copies[key] = buffer.copy_(_bytes(0, tensor.device).set_(storage))
+            result = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
+                copies[key].untyped_storage(),
+                tensor.storage_offset(),
+                tensor.shape,
+                tensor.stride(),
+            )
+            if type(tensor) is torch.nn.Parameter:
+                return torch.nn.Parameter(result, tensor.requires_grad)
+            return result.requires_grad_() if tensor.requires_grad else result
+
+        return map_tensors(state, copy_of)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def has_shards(state: Any) -> bool:
+    if isinstance(state, Mapping | list | tuple):
+        return any(map(has_shards, state.values() if isinstance(state, Mapping) else state))
+    return isinstance(state, Tensor) and is_sharded(state)
+
+
+def require_loadable(state: Any) -> None:
+    """Refuse now what `weights_only` would refuse on the day that it is needed."""
+    if not (problem := _problem_in(state)):
+        return
+    path = "state"
+    while isinstance(state, Mapping | list | tuple):
+        members = state.items() if isinstance(state, Mapping) else enumerate(state)
+        culprit = next(((key, value) for key, value in members if _problem_in(value)), None)
+        if culprit is None:
+            break
+        path, state = f"{path}[{culprit[0]!r}]", culprit[1]
+    raise ConfigError(
+        f"{path} is a {type(state).__module__}.{type(state).__name__}, which could not be loaded "
+        f"again ({problem}). Save plain data instead: float(x) for a NumPy scalar, "
+        "torch.as_tensor(x) for an array, vars(x) for a Namespace, str(x) for a Path. For a class "
+        "that you trust, call torch.serialization.add_safe_globals before saving and loading"
+    )
+
+
+def map_tensors(state: Any, function: Callable[[Tensor], Any]) -> Any:
+    """Copy `state` deeply, with each tensor replaced. Pickle finds them wherever they are."""
+    replaced: dict[int, tuple[Tensor, Any]] = {}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            if not isinstance(value, Tensor):
+                return None
+            if id(value) not in replaced:
+                replaced[id(value)] = value, function(value)
+            return id(value)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, reference: int) -> Any:
+            return replaced[reference][1]
+
+    try:
+        Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(state)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise ConfigError(f"the state cannot be saved: {error}") from error
+    file.seek(0)
+    try:
+        return Unpickler(file).load()
+    finally:
+        replaced.clear()  # the classes above live until a collection, and must not hold tensors
+
+
+def _problem_in(state: Any) -> str | None:
+    stand_in = torch.empty(0, device="cpu")
+    skeleton = map_tensors(state, lambda t: stand_in if _is_plain(t) or is_sharded(t) else t)
+    torch.save(skeleton, file := io.BytesIO())
+    file.seek(0)
+    try:
+        torch.load(file, "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        return f"weights_only refuses {refused_type(error) or 'it'}"
+    return None
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    is_special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return not (is_special or tensor.is_meta) and tensor.numel() > 0
+
+
+def _bytes(size: int, device: torch.device | str) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)

@@ -1,0 +1,1 @@
+"""torchbucket inside other libraries. Each module needs its library installed."""

@@ -1,0 +1,76 @@
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import torchbucket as tb
+from support import MIB, TESTS, logged, run_python
+from torchbucket.testing import Fault
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+JOB = TESTS / "checkpoint/fsdp_job.py"
+
+
+def tensors(fill):
+    return {f"t{n}": fill(10) for n in range(200)} | {"large": fill(9 * MIB)}
+
+
+def test_writer_and_reader_on_every_store(backend):
+    state, found = tensors(torch.rand), tensors(torch.zeros)
+    dcp.async_save(
+        state, storage_writer=tb.StorageWriter(backend.root, config=backend.config)
+    ).result()
+    dcp.load(found, storage_reader=tb.StorageReader(backend.root, config=backend.config))
+    torch.testing.assert_close(found, state, rtol=0, atol=0)
+    with pytest.raises(dcp.CheckpointException, match="already exists"):
+        dcp.save(state, storage_writer=tb.StorageWriter(backend.root, config=backend.config))
+
+
+def test_reads_are_merged_and_skip_what_is_not_wanted(server, config):
+    dcp.save(
+        state := tensors(torch.rand),
+        storage_writer=tb.StorageWriter("s3://bucket/c", config=config),
+    )
+    found = {name: torch.zeros(10) for name in state if name != "large"}
+    server.take_log()
+    before = tb.counters()
+    dcp.load(found, storage_reader=tb.StorageReader("s3://bucket/c", config=config))
+    assert all(torch.equal(found[name], state[name]) for name in found)
+    assert len(logged(server, "get")) <= 3
+    assert (tb.counters() - before).bytes_received < 2 * MIB
+
+
+def test_folders_interchange_with_torchs_own(tmp_path):
+    state = tensors(torch.rand)
+    for writer, reader in [
+        (tb.StorageWriter, dcp.FileSystemReader),
+        (dcp.FileSystemWriter, tb.StorageReader),
+    ]:
+        dcp.save(state, storage_writer=writer(tmp_path / writer.__name__))
+        dcp.load(found := tensors(torch.zeros), storage_reader=reader(tmp_path / writer.__name__))
+        torch.testing.assert_close(found, state, rtol=0, atol=0)
+
+
+def test_fsdp2_saved_by_two_ranks_loads_in_one_and_three(server, config, tmp_path):
+    # Rank 1's file fails for good from the third save on.
+    server.inject(Fault("error", "put", key="__1_0", after=2, times=2))
+    output = run_python([JOB, tmp_path, "save", 2], server)
+    assert all(f"rank {rank} {verb}" in output for rank in (0, 1) for verb in ("raised", "refused"))
+    runs = tb.Checkpoints("bos://bucket/run", config=config)
+    assert runs.steps() == [1, 2]
+    for world_size in (1, 3):
+        run_python([JOB, tmp_path, "load", world_size], server)
+        (tmp_path / "load").unlink(missing_ok=True)
+
+    def weight(step):
+        return torch.load(tmp_path / f"{step}.pt")["0.weight"]
+
+    assert torch.equal(runs.load().state["model"]["0.weight"], weight(2))
+    found = {"model": {"0.weight": torch.zeros(7, 5)}}
+    dcp.load(found, storage_reader=tb.StorageReader("bos://bucket/plain", config=config))
+    assert torch.equal(found["model"]["0.weight"], weight(3))
+
+    (key,) = (key for key in server.keys() if "000002-" in key and "__1_0" in key)
+    server.put({key: server.get(key)[::-1]})
+    with pytest.warns(UserWarning, match="step 2.*checksum"):
+        runs.load(into=found)
+    assert torch.equal(found["model"]["0.weight"], weight(1))
