@@ -40,15 +40,15 @@ def md5_of(chunks: list[Chunk]) -> bytes:
     return digest.digest()
 
 
-def _decode_aws_chunked(body: bytes) -> tuple[list[Chunk], dict[str, str]]:
+def _decode_aws_chunked(body: Chunk) -> tuple[list[Chunk], dict[str, str]]:
     chunks: list[Chunk] = []
     at = 0
     while True:
-        line_end = body.index(b"\r\n", at)
-        size = int(body[at:line_end].partition(b";")[0], 16)
-        at = line_end + 2
+        line, _ = bytes(body[at : at + 256]).split(b"\r\n", 1)
+        size = int(line.partition(b";")[0], 16)
+        at += len(line) + 2
         if not size:
-            lines = (line.partition(":") for line in body[at:].decode().split("\r\n") if line)
+            lines = (line.partition(":") for line in str(body[at:], "ascii").split("\r\n") if line)
             return chunks, {name.lower(): value.strip() for name, _, value in lines}
         chunks.append(memoryview(body)[at : at + size])
         at += size + 2

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import mmap
 import socket
 import struct
 import time
@@ -17,6 +19,7 @@ from torchbucket.testing._messages import Chunk, Request
 from torchbucket.testing._service import Service
 
 _BURST_BYTES = 512 << 10
+_LARGE_BODY_BYTES = 4 << 20
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
 
 
@@ -48,6 +51,7 @@ class Connection(asyncio.Protocol):
         self._target = b""
         self._headers: dict[str, str] = {}
         self._body: list[bytes] = []
+        self._large_body: mmap.mmap | None = None
 
     def on_url(self, url: bytes) -> None:
         self._target += url
@@ -56,11 +60,20 @@ class Connection(asyncio.Protocol):
         self._headers[name.decode().lower()] = value.decode("latin-1").strip()
 
     def on_headers_complete(self) -> None:
+        size = int(self._headers.get("content-length", 0))
+        if size >= _LARGE_BODY_BYTES and self._parser.get_method() == b"PUT":
+            # Page faults and a second copy would make the server the limit of upload benchmarks.
+            self._large_body = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(AttributeError, OSError):
+                self._large_body.madvise(mmap.MADV_HUGEPAGE)
         if self._headers.get("expect", "").lower() == "100-continue":
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, body: bytes) -> None:
-        self._body.append(body)
+        if self._large_body is None:
+            self._body.append(body)
+        else:
+            self._large_body.write(body)
 
     def on_message_complete(self) -> None:
         path, _, query = self._target.decode().partition("?")
@@ -70,9 +83,9 @@ class Connection(asyncio.Protocol):
             unquote(path),
             {unquote(name): unquote(value) for name, _, value in pairs},
             self._headers,
-            b"".join(self._body),
+            b"".join(self._body) if self._large_body is None else memoryview(self._large_body),
         )
-        self._body = []
+        self._body, self._large_body = [], None
         self._serving = True
         self._service.concurrent += 1
         reply, fault = self._service.answer(request)

@@ -15,7 +15,7 @@ class Request:
     path: str  # percent-decoded
     query: dict[str, str]
     headers: dict[str, str]  # names in lower case
-    body: bytes
+    body: Chunk
     bucket: str = ""
     key: str = ""
 

@@ -111,7 +111,7 @@ class Call:
         if not isinstance(self.dialect, Bos) and self.request.headers.keys().isdisjoint(accepted):
             raise Refusal(400, "InvalidRequest", "Missing required header: Content-MD5")
         self._body()
-        keys = self.dialect.keys_in(self.request.body)
+        keys = self.dialect.keys_in(bytes(self.request.body))
         if len(keys) > 1000:
             raise Refusal(400, "InvalidArgument", "At most 1000 keys can be deleted at once.")
         missing = [key for key in keys if key not in self.bucket.objects]
@@ -150,7 +150,7 @@ class Call:
 
     def complete_upload(self) -> Reply:
         upload = self._upload()
-        named = self.dialect.parts_in(self.request.body)
+        named = self.dialect.parts_in(bytes(self.request.body))
         numbers = [part.number for part in named]
         if not numbers or numbers != sorted(set(numbers)):
             raise Refusal(400, "InvalidPartOrder")

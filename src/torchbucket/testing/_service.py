@@ -83,7 +83,7 @@ class Service:
             case "error_in_200":
                 raise Refusal(200, "InternalError")
             case "corrupt" if request.body:
-                request.body = bytes([request.body[0] ^ 1]) + request.body[1:]
+                request.body = bytes([request.body[0] ^ 1]) + bytes(request.body[1:])
             case "ignore_range":
                 request.headers.pop("range", None)
             case "stuck_cursor":

@@ -21,6 +21,7 @@ from torchbucket.data._item import Item, whole_item
 _HEAD = struct.Struct("<IQ")  # CRC32 of the key and all that follows; length of the pickle
 _SMALLEST_RAW_BYTES = 256
 _PROTOCOL = 5
+_LAYOUTS = {"RGB": "RGBX"}  # as Pillow holds it: a third larger, and twice as fast to read
 
 
 def encode(key: bytes, sample: Any) -> bytearray:
@@ -70,7 +71,8 @@ class _Pickler(pickle.Pickler):
         if kind is bytes and len(value) >= _SMALLEST_RAW_BYTES:
             return self._raw("bytes", value)
         if isinstance(value, Image.Image):
-            data = value.tobytes()  # first, since it is what loads an image that was only opened
+            # This comes first, since it is what loads an image that was only opened.
+            data = value.tobytes("raw", _LAYOUTS.get(value.mode, value.mode))
             palette_mode = value.palette.mode if value.palette else None
             palette = palette_mode and (bytes(value.getpalette(None) or []), palette_mode)
             return self._raw("image", data, value.mode, value.size, palette, value.info)
@@ -114,7 +116,7 @@ def _image(
 ) -> Image.Image:
     image = Image.new(mode, size, None)  # None: the pixels need no clearing
     if data:
-        image.frombytes(data)
+        image.frombytes(data, "raw", _LAYOUTS.get(mode, mode))
     if palette:
         image.putpalette(*palette)
     image.info = info
