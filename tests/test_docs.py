@@ -21,7 +21,8 @@ def test_examples(page, server, tmp_path, monkeypatch):
     Image.new("RGB", (40, 30)).save(photo := io.BytesIO(), "JPEG")
     server.put({f"flowers/{n % 2}/{n}.jpg": photo.getvalue() for n in range(20)})
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
+    given = "dataset = range(3)\n"  # what the migration page takes the reader to have
+    (tmp_path / "example.py").write_text(given + "\n".join(blocks(page, "python")))
     (tmp_path / "config.toml").write_text("".join(blocks(page, "toml")[:1]))
     run_python(["example.py"], server)
     for line in "".join(blocks(page, "sh")).splitlines():

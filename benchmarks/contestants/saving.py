@@ -59,7 +59,10 @@ def save(client, tensors=64, gib=1, checksum="crc32"):
         with writer(uri) as file:
             torch.save(state, file)
 
-    return measured(work)
+    result = measured(work)
+    with writer(uri) as file:  # so that the server can use that memory again for the next run
+        file.write(b"small")
+    return result
 
 
 def load(client, tensors=64, plain=True):

@@ -257,6 +257,23 @@ def test_kill_9_in_the_middle_of_an_upload(server, config):
     assert server.uploads() == ["run/step-by-step.mp4"]
 
 
+def test_into_is_never_silently_left_unfilled(tmp_path):
+    with pytest.raises(tb.ConfigError, match="not sharded"):
+        filled(tmp_path, None, [1]).load(into=state_at(0))
+    with pytest.raises(tb.ConfigError, match="get_state_dict"):
+        tb.Checkpoints(FIXTURES / "sharded-checkpoint-v1").load(into={})
+
+
+def test_failed_pruning_is_a_warning_and_is_made_up_for(server):
+    runs = filled(URI, config_for(server, max_attempts=1), [1], keep=1)
+    server.inject(Fault("error", "delete"))
+    with pytest.warns(UserWarning, match="step 2 is saved, but pruning failed"):  # noqa: PT031
+        runs.save(2, state_at(2))
+        runs.wait()
+    runs.save(3, state_at(3))
+    assert (runs.steps(), len(server.keys())) == ([3], 2)
+
+
 def test_only_rank_0_writes_unless_each_has_its_own(tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")

@@ -1,6 +1,7 @@
 import collections
 import functools
 import io
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -21,7 +22,7 @@ from torchvision.datasets import ImageFolder
 import torchbucket as tb
 from samples import RandomNumbers, draws, number, numbered, png, shaded_images
 from support import FIXTURES, logged, random_bytes, run_python, script, started, write
-from torchbucket.data.cache import cache_files
+from torchbucket.data.cache import cache_files, verify
 from torchbucket.data.cache._folder import network_file_system
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -231,6 +232,67 @@ def test_other_datasets_are_tied_to_their_attributes_and_files(root, tmp_path):
         assert Cached(Files(tmp_path / folder), root)[0] == text
     assert len(cache_files(root)) == 2
     assert [list(Cached(Subset(data, [1]), root)) for data in ([1, 2], [1, 3])] == [[2], [3]]
+
+
+class Holder:
+    def __init__(self, handle):
+        self.handle = handle
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        self.handle.seek(0)
+        return self.handle.read()
+
+
+def test_datasets_that_hold_only_a_handle_are_told_apart(root, tmp_path):
+    for text in (b"train", b"valid"):
+        write(tmp_path / text.decode(), text)
+        with open(tmp_path / text.decode(), "rb") as file:
+            assert (
+                Cached(Holder(file), root)[0] == Cached(Holder(io.BytesIO(text)), root)[0] == text
+            )
+    with pytest.warns(UserWarning, match="cannot notice a change in: mmap.*version="):
+        Cached(Holder(mmap.mmap(-1, 1)), root)
+
+
+class WithMasks:
+    def __init__(self, images, masks):
+        self.images, self.masks = images, masks
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return self.masks[index]
+
+    def sample_id(self, index):
+        return self.images.sample_id(index)
+
+
+class Scaled(tb.ObjectDataset):
+    def __getitem__(self, index):
+        return super().__getitem__(index) * self._factor
+
+
+def test_what_forwarded_ids_do_not_cover_still_counts(server, config, objects, root):
+    for value in (1, 2):
+        server.put({"m/0": str(value).encode()})
+        masks = tb.ObjectDataset.from_prefix("s3://bucket/m", transform=number, config=config)
+        assert Cached(WithMasks(objects(), masks), root)[0] == value
+        scaled = Scaled.from_prefix("s3://bucket/d", transform=number, config=config)
+        scaled._factor = value
+        assert Cached(scaled, root)[3] == 3 * value
+
+
+def test_a_local_dataset_that_is_staged_again_is_not_cached_again(root, tmp_path):
+    for content, records in [(b"1", 1), (b"1", 1), (b"2", 2)]:
+        write(tmp_path / "d/k", content)
+        cached = Cached(tb.ObjectDataset.from_prefix(tmp_path / "d", transform=number), root)
+        assert not cached.is_complete
+        assert cached[0] == int(content)
+        assert verify(*cache_files(root)) == (records, 0)
 
 
 def test_a_random_source_gets_a_warning(root):

@@ -98,3 +98,19 @@ def test_bad_samples(make, server):
         list(make())
     with pytest.warns(UserWarning, match="d/00004"):
         assert len(list(make(max_bad_samples=2))) == 23
+
+
+@pytest.mark.filterwarnings("ignore:replaced a bad sample")
+def test_a_bad_sample_counts_once_across_a_resume(make, server):
+    server.put({"d/00004": b"x"})
+    stream, resumed = make(max_bad_samples=1), make(max_bad_samples=1)
+    first = list(islice(stream, 2))
+    resumed.load_state_dict(stream.state_dict())
+    assert first + list(resumed) == list(make(max_bad_samples=1))
+
+
+def test_state_that_is_loaded_outside_the_workers_is_refused(make):
+    stream = make()
+    stream.load_state_dict(stream.state_dict())
+    with pytest.raises(tb.ConfigError, match="StatefulDataLoader"):
+        list(DataLoader(stream, num_workers=1))

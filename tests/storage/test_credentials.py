@@ -99,6 +99,22 @@ def test_wrong_keys_are_explained_and_never_shown(server, scheme):
     assert "wrong-secret" not in f"{caught.value} {config} {keys}"
 
 
+def test_a_named_file_never_gives_way_to_another_identity(monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "other")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+    with pytest.raises(tb.AccessError, match="typo"):
+        find("s3", credentials_file=tmp_path / "typo")
+
+
+@pytest.mark.parametrize(
+    "proxy", ["http://me:hun#ter2@127.0.0.1:1", "htp://me:hunter2@127.0.0.1:1"]
+)
+def test_a_bad_proxy_is_not_quoted(server, proxy):
+    with pytest.raises(tb.ConfigError, match="proxy") as caught:
+        read("s3://bucket/k", config_for(server, proxy=proxy))
+    assert "ter2" not in str(caught.value)
+
+
 def test_keys_cannot_add_a_header():
     with pytest.raises(tb.ConfigError, match="session_token"):
         tb.Credentials("id", "secret", "token\r\nX-Other: 1")

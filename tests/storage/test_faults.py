@@ -1,5 +1,6 @@
 """A store that misbehaves gives the right bytes or a clear error."""
 
+import socket
 import threading
 
 import pytest
@@ -138,6 +139,13 @@ def test_wrong_endpoint_and_bucket_are_explained(server, uri, config):
         read(uri, closed)
     with pytest.raises(tb.NotFoundError, match=r"NoSuchBucket.*bucket's name"):
         write(uri.replace("bucket", "other"), b"", config)
+
+
+def test_an_endpoint_that_never_shakes_hands_is_given_up_early(server):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"https://127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(tb.UnavailableError, match=r"4 attempts.*no answer"):
+            read("s3://bucket/k", config_for(server, endpoint=endpoint, stall_timeout_s=0.1))
 
 
 def test_store_that_comes_back(uri):

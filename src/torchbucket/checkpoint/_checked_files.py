@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import TYPE_CHECKING
+
+from zlib_ng import zlib_ng
 
 from torchbucket import storage
 from torchbucket._errors import NotFoundError
@@ -30,7 +31,7 @@ class SummingWriter(Writer):
         while view:
             filled = self.tell() % BLOCK
             piece, view = view[: BLOCK - filled], view[BLOCK - filled :]
-            self._crc32s.append(zlib.crc32(piece, self._crc32s.pop() if filled else 0))
+            self._crc32s.append(zlib_ng.crc32(piece, self._crc32s.pop() if filled else 0))
             super().write(piece)  # while the piece is still in the processor's cache
         return count
 
@@ -57,7 +58,7 @@ def _read_verified(
     for at in range(0, len(into), BLOCK):
         number = (start + at) // BLOCK
         if (
-            zlib.crc32(into[at : at + BLOCK]).to_bytes(4, "big")
+            zlib_ng.crc32(into[at : at + BLOCK]).to_bytes(4, "big")
             != crc32s[4 * number : 4 * number + 4]
         ):
             raise DamageError(f"{store.uri(info.key)} fails its checksum from byte {start + at:,}")

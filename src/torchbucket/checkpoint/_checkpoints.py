@@ -14,6 +14,7 @@ from torchbucket._errors import (
     ConfigError,
     DataError,
     NotFoundError,
+    StoreError,
     require_at_least,
     require_one_of,
 )
@@ -88,12 +89,15 @@ class Checkpoints:
         if has_shards(state):
             taken = []
 
-            def prepare() -> str:
+            def prepare() -> tuple[str, str]:
                 require_loadable(state)
                 taken.append(self._snapshots.take(state))
-                return self._folder.new_folder(step)
+                return self._folder.new_folder(step), f"step {step} in {self._folder.uri}"
 
-            name = self._team.each(prepare)[0]
+            names, places = zip(*self._team.each(prepare), strict=True)
+            if len(set(places)) > 1:
+                raise ConfigError(f"ranks must save shards to one place, not {sorted(set(places))}")
+            name = names[0]
             self._saving = Background(partial(self._write_shards, step, name, taken[0], numbers))
         elif self._per_rank or find_ranks().rank == 0:
             if is_first_save:
@@ -182,6 +186,10 @@ class Checkpoints:
         folder = self._folder
         record = run(folder.read_record, step, info)
         if STATE_FILE in record.files:
+            if into is not None:
+                raise ConfigError(
+                    f"step {step} in {folder.uri} is not sharded; load it without into"
+                )
             key = folder.key(record.folder, STATE_FILE)
             state = load_from(
                 VerifyingReader(folder.store, key, record.files[STATE_FILE]), "cpu", True
@@ -204,12 +212,20 @@ class Checkpoints:
     def _write_shards(self, step: int, name: str, state: Any, metrics: dict[str, float]) -> None:
         team = self._team
         has_leftovers, self._may_have_leftovers = self._may_have_leftovers, True
-        record = Record(step, name, team.write(self._folder, name, state), metrics)
-        team.each(lambda: self._commit(record, has_leftovers) if team.is_first else None)
+        with team.kept_alive():
+            record = Record(step, name, team.write(self._folder, name, state), metrics)
+            team.each(lambda: self._commit(record, has_leftovers) if team.is_first else None)
 
     def _commit(self, record: Record, has_leftovers: bool) -> None:
+        self._folder.commit(record)
+        try:
+            self._prune(record, has_leftovers)
+        except StoreError as error:
+            # No reason to end a run: nothing is lost, and the next save tries again.
+            warnings.warn(f"step {record.step} is saved, but pruning failed: {error}", stacklevel=1)
+
+    def _prune(self, record: Record, has_leftovers: bool) -> None:
         folder = self._folder
-        folder.commit(record)
         infos, names = folder.survey()
         records = folder.read_records(infos)
         # One that a later version wrote is not ours to judge.

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from zlib_ng import zlib_ng
 
 from torchbucket._errors import DataError
 from torchbucket.storage import BLOCK
@@ -82,4 +83,4 @@ def step_of(folder: str) -> int:
 
 
 def _checksum(document: object) -> str:
-    return f"{zlib.crc32(json.dumps(document, sort_keys=True).encode()):08x}"
+    return f"{zlib_ng.crc32(json.dumps(document, sort_keys=True).encode()):08x}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 
-from torchbucket._errors import DataError, Error
+from torchbucket._errors import ConfigError, DataError, Error
 from torchbucket.checkpoint._dcp import StorageReader, StorageWriter
 from torchbucket.checkpoint._folder import CheckpointFolder
 from torchbucket.checkpoint._record import FileSum, Record
@@ -49,6 +49,19 @@ class Team:
                 raise failure if failure and rank == dist.get_rank() else error_there
         return [result for result, _ in outcomes]
 
+    @contextlib.contextmanager
+    def kept_alive(self) -> Iterator[None]:
+        """Name the cause if the work inside fails because the group is gone."""
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            if self.group is None or isinstance(error, Error):
+                raise
+            raise Error(
+                f"a sharded save broke off ({error}). If a rank was ending, call "
+                "Checkpoints.wait() before destroy_process_group()"
+            ) from error
+
     def write(self, folder: CheckpointFolder, name: str, state: Any) -> dict[str, FileSum]:
         writer = StorageWriter(folder.store.uri(folder.key(name, "")), config=folder.store.config)
         with _failure_unwrapped():
@@ -74,6 +87,8 @@ def read_shards(folder: CheckpointFolder, record: Record, into: Any) -> Any:
             else None
             for name, kind in metadata.state_dict_metadata.items()
         }
+    for path in metadata.planner_data.values() if into is not None else ():
+        _require_place(into, path)
     try:
         with _failure_unwrapped():
             dcp.load(state, storage_reader=reader, planner=planner, no_dist=True)
@@ -84,6 +99,19 @@ def read_shards(folder: CheckpointFolder, record: Record, into: Any) -> Any:
             f"step {record.step} in {folder.uri} does not fit `into`: {error}"
         ) from error
     return into if into is not None else unflatten_state_dict(state, metadata.planner_data)
+
+
+def _require_place(into: Any, path: tuple[Any, ...]) -> None:
+    """torch fills only the keys that are there, so a fresh optimizer would silently stay fresh."""
+    for depth, key in enumerate(path):
+        if not isinstance(into, Mapping):
+            return
+        if not into:
+            raise ConfigError(
+                f"into has nothing under {list(path[:depth])}, where the checkpoint has {key!r}. "
+                "Make it with torch.distributed.checkpoint.state_dict.get_state_dict"
+            )
+        into = into.get(key)
 
 
 @contextlib.contextmanager

@@ -125,4 +125,4 @@ def _old_cache_of(dataset: Any, path: str) -> _OldCache | None:
 
 
 def _content(sample: Any) -> str:
-    return digest_of(decode(memoryview(encode(b"", sample))), lambda *_: NotImplemented)
+    return digest_of(decode(memoryview(encode(b"", sample))))

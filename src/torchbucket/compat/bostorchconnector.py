@@ -102,6 +102,7 @@ class _BosDataset:
         self, objects: ObjectDataset, endpoint: str | None, transform: Callable[[BosReader], Any]
     ) -> None:
         self._objects, self.endpoint, self._transform = objects, endpoint, transform
+        objects._is_pinned = False
 
     @classmethod
     def from_prefix(
@@ -145,6 +146,9 @@ class BosMapDataset(_BosDataset, Dataset[Any]):
 
     def prefetch(self, indices: Iterable[int]) -> None:
         self._objects.prefetch(indices)
+
+    def sample_id(self, index: int) -> str:
+        return self._objects.sample_id(index)
 
     def fingerprint(self) -> str:
         return self._objects.fingerprint()

@@ -68,6 +68,7 @@ class ObjectDataset(Dataset[Any]):
         self._root = storage.connect(manifest.root, config) if manifest.root else None
         self._stores: dict[tuple[str, str], Store] = {}
         self._typical_size = 1 << 20
+        self._is_pinned = True  # the replaced connectors read whichever version is there
         self._serial_reads = 0
         self._family = FamilyTie()
 
@@ -179,14 +180,15 @@ class ObjectDataset(Dataset[Any]):
             store, info = self._locate(row)
             if not store.is_local and info.size <= _LARGEST_WHOLE:
                 size = self._typical_size if info.size < 0 else info.size
-                read_ahead.expect((self, row), Job(_fetch, store, info), size, store.budget)
+                read_ahead.expect(
+                    (self, row), Job(_fetch, store, info, self._is_pinned), size, store.budget
+                )
 
     def sample_id(self, index: int) -> str:
         """A string that changes whenever the sample's object or label does."""
         row = self._row(index)
         store, info = self._locate(row)
-        label = self._labels[self._manifest.labels[row]]
-        return f"{store.uri(info.key)} {info.etag} 0-{info.size} {label}"
+        return f"{store.uri(info.key)} {info.etag} 0-{info.size} {self._label(row)}"
 
     def fingerprint(self) -> str:
         """A digest of keys, sizes and labels; a copy of the data elsewhere has the same."""
@@ -211,6 +213,9 @@ class ObjectDataset(Dataset[Any]):
             raise IndexError(f"index {row} is outside a dataset of {size} samples")
         return row % size
 
+    def _label(self, row: int) -> int | None:
+        return self._labels[self._manifest.labels[row]]
+
     def _locate(self, row: int) -> tuple[Store, ObjectInfo]:
         manifest = self._manifest
         key = manifest.key(row)
@@ -233,8 +238,8 @@ class ObjectDataset(Dataset[Any]):
             store, info = self._locate(row)
             if not store.is_local and info.size <= _LARGEST_WHOLE:
                 self._note_serial_read()
-            store, info, data = storage.run(_fetch, store, info)
-        label = self._labels[self._manifest.labels[row]]
+            store, info, data = storage.run(_fetch, store, info, self._is_pinned)
+        label = self._label(row)
         if data is None:
             return LargeItem(store, info, label)
         self._typical_size += (info.size - self._typical_size) // 8
@@ -261,9 +266,11 @@ class _Concatenation(ConcatDataset[Any]):
         return _Concatenation([self, other])
 
 
-def _fetch(store: Store, info: ObjectInfo) -> storage.Op[tuple[Store, ObjectInfo, bytes | None]]:
+def _fetch(
+    store: Store, info: ObjectInfo, is_pinned: bool
+) -> storage.Op[tuple[Store, ObjectInfo, bytes | None]]:
     """Read an object whole; of a large one, only find the version."""
-    if not info.etag:
+    if not is_pinned:
         largest = _LARGEST_OF_UNKNOWN_SIZE if info.size < 0 else _LARGEST_WHOLE
         return store, *(yield from store.get(info.key, largest))
     if info.size > _LARGEST_WHOLE:

@@ -33,11 +33,11 @@ def index_folder(uri: Uri, config: StoreConfig | None, selection: Selection) -> 
 
 
 def index_string_prefix(uri: Uri, config: StoreConfig | None) -> Manifest:
-    """Everything whose key starts so, as the vendors' connectors list; no version is pinned."""
+    """Everything whose key starts so, as the vendors' connectors list."""
     store, prefix = storage.connect(uri, config)
     pages = sorted((page for page in store.scan(prefix) if page.keys), key=lambda p: p.keys[0])
-    pieces = [_unpinned(page.keys, page.sizes) for page in pages]
-    return Manifest.build(store.uri(""), pieces or [_unpinned([], [])])
+    pieces = [Rows.pack(p.keys, p.sizes, p.etags, [-1] * len(p.keys)) for p in pages]
+    return Manifest.build(store.uri(""), pieces or [_unknown([])])
 
 
 def index_objects(uris: Uri | Iterable[Uri], config: StoreConfig | None, *, pin: bool) -> Manifest:
@@ -54,7 +54,7 @@ def index_objects(uris: Uri | Iterable[Uri], config: StoreConfig | None, *, pin:
         root = str(locations[0]._replace(key=shared[: shared.rfind("/") + 1]))
     keys = [str(location)[len(root) :] for location in locations]
     if not pin:
-        return Manifest.build(root, [_unpinned(keys, [-1] * len(keys))])
+        return Manifest.build(root, [_unknown(keys)])
 
     stores = {b: storage.connect(str(b) or "/", config)[0] for b in buckets}
     jobs = (Job(stores[Location(scheme, b, "")].head, key) for scheme, b, key in locations)
@@ -110,8 +110,8 @@ def from_first_rank(make: Callable[[], Manifest], group: dist.ProcessGroup | Non
     return Manifest(compact(memory))
 
 
-def _unpinned(keys: list[str], sizes: list[int]) -> Rows:
-    return Rows.pack(keys, sizes, [""] * len(keys), [-1] * len(keys))
+def _unknown(keys: list[str]) -> Rows:
+    return Rows.pack(keys, [-1] * len(keys), [""] * len(keys), [-1] * len(keys))
 
 
 class _Builder:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import io
+import threading
 from typing import Any
 
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from torchbucket._errors import Error
 from torchbucket.storage import ObjectInfo, Reader, Store
 
 
@@ -26,10 +28,16 @@ class Item(io.BufferedIOBase):
         return f"<Item {self.uri}>"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        position = self.tell()
-        self.seek(0)
-        data = self.read()
-        self.seek(position)
+        try:
+            position = self.tell()
+            self.seek(0)
+            data = self.read()
+            self.seek(position)
+        except (Error, ValueError) as error:
+            if threading.current_thread().name != "QueueFeederThread":
+                raise
+            # That thread would drop a worker's batch, and the DataLoader would wait for ever.
+            return _raise, (error,)
         return whole_item, (data, self.bucket, self.key, self.uri, self.label, position)
 
 
@@ -43,6 +51,10 @@ class LargeItem(Item, Reader):
     def __init__(self, store: Store, info: ObjectInfo, label: int | None) -> None:
         Reader.__init__(self, store, info)
         self.label = label
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def whole_item(

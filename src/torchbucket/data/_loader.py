@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -289,7 +289,8 @@ class _Worker(Dataset[Any]):
             self._readers[ticket.number] = reader
         for batch in (ticket.batch, *ticket.later):
             reader.announce(batch)
-        return *reader.read(ticket.batch, self._collate), ticket.batch.next_position
+        collated, bad = reader.read(ticket.batch, self._collate)
+        return collated, list(chain(*bad.values())), ticket.batch.next_position
 
     def end(self, number: int) -> None:
         if reader := self._readers.pop(number, None):

@@ -9,12 +9,12 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from torchbucket._errors import DataError
 from torchbucket._shared_memory import SharedMemory
@@ -63,7 +63,7 @@ class Manifest:
         self.root = self._metadata["root"]
         self.classes: list[str] = json.loads(self._metadata["classes"])
         self.skipped = int(self._metadata["skipped"])
-        self.fingerprint = self._metadata["fingerprint"]
+        self.fingerprint, self.checksum = self._metadata["fingerprint"], self._metadata["crc32"]
         # One element of a memoryview is read several times faster than one of an array.
         columns = {name: self._data[slice(*header[name]["data_offsets"])] for name in _DTYPES}
         self._key_ends, self.sizes = columns["key_ends"].cast("q"), columns["sizes"].cast("q")
@@ -189,7 +189,7 @@ def _header(
 
 def _checksum(metadata: dict[str, str], data: memoryview) -> str:
     others = json.dumps({name: value for name, value in metadata.items() if name != "crc32"})
-    return f"{zlib.crc32(data, zlib.crc32(others.encode())):08x}"
+    return f"{zlib_ng.crc32(data, zlib_ng.crc32(others.encode())):08x}"
 
 
 def _fill(columns: dict[str, NDArray[Any]], pieces: Iterable[Rows]) -> None:

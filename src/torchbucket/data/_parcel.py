@@ -19,10 +19,11 @@ class Parcel:
     """
 
     def __init__(self, content: Any) -> None:
-        self._content = content
+        # Now, because a failure in the queue's own thread would drop the batch and hang the loop.
+        self._pickled = bytes(_Pickler.dumps(content))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (bytes(_Pickler.dumps(self._content)),)
+        return pickle.loads, (self._pickled,)
 
 
 class _Pickler(ForkingPickler):

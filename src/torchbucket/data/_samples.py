@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,6 +16,8 @@ from torchbucket._ranks import Ranks
 from torchbucket._seeds import derive, generators_restored, seed_generators
 from torchbucket.data._order import Batch, Order, even_batches
 from torchbucket.data._read_ahead import Announced, ReadAhead, by_leaf, offers, samples_ahead
+
+Reasons = dict[int, list[str]]  # why samples were replaced, by their place in the batch
 
 _SAMPLE, _COLLATE, _REPLACEMENT = range(3)
 _MOST_REPLACEMENTS = 32  # in a row, for one sample
@@ -31,7 +33,6 @@ class SampleReader:
         self._seed = None if seed is None else derive(seed, epoch)
         self._read_ahead = ReadAhead()
         self._announced: dict[int, Announced] = {}
-        self._bad: list[str] = []
         _freeze_inherited_objects()
 
     def announce(self, batch: Batch) -> None:
@@ -39,10 +40,10 @@ class SampleReader:
             announced = self._read_ahead.announce(self._dataset, batch.indices)
             self._announced[batch.next_position] = announced
 
-    def read(self, batch: Batch, collate: Callable[[list[Any]], Any]) -> tuple[Any, list[str]]:
+    def read(self, batch: Batch, collate: Callable[[list[Any]], Any]) -> tuple[Any, Reasons]:
         """Return the collated batch, and what was wrong with each sample that was replaced."""
         self.announce(batch)
-        self._bad = []
+        bad: Reasons = defaultdict(list)
         # A worker's generators are nobody else's, and saving them is slow.
         is_callers = self._seed is not None and get_worker_info() is None
         with (
@@ -52,13 +53,11 @@ class SampleReader:
             samples = self._read_natively(batch, resolved)
             for place, position in enumerate(batch.positions):
                 if place not in samples:
-                    samples[place] = self._read_one(*resolved[place], position)
+                    samples[place] = self._read_one(*resolved[place], position, bad, place)
             self._seed_for(batch.positions.start, _COLLATE)
-            return collate([samples[place] for place in range(len(resolved))]), self._bad
+            return collate([samples[place] for place in range(len(resolved))]), dict(bad)
 
-    def read_all(
-        self, batches: Iterable[Batch], ahead: int
-    ) -> Iterator[tuple[list[Any], list[str]]]:
+    def read_all(self, batches: Iterable[Batch], ahead: int) -> Iterator[tuple[list[Any], Reasons]]:
         """Read batches in turn, with about `ahead` samples announced beyond the current one."""
         waiting: deque[Batch] = deque()
         announced = 0
@@ -96,7 +95,7 @@ class SampleReader:
                 samples.update(zip(places, found, strict=True))
         return samples
 
-    def _read_one(self, leaf: Any, index: int, position: int) -> Any:
+    def _read_one(self, leaf: Any, index: int, position: int, bad: Reasons, place: int) -> Any:
         attempt = 0
         while True:
             self._seed_for(position, _SAMPLE)
@@ -105,7 +104,7 @@ class SampleReader:
             except _BAD_SAMPLE as error:
                 if not self._replace_bad or attempt == _MOST_REPLACEMENTS:
                     raise
-                self._bad.append(str(error))
+                bad[place].append(str(error))
             counts.replaced_samples += 1
             attempt += 1
             choice = derive((self._seed or 0) + _REPLACEMENT, position, attempt)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -56,9 +57,10 @@ class ObjectStream(IterableDataset[Any]):
         self._max_bad_samples = max_bad_samples
         self._given_ranks = given_ranks(rank, world_size)
         self._parent_ranks: Ranks | None = None
+        self._received_in: int | None = None
         self._next_epoch = SharedMemory.allocate(8)  # so that persistent workers see set_epoch
         self._place = {"epoch": 0, "consumed": 0, "bad_samples": 0}
-        self._is_resuming = False
+        self._resuming_in: int | None = None  # the process that has loaded a state
 
     @classmethod
     def from_prefix(
@@ -128,10 +130,15 @@ class ObjectStream(IterableDataset[Any]):
         return len(self._rank_positions())
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._is_resuming:
+        if self._resuming_in not in (None, os.getpid()):
+            raise ConfigError(
+                "a state was loaded into this stream outside its workers, which each need their "
+                "own. Resume through torchdata's StatefulDataLoader, or use tb.Loader"
+            )
+        if self._resuming_in is None:
             epoch = self._next_epoch.view.cast("q")[0]
             self._place = {"epoch": epoch, "consumed": 0, "bad_samples": 0}
-        self._is_resuming = False
+        self._resuming_in = None
         return self._samples(self._place)
 
     def state_dict(self) -> dict[str, Any]:
@@ -141,15 +148,20 @@ class ObjectStream(IterableDataset[Any]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`. The numbers of ranks and workers must match."""
         check_state(state, self._identity(), list(self._place))
-        self._place, self._is_resuming = {name: state[name] for name in self._place}, True
+        self._place, self._resuming_in = {name: state[name] for name in self._place}, os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
         return self.__dict__ | {"_parent_ranks": self._ranks if is_spawning() else None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _received_in=os.getpid())
+
     @property
     def _ranks(self) -> Ranks:
-        inherited = self._parent_ranks if get_worker_info() else None
+        # Not for a spawned rank or its forked workers: their launcher had no rank.
+        is_spawned_worker = get_worker_info() and self._received_in == os.getpid()
+        inherited = self._parent_ranks if is_spawned_worker else None
         return self._given_ranks or inherited or find_ranks()
 
     def _rank_positions(self) -> range:
@@ -174,10 +186,12 @@ class ObjectStream(IterableDataset[Any]):
         reader = SampleReader(self.dataset, seed, order.epoch, replace_bad=replace_bad)
         batches = self.dataset._in_small_batches(order, positions)
         for samples, bad in reader.read_all(batches, samples_ahead(num_workers)):
-            place["bad_samples"] = report_bad_samples(
-                bad, place["bad_samples"], self._max_bad_samples
-            )
-            for sample in samples:
+            for at, sample in enumerate(samples):
+                if reasons := bad.get(at):
+                    earlier = place["bad_samples"]
+                    place["bad_samples"] = report_bad_samples(
+                        reasons, earlier, self._max_bad_samples
+                    )
                 place["consumed"] += 1
                 yield sample
 

@@ -57,7 +57,9 @@ class Bos(Dialect):
             [bare_etag(str(row["eTag"])) for row in rows],
             [str(row["prefix"]) for row in document.get("commonPrefixes") or []],
         )
-        return Listed(page, bool(document["isTruncated"]))
+        return Listed(
+            page, bool(document["isTruncated"]), marker=str(document.get("nextMarker") or "")
+        )
 
     def create_call(self, upload: Upload) -> Call:
         headers = {"content-type": "application/octet-stream"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from torchbucket._counters import local as counts
 from torchbucket._errors import (
@@ -178,9 +179,10 @@ class Client:
         self, call: Call, response: Response, refusal: Refusal, attempts: Attempts, is_passing: bool
     ) -> StoreError:
         status, code = response.status, refusal.code
-        cause = " ".join(filter(None, [f"HTTP {status}", code, refusal.message[:300].rstrip(". ")]))
+        message = self._without_secrets(refusal.message, attempts)[:300].rstrip(". ")
+        cause = " ".join(filter(None, [f"HTTP {status}", code, message]))
         if response.failure and not code:
-            cause = response.reason
+            cause = self._without_secrets(response.reason, attempts)
         kind, remedy = StoreError, ""
         if response.failure is Failure.UNTRUSTED:
             remedy = "If the store has a private CA, pass its certificate as ca_file"
@@ -201,12 +203,18 @@ class Client:
         if request_id := response.header(f"{self.dialect.prefix}request-id"):
             details.append(f"request {request_id}")
         text = f"{self._name(call)}: {cause} ({', '.join(details)}). {_REMEDIES.get(code, remedy)}"
-        if keys := attempts.credentials:  # some stores quote the request back
-            for secret in filter(None, [keys.secret_access_key, keys.session_token]):
-                text = text.replace(secret, "[hidden]") if len(secret) >= 8 else text
         error = kind(text.rstrip(". "))
         error.status, error.code = status or None, code or None
         return error
+
+    def _without_secrets(self, text: str, attempts: Attempts) -> str:
+        """Some stores quote the request back, and libcurl quotes the proxy."""
+        keys = attempts.credentials
+        secrets = [keys.secret_access_key, keys.session_token] if keys else []
+        for secret in filter(None, [*secrets, self.route.proxy.rpartition("@")[0]]):
+            if len(secret) >= 8 or secret in self.route.proxy:
+                text = text.replace(secret, "[hidden]").replace(quote(secret, safe=""), "[hidden]")
+        return text
 
     def _name(self, call: Call) -> str:
         key = call.key or call.query.get("prefix", "")

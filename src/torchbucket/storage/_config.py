@@ -59,7 +59,7 @@ class StoreConfig:
 
     max_requests: int = 256
     max_list_requests: int = 32
-    memory_budget_mib: int = 256
+    memory_budget_mib: int = 384
     part_size_mib: int = 8
     max_attempts: int = 16
     stall_timeout_s: float = 30.0

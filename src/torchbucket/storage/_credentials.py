@@ -69,7 +69,8 @@ class CredentialSource:
                 break
         else:
             raise AccessError(
-                f"no credentials found for {self._scheme}://. Looked in: {'; '.join(places)}. "
+                f"no credentials found for {self._scheme}://. Looked in: {'; '.join(places)}"
+                " (a file that may not be read counts as absent). "
                 "Put keys in one of these, or pass tb.StoreConfig(credentials=...), or "
                 "anonymous=True for a public bucket"
             )
@@ -97,6 +98,9 @@ class CredentialSource:
             or os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
         )
         profile = _aws_profile(config)
+        if config.credentials_file and not _section(read_sections(path), profile):
+            # Going on to the next place would quietly use another identity.
+            raise AccessError(f"the credentials_file {path} cannot be read, or has no [{profile}]")
         return {
             **({} if config.profile or config.credentials_file else variables),
             f"[{profile}] of {path}": lambda: _from_aws(path, config),
@@ -121,6 +125,8 @@ class CredentialSource:
         try:
             if self._botocore is None:
                 session = botocore.session.Session(profile=self._config.profile)
+                if path := self._config.credentials_file:
+                    session.set_config_variable("credentials_file", os.path.expanduser(path))
                 self._botocore = session.get_credentials()
             keys = self._botocore and self._botocore.get_frozen_credentials()
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
@@ -139,8 +145,8 @@ def read_sections(path: str) -> Sections:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             return parse_sections(decode_text(file.read(1 << 20), path))
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return {}  # as in a container that runs with another user's home
     except OSError as error:
         raise AccessError(f"cannot read {path}: {error.strerror}") from error
 

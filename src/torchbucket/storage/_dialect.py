@@ -42,6 +42,7 @@ class Listed(NamedTuple):
     is_truncated: bool
     token: str = ""  # V2's cursor
     is_v2: bool = False
+    marker: str = ""  # where to go on, which only an empty page leaves in doubt
 
 
 class Dialect(ABC):

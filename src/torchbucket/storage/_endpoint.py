@@ -43,6 +43,9 @@ _ENDPOINT_VARIABLES = {
 _CA_VARIABLES = ("AWS_CA_BUNDLE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
 _SYSTEM_CA_FILES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _DNS_LABEL = re.compile(r"[a-z0-9-]+")
+_PROXY = re.compile(
+    r"(?i)((https?|socks(4a?|5h?)?)://)?([^\s/?#@]*@)?([\w.-]+|\[[\w:.]+])(:\d+)?/?"
+)
 _REGION = re.compile(r"[A-Za-z0-9_-]+")
 
 
@@ -99,10 +102,16 @@ def resolve_endpoint(
 def resolve_route(endpoint: Endpoint, config: StoreConfig) -> Route:
     """Choose the CA file and proxy ourselves: libcurl ignores several of the usual variables."""
     secure = endpoint.origin.startswith("https:")
+    proxy = _proxy_from_variables(endpoint.origin) if config.proxy is None else config.proxy
+    if proxy and not _PROXY.fullmatch(proxy):  # not quoted, since it may hold a password
+        raise ConfigError(
+            "the proxy (the setting, or a variable such as https_proxy) should look like "
+            "http://HOST:PORT or socks5h://USER:PASSWORD@HOST:PORT, with the password %-encoded"
+        )
     return Route(
         origin=endpoint.origin,
         ca_file=_ca_file(config) if secure and config.verify_tls else None,
-        proxy=_proxy_from_variables(endpoint.origin) if config.proxy is None else config.proxy,
+        proxy=proxy,
         max_requests=config.max_requests,
         stall_timeout_s=config.stall_timeout_s,
         duplicate_slow_requests=config.duplicate_slow_requests,

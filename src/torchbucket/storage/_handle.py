@@ -97,11 +97,14 @@ class Handle:
         counts.requests += 1
 
     def has_progressed(self) -> bool:
-        before, self.progress = (
-            self.progress,
-            len(self._lines) + len(self._chunks) + self._cursor.at,
-        )
+        before = self.progress
+        self.progress = len(self._lines) + len(self._chunks) + self._cursor.at
+        if self.request.body:  # the cursor moves only once for each whole upload buffer
+            self.progress += int(self.curl.getinfo(pycurl.SIZE_UPLOAD_T))
         return self.progress != before
+
+    def has_connected(self) -> bool:
+        return bool(self.curl.getinfo(pycurl.PRETRANSFER_TIME))
 
     def finish(self, error_code: int = 0, reason: str = "") -> Response:
         request, cursor = self.request, self._cursor

@@ -106,7 +106,7 @@ class _Scan:
         if not listed.is_truncated:
             span.is_finished = True
             return page
-        span.after, span.token = _end_of(page) or span.after, listed.token
+        span.after, span.token = _end_of(page) or listed.marker or span.after, listed.token
         self.request_page(span)
         probing = len(set(self.probes.values()))
         if keys and not span.probes and len(self.pages) + probing < self._most_spans:
@@ -138,6 +138,8 @@ class _Scan:
             listed = yield from self._store.list_page(
                 self._prefix, self._delimiter, after, token, limit
             )
+            if listed.page.folders[:1] == [after]:  # its keys do come after its own name
+                del listed.page.folders[0]
             if self._has_moved(listed, after, token):
                 return listed
         raise StoreError(
@@ -148,7 +150,9 @@ class _Scan:
     def _has_moved(self, listed: Listed, after: str, token: str) -> bool:
         names = [*listed.page.keys, *listed.page.folders]
         if not names:
-            return not listed.is_truncated or listed.token not in ("", token)
+            return (
+                not listed.is_truncated or listed.token not in ("", token) or listed.marker > after
+            )
         if self._has_split:
             return min(names) > after
         # The store may have an order of its own, so only a repeated key proves anything.

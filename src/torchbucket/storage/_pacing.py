@@ -28,6 +28,9 @@ class Window:
     def narrow(self) -> None:
         self.size = max(1.0, self.size - 1 - 1 / 8)  # the reply itself has widened it
 
+    def halve(self, in_flight: int) -> None:
+        self.size = max(1.0, min(self.size, in_flight / 2))
+
 
 class Duplicates:
     """When to ask again for something that is slow to come, within 3% extra requests."""

@@ -15,7 +15,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, NamedTuple
 
 from torchbucket.storage._budget import Share
-from torchbucket.storage._buffers import allocate, prefer_huge_pages
+from torchbucket.storage._buffers import allocate
 from torchbucket.storage._jobs import Job
 from torchbucket.storage._store import ObjectInfo, Store
 
@@ -148,7 +148,6 @@ class Reader(io.BufferedIOBase):
 
     def _fill(self, view: memoryview, start: int, stop: int) -> None:
         segments = self._segments
-        prefer_huge_pages(view)
         if not (segments and segments[0].start <= start < self._run_stop + BLOCK):
             self._drop_segments()
             self._run_stop = start - start % BLOCK
@@ -204,7 +203,7 @@ class Reader(io.BufferedIOBase):
 
     def _append(self, size: int) -> None:
         is_reusable = size == _LARGEST_SEGMENT and self._spare
-        buffer = self._spare.pop() if is_reusable else allocate(size)
+        buffer = self._spare.pop() if is_reusable else allocate(size, will_be_filled=size > BLOCK)
         start, stop = self._run_stop, min(self.size, self._run_stop + size)
         job = self.fetch(start, buffer[: stop - start])
         self._share.add(size)

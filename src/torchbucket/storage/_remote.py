@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import secrets
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+from zlib_ng import zlib_ng
 
 from torchbucket._errors import (
     AccessError,
@@ -227,7 +228,9 @@ class RemoteStore(Store):
         return None if response.failure else bytes(body[at:stop])
 
     def _checksum(self, data: Bytes, kind: str) -> dict[str, str]:
-        return self._dialect.crc32_header(zlib.crc32(data)) if kind == "crc32" else md5_header(data)
+        if kind == "crc32":
+            return self._dialect.crc32_header(zlib_ng.crc32(data))
+        return md5_header(data)
 
     def _copy(
         self, source: Store, info: ObjectInfo, call: Call, headers: dict[str, str]

@@ -71,12 +71,13 @@ class S3(Dialect):
         (keys, sizes, etags), rest = _take_rows(body.decode(), "Key", "Size", "ETag")
         root = _parse(rest.encode(), "ListBucketResult")
         folders = [row.findtext("Prefix", "") for row in root.findall("CommonPrefixes")]
+        marker = root.findtext("NextMarker", "")
         if root.findtext("EncodingType") == "url":
-            keys, folders = _unquoted(keys), _unquoted(folders)
+            keys, folders, marker = _unquoted(keys), _unquoted(folders), unquote_plus(marker)
         page = Page(keys, list(map(int, sizes)), list(map(bare_etag, etags)), folders)
         token = root.findtext("NextContinuationToken", "")
         is_v2 = bool(token) or root.find("KeyCount") is not None
-        return Listed(page, _is_truncated(root), token, is_v2)
+        return Listed(page, _is_truncated(root), token, is_v2, marker)
 
     def create_call(self, upload: Upload) -> Call:
         headers = {f"x-amz-meta-{MARK}": upload.mark}

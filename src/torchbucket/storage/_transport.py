@@ -225,6 +225,11 @@ class Transport:
     def _watch(self) -> None:
         """Break off requests that have stalled, and duplicate those that are merely slow."""
         now = self._watched_at = self._clock
+        if (
+            len(self._active) + _SOCKETS_A_STEP >= self._most_connections
+            and now > self._fitted_at + 1
+        ):
+            self._fit_descriptors()  # a shortage may have passed
         for handle, task in list(self._active.values()):
             if handle.curl not in self._active:
                 continue
@@ -236,8 +241,10 @@ class Transport:
                 _SLOW_REQUEST_PATIENCE if request.is_slow else 1
             )
             if quiet_s > limit_s:
-                reason = f"nothing arrived for {limit_s:g} s (stall_timeout_s)"
-                self._finish(handle.curl, pycurl.E_OPERATION_TIMEDOUT, reason)
+                if request.body:
+                    pool.window.halve(pool.in_flight)  # too many parts may be sharing a slow link
+                code = pycurl.E_RECV_ERROR if handle.has_connected() else pycurl.E_COULDNT_CONNECT
+                self._finish(handle.curl, code, f"no answer for {limit_s:g} s (stall_timeout_s)")
             elif (
                 quiet_s > pool.duplicates.delay_s
                 and pool.route.duplicate_slow_requests
@@ -269,6 +276,7 @@ class Transport:
         task.op.close()
 
     def _fit_descriptors(self) -> None:
+        self._fitted_at = self._clock
         self._most_connections = connections_allowed(len(self._active))
         self._multi.setopt(pycurl.M_MAXCONNECTS, self._most_connections)
 

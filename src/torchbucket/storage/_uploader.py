@@ -61,7 +61,7 @@ class Uploader:
                 return buffer
             self._share.add(-len(buffer))
         self._share.add(size)
-        return allocate(size)
+        return allocate(size, will_be_filled=True)
 
     def finish(self) -> None:
         while self._in_flight:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import zlib
+
+from zlib_ng import zlib_ng
 
 from torchbucket.testing._messages import Chunk, Refusal, Request
 
@@ -21,7 +22,7 @@ def checked_body(request: Request, *, md5_only: bool) -> tuple[list[Chunk], int]
 
     crc = 0
     for chunk in chunks:
-        crc = zlib.crc32(chunk, crc)
+        crc = zlib_ng.crc32(chunk, crc)
     expected = {"x-bce-content-crc32": str(crc)}
     if not md5_only:
         expected["x-amz-checksum-crc32"] = base64.b64encode(crc.to_bytes(4, "big")).decode()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import ctypes
 import mmap
 import socket
 import struct
 import time
+import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from typing import cast
@@ -21,6 +23,7 @@ from torchbucket.testing._service import Service
 _BURST_BYTES = 512 << 10
 _LARGE_BODY_BYTES = 4 << 20
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
+_spare_buffers: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
 
 
 class Connection(asyncio.Protocol):
@@ -51,7 +54,7 @@ class Connection(asyncio.Protocol):
         self._target = b""
         self._headers: dict[str, str] = {}
         self._body: list[bytes] = []
-        self._large_body: mmap.mmap | None = None
+        self._large_body: memoryview | None = None
 
     def on_url(self, url: bytes) -> None:
         self._target += url
@@ -62,10 +65,7 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         size = int(self._headers.get("content-length", 0))
         if size >= _LARGE_BODY_BYTES and self._parser.get_method() == b"PUT":
-            # Page faults and a second copy would make the server the limit of upload benchmarks.
-            self._large_body = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(AttributeError, OSError):
-                self._large_body.madvise(mmap.MADV_HUGEPAGE)
+            self._large_body, self._received = _recycled_buffer(size), 0
         if self._headers.get("expect", "").lower() == "100-continue":
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -73,7 +73,8 @@ class Connection(asyncio.Protocol):
         if self._large_body is None:
             self._body.append(body)
         else:
-            self._large_body.write(body)
+            self._large_body[self._received : self._received + len(body)] = body
+            self._received += len(body)
 
     def on_message_complete(self) -> None:
         path, _, query = self._target.decode().partition("?")
@@ -83,7 +84,7 @@ class Connection(asyncio.Protocol):
             unquote(path),
             {unquote(name): unquote(value) for name, _, value in pairs},
             self._headers,
-            b"".join(self._body) if self._large_body is None else memoryview(self._large_body),
+            b"".join(self._body) if self._large_body is None else self._large_body,
         )
         self._body, self._large_body = [], None
         self._serving = True
@@ -144,6 +145,16 @@ class Connection(asyncio.Protocol):
         if self._serving:
             self._serving = False
             self._service.concurrent -= 1
+
+
+def _recycled_buffer(size: int) -> memoryview:
+    """Fresh memory costs more than all else in an upload, and would make us limit benchmarks."""
+    capacity = size + -size % (1 << 20)
+    spare = _spare_buffers[capacity]
+    memory = spare.pop() if spare else mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
+    lease = (ctypes.c_char * capacity).from_buffer(memory)  # lives as long as any view of it
+    weakref.finalize(lease, spare.append, memory)
+    return memoryview(lease).cast("B")[:size]
 
 
 def _bursts(head: bytes, body: Sequence[Chunk], size: int) -> Iterator[list[Chunk]]:

@@ -13,6 +13,9 @@ from typing import Any
 from torchbucket.testing._behaviour import Behaviour, Fault
 from torchbucket.testing._messages import LoggedRequest
 
+# Or glibc returns each network buffer to the kernel, and page faults limit upload benchmarks.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "64000000", "MALLOC_MMAP_THRESHOLD_": "4000000"}
+
 
 class Server:
     """An in-memory object store on 127.0.0.1 that speaks both BOS and S3.
@@ -48,6 +51,7 @@ class Server:
                 [sys.executable, "-m", "torchbucket.testing._process", *arguments],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
+                env=os.environ | _KEEP_FREED_MEMORY,
                 start_new_session=True,  # Ctrl-C must not take the store from a job that is saving
             )
         try:

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import lmdb
 from torch.utils.data import Dataset, IterableDataset
 
 from torchbucket._counters import is_first_notice
@@ -171,16 +172,26 @@ class CachedDataset(Dataset[Any]):
                 stacklevel=3,
             )
 
+        unseen = sorted(set().union(*(source.unseen for source in self._sources)))
+        if unseen and version is None:
+            warnings.warn(
+                f"the cache cannot notice a change in: {', '.join(unseen)}. Pass a version= that "
+                "is this dataset's alone, and change it when they change",
+                stacklevel=3,
+            )
         recipe = _digest(version, sorted({source.recipe for source in self._sources}))
         self._database = Database(cache_path(folder, recipe.hex()))
         places = list(dict.fromkeys(source.place for source in self._sources))
         identity, classes = fingerprint(dataset), getattr(dataset, "classes", None)
-        view_id = _digest(name, places, identity, [s.recipe for s in self._sources]).hex()[:16]
+        view_id = _digest(
+            name, places, identity, [(s.recipe, s.listings) for s in self._sources]
+        ).hex()[:16]
         is_names = isinstance(classes, list) and all(isinstance(c, str) for c in classes)
         name = name or f"{' + '.join(places[:3])} ({len(dataset):,} samples)"
         self._view = View(view_id, name, len(dataset), identity, classes if is_names else None)
         if self._database.is_writable:
-            self._database.register(self._view)
+            with contextlib.suppress(lmdb.Error):  # a full disk, which the first write reports
+                self._database.register(self._view)
         elif not self.is_complete:
             warnings.warn(
                 f"cannot write to {folder}; what it lacks is read from the source", stacklevel=3
@@ -241,16 +252,11 @@ class CachedDataset(Dataset[Any]):
             self._source_of = {id(source.leaf): source for source in self._sources}
         source = self._source_of[id(leaf)]
         identity: object = index
-        if source.has_ids:
+        if source.has_files:
+            path, identity = source.file_of(index)
+            identity = identity, self._content(path)
+        elif source.has_ids:
             identity = leaf.sample_id(index)
-        elif source.has_files:
-            path, label = leaf.samples[index]
-            path = os.fspath(path)
-            identity = (
-                path.removeprefix(os.fspath(leaf.root)).lstrip("/"),
-                label,
-                self._content(path),
-            )
         return RECORD + _digest(source.recipe, identity)
 
     def _content(self, path: str) -> bytes:
@@ -258,9 +264,11 @@ class CachedDataset(Dataset[Any]):
         status = os.stat(path)
         key = FILE_DIGEST + _digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if (content := self._database.get(key)) is None:
+            digest = hashlib.sha256()
             with open(path, "rb") as file:
-                content = hashlib.sha256(file.read()).digest()[:16]
-            self._store(key, content)
+                while piece := file.read(1 << 20):
+                    digest.update(piece)
+            self._store(key, content := digest.digest()[:16])
         return content
 
     def _name(self, index: int) -> str:

@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import dis
 import enum
+import functools
 import hashlib
+import importlib.metadata
 import io
 import logging
 import os
 import site
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,7 +27,7 @@ import numpy as np
 import torch
 
 _PLAIN = (type(None), bool, int, float, complex, bytes, range, slice, type(...))
-_OPAQUE = (io.IOBase, logging.Logger, types.GeneratorType, types.FrameType)
+_IRRELEVANT = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
 _LIBRARY_FOLDERS = tuple(
     os.path.join(folder, "")
     for folder in (
@@ -38,19 +41,26 @@ _LIBRARY_FOLDERS = tuple(
 Substitute = Callable[[Any, str], Any]
 
 
-def digest_of(value: Any, substitute: Substitute) -> str:
-    """Walks with a stack of its own, since object graphs can be deeper than Python's."""
+def digest_of(
+    value: Any, substitute: Substitute | None = None, unseen: set[str] | None = None
+) -> str:
+    """Digest `value`, and add to `unseen` the types of objects whose state cannot be read."""
     digest, seen = hashlib.sha256(), dict[int, tuple[int, Any]]()
-    stack: list[Iterator[Any]] = [iter([value])]
+    # A stack of our own, since object graphs can be deeper than Python's.
+    stack: list[tuple[Iterator[Any], str]] = [(iter([value]), "")]
     while stack:
-        value = next(stack[-1], stack)
+        value = next(stack[-1][0], stack)
         if value is stack:
             stack.pop()
             digest.update(b")")
             continue
-        name, value = value if type(value) is _Attribute else ("", value)
-        if (other := substitute(value, name)) is not NotImplemented:
+        name, value = value if type(value) is _Attribute else (stack[-1][1], value)
+        if substitute and (other := substitute(value, name)) is not NotImplemented:
             value = other
+        if type(value) is _Unseen:
+            if unseen is not None:
+                unseen.add(value)
+            continue
         if type(value) is str or type(value) in _PLAIN:
             digest.update(f"{name}={value!r},".encode("utf-8", "backslashreplace"))
         elif type(value) is memoryview:
@@ -61,11 +71,15 @@ def digest_of(value: Any, substitute: Substitute) -> str:
             if not isinstance(value, tuple | frozenset):  # whose identity is an accident
                 seen[id(value)] = len(seen), value
             digest.update(f"{name}={type(value).__name__}(".encode())
-            stack.append(_parts(value))
+            stack.append((_parts(value), name if type(value) in (list, tuple, dict) else ""))
     return digest.hexdigest()
 
 
 class _Attribute(tuple[str, Any]):
+    pass
+
+
+class _Unseen(str):
     pass
 
 
@@ -80,7 +94,7 @@ def _parts(value: Any) -> Iterator[Any]:
         for pair in value.items():
             yield from pair
     elif isinstance(value, set | frozenset):
-        yield from sorted(digest_of(member, lambda *_: NotImplemented) for member in value)
+        yield from sorted(digest_of(member) for member in value)
     elif isinstance(value, torch.Tensor) and value.layout is torch.strided:
         plain = value.dequantize() if value.is_quantized else value.resolve_conj().resolve_neg()
         flat = plain.detach().cpu().contiguous().as_strided([value.numel()], [1])
@@ -104,7 +118,13 @@ def _parts(value: Any) -> Iterator[Any]:
         yield value.fget
     elif isinstance(value, enum.Enum):
         yield from (value.name, value.value)
-    elif not isinstance(value, _OPAQUE):
+    elif isinstance(value, io.BytesIO | io.StringIO) and not value.closed:
+        yield value.getvalue()
+    elif isinstance(value, io.IOBase):
+        if not value.closed and value.readable():  # one that is only written to is a log
+            path = getattr(value, "name", None)
+            yield os.path.abspath(path) if isinstance(path, str) else _Unseen(type(value).__name__)
+    elif not isinstance(value, _IRRELEVANT):
         yield from _object_parts(value)
 
 
@@ -115,8 +135,9 @@ def _object_parts(value: Any) -> Iterator[Any]:
         return
     try:
         reduced = value.__reduce_ex__(4)
-    except Exception:  # a lock, a handle or the like, which pickle refuses in many ways
-        yield from _attributes(getattr(value, "__dict__", {}))
+    except Exception:  # a handle or the like, which pickle refuses in many ways
+        state = getattr(value, "__dict__", None)
+        yield from _attributes(state) if state else [_Unseen(type(value).__name__)]
         return
     if isinstance(reduced, str):
         yield reduced
@@ -193,5 +214,13 @@ def _library(module_name: str | None) -> str:
     path = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
     is_installed = package in sys.stdlib_module_names or path.startswith(_LIBRARY_FOLDERS)
     if package == "torchbucket" or is_installed:
-        return f"{package} {getattr(module, '__version__', '')}"
+        return f"{package} {getattr(module, '__version__', None) or _installed_version(package)}"
     return ""
+
+
+@functools.cache
+def _installed_version(package: str) -> str:
+    if package in sys.stdlib_module_names:
+        return ""
+    names = importlib.metadata.packages_distributions().get(package, [])
+    return " ".join(sorted(set(map(importlib.metadata.version, names))))

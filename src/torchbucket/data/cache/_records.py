@@ -9,12 +9,12 @@ from __future__ import annotations
 import io
 import pickle
 import struct
-import zlib
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from zlib_ng import zlib_ng
 
 from torchbucket.data._item import Item, whole_item
 
@@ -45,7 +45,7 @@ def is_intact(key: bytes, record: memoryview) -> bool:
 
 
 def _checksum(key: bytes, record: bytearray | memoryview) -> bytes:
-    return zlib.crc32(memoryview(record)[4:], zlib.crc32(key)).to_bytes(4, "little")
+    return zlib_ng.crc32(memoryview(record)[4:], zlib_ng.crc32(key)).to_bytes(4, "little")
 
 
 class _Pickler(pickle.Pickler):

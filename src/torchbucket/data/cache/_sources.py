@@ -21,30 +21,57 @@ from torchbucket.data.cache._digest import digest_of
 _NAMES_A_FOLDER = re.compile(r"root|dir|folder|path", re.IGNORECASE)
 _FILES_SAMPLED = 256
 _BYTES_SAMPLED = 64 << 10
+_OF_THE_MANIFEST = {
+    "classes", "skipped", "_config", "_family", "_is_pinned", "_labels", "_manifest", "_root",
+    "_serial_reads", "_stores", "_typical_size",
+}  # fmt: skip
 _OF_THE_LISTING = {"root", "samples", "imgs", "targets", "classes", "class_to_idx"}
 
 
 class Source(NamedTuple):
-    """A leaf dataset. Its ids are its `sample_id`s, its files' contents, or else its indices."""
+    """A leaf dataset. Its ids are its files' contents, its `sample_id`s, or else its indices."""
 
     leaf: Any
     recipe: str
     has_ids: bool
     has_files: bool
+    listings: list[str]  # digests of the manifests in it
+    unseen: set[str]  # what a change could hide in
 
     @classmethod
     def of(cls, leaf: Any) -> Source:
-        has_ids = offers(leaf, "sample_id")
-        has_files = not has_ids and is_image_folder(leaf)
+        has_ids, is_folder = offers(leaf, "sample_id"), is_image_folder(leaf)
         subject: Any = leaf
-        if has_files:
+        if is_folder and not has_ids:
             settings = {name: v for name, v in vars(leaf).items() if name not in _OF_THE_LISTING}
             subject = type(leaf), settings
-        elif not has_ids and offers(leaf, "fingerprint"):
-            subject = leaf, leaf.fingerprint()
-        substitute = _Substitutes(ids_cover_objects=has_ids, looks_at_files=not has_files)
-        recipe = digest_of(subject, substitute) + _digest_files(substitute.files)
-        return cls(leaf, hashlib.sha256(recipe.encode()).hexdigest(), has_ids, has_files)
+        elif not has_ids:
+            subject = leaf, len(leaf), offers(leaf, "fingerprint") and leaf.fingerprint()
+        substitute, unseen = _Substitutes(looks_in_folders=not has_ids), set[str]()
+        recipe = digest_of(subject, substitute, unseen) + _digest_files(substitute.files)
+        datasets = list(substitute.datasets.values())
+        listings = [dataset._manifest.checksum for dataset in datasets]
+        # Forwarded ids stand for one dataset's objects; we cannot tell which if there are two.
+        if not has_ids or len(datasets) > 1:
+            recipe += repr(
+                [(hashlib.sha256(d._manifest.view).digest(), d.classes) for d in datasets]
+            )
+        if any(len(dataset) and not dataset._manifest.etag(0) for dataset in datasets):
+            unseen.add("objects whose versions were never looked up")
+        is_local = getattr(type(leaf), "sample_id", None) is ObjectDataset.sample_id and (
+            leaf._manifest.root.startswith("/")
+        )
+        recipe = hashlib.sha256(recipe.encode()).hexdigest()
+        return cls(leaf, recipe, has_ids, is_local or (is_folder and not has_ids), listings, unseen)
+
+    def file_of(self, index: int) -> tuple[str, object]:
+        """The path of a sample's file, and what beside its content the sample depends on."""
+        if isinstance(self.leaf, ObjectDataset):
+            path = self.leaf._locate(index)[1].key
+            return path, (path, self.leaf._label(index))
+        path, label = self.leaf.samples[index]
+        path = os.fspath(path)
+        return path, (path.removeprefix(os.fspath(self.leaf.root)).lstrip("/"), label)
 
     @property
     def place(self) -> str:
@@ -68,30 +95,27 @@ def leaves_of(dataset: Any) -> Iterator[Any]:
 class _Substitutes:
     """Replaces what would make a digest change needlessly, and notes the files that it names."""
 
-    def __init__(self, *, ids_cover_objects: bool, looks_at_files: bool) -> None:
-        self._ids_cover_objects, self._looks_at_files = ids_cover_objects, looks_at_files
+    def __init__(self, *, looks_in_folders: bool) -> None:
+        self._looks_in_folders = looks_in_folders
         self.files: list[tuple[str, str]] = []
+        self.datasets: dict[int, ObjectDataset] = {}
 
     def __call__(self, value: Any, name: str) -> Any:
         if isinstance(value, ObjectDataset):
-            own = {
-                n: v
-                for n, v in vars(value).items()
-                if n not in ("skipped", "classes") and n[0] != "_"
-            }
-            if self._ids_cover_objects:
-                return type(value), own
-            return type(value), own, value.classes, value._manifest.view
-        if not (self._looks_at_files and isinstance(value, str | os.PathLike)):
+            if id(value) in self.datasets:  # its transform may well refer back to it
+                return f"dataset {list(self.datasets).index(id(value))}"
+            self.datasets[id(value)] = value
+            return type(value), {n: v for n, v in vars(value).items() if n not in _OF_THE_MANIFEST}
+        if not isinstance(value, str | os.PathLike):
             return NotImplemented
         path = os.fspath(value)
         if not isinstance(path, str) or len(path) > 4096:
             return NotImplemented
-        # Where the files are does not count, so that staging them elsewhere keeps the cache.
         if ("." in path or "/" in path) and os.path.isfile(path):
-            self.files.append(("/".join(path.split("/")[-2:]) if not name else "", path))
-            return f"file {os.path.basename(path)}"
-        if _NAMES_A_FOLDER.search(name) and os.path.isdir(path) and not self._ids_cover_objects:
+            self.files.append(("", path))
+            return path  # code often takes a label from it
+        # Where a folder is does not count, so that staging it elsewhere keeps the cache.
+        if _NAMES_A_FOLDER.search(name) and self._looks_in_folders and os.path.isdir(path):
             self.files += _files_under(path)
             return "folder"
         return NotImplemented
