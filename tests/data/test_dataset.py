@@ -1,3 +1,4 @@
+import gc
 import pickle
 import warnings
 
@@ -201,6 +202,7 @@ def test_slow_requests_are_duplicated_within_three_percent(server, enabled):
     # With duplicates, the first of these never answers in the test's lifetime.
     stuck = Fault("late", "get", key="00700", delay_s=1000 if enabled else 0)
     server.inject(stuck, Fault("late", "get", after=900, times=None, delay_s=1.5))
+    gc.collect()  # ends the downloads that earlier tests left, which would be counted too
     before = tb.counters()
     with warnings.catch_warnings():
         warnings.simplefilter("error")

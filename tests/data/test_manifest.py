@@ -1,3 +1,4 @@
+import gc
 import pickle
 
 import pytest
@@ -80,6 +81,7 @@ def test_large_manifest_reaches_workers_though_its_file_is_replaced(
     loader = tb.Loader(
         dataset, batch_order=lambda *_: order, num_workers=1, multiprocessing_context=method
     )
+    gc.collect()  # ends the downloads that earlier tests left, which would be counted too
     before = tb.counters()
     assert [batch.tolist() for batch in loader] == order
     used = tb.counters() - before

@@ -32,6 +32,7 @@ def test_files_as_people_save_them(tmp_path, encoding):
         (CLEAN.replace("2", "true"), "epochs: input should be a valid integer"),
         (CLEAN.replace("[tasks.pets]", "[tasks]"), r"\[tasks.NAME\]"),
         (CLEAN.replace('"', "“"), "line 1.*curly quotes"),
+        (CLEAN.replace("= ", "=\u00a0"), "no-break spaces"),
         (CLEAN + "[store]\nendpont = 'x'", "store.endpont: unknown key; did you mean 'endpoint'"),
         (CLEAN + "[store]\nsecret_key = 'hunter2'", "credentials file"),
         (CLEAN + "[store]\nmax_requests = 0", "max_requests must be"),

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that the others start at once."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -115,6 +116,8 @@ def checkpoints(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Chinese key must not crash an ASCII log
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="torchbucket")
     except tb.Error as error:

@@ -91,8 +91,8 @@ def parse_config(text: str, name: str) -> TrainingConfig:
         config.store_config()
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = ""
-        if any(mark in text for mark in "“”‘’＝"):
-            hint = '. It has curly quotes or full-width signs; TOML needs plain " and ='
+        if any(mark in text for mark in "“”‘’＝\u00a0\u3000"):
+            hint = ". It has curly quotes, wide signs or no-break spaces; TOML needs plain ones"
         raise ConfigError(f"{name} is not valid TOML: {error}{hint}") from None
     except ValidationError as error:
         problems = "; ".join(_explain(problem) for problem in error.errors())
