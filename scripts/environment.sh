@@ -8,6 +8,6 @@ ensure_environment() {
     [ -e "$stamp" ] && return
     echo "Installing into $folder; the first time, PyTorch takes a few minutes" >&2
     [ -x "$folder/bin/python" ] || "${PYTHON:-python3}" -m venv "$folder"
-    "$folder/bin/python" -m pip install --quiet --quiet --no-compile "$@"
+    "$folder/bin/python" -m pip install --quiet --quiet "$@"
     touch "$stamp"
 }
