@@ -97,22 +97,23 @@ class Transport:
 
     def step(self, timeout_s: float) -> None:
         """Move everything along, waiting up to `timeout_s` for the network if nothing ended."""
-        # While another thread drives, it moves our tasks too; we only need to look again soon.
-        if not self._lock.acquire(timeout=min(timeout_s, 0.002)):
+        if self._lock.locked():
+            time.sleep(min(timeout_s, 0.002))  # the thread that drives moves our tasks too
             return
-        try:
-            self.driver = threading.get_ident()
-            if not self.is_dead:
-                self._step(timeout_s)
-        except BaseException as error:
-            self.is_dead = True
-            self._multi.close()
-            if isinstance(error, SystemError) and error.__cause__:
-                raise error.__cause__ from None  # Ctrl-C in a callback, wrapped by pycurl
-            raise
-        finally:
-            self.driver = None
-            self._lock.release()
+        # Only `with` is safe: Ctrl-C just after an acquire() would leave the lock held for ever.
+        with self._lock:
+            try:
+                self.driver = threading.get_ident()
+                if not self.is_dead:
+                    self._step(timeout_s)
+            except BaseException as error:
+                self.is_dead = True
+                self._multi.close()
+                if isinstance(error, SystemError) and error.__cause__:
+                    raise error.__cause__ from None  # Ctrl-C in a callback, wrapped by pycurl
+                raise
+            finally:
+                self.driver = None
 
     def _step(self, timeout_s: float) -> None:
         self._has_news = False
