@@ -222,6 +222,17 @@ def background(options):
         compare("Save", table, 1, SECONDS | {"memory_mib": ("Memory added, MiB", "{:,.0f}")})
 
 
+def step(options):
+    """A training step of LeNet-5, by the Executor and by a bare PyTorch loop."""
+    with Server() as server:
+        for data, workers in [("tensors", 0), ("images", 0), ("images", 2)]:
+            table, shared = Table(server), {"data": data, "workers": workers}
+            table.add("Executor", "stepping.executor", against=["Bare loop"], **shared)
+            table.add("Bare loop", "stepping.bare", **shared)
+            columns = {"per_s": ("Steps/s", "{:,.1f}")}
+            compare(f"LeNet-5, {data}, {workers} workers", table, options.rounds, columns)
+
+
 NEED_IMAGES = [decoding, cache, filling]
 SUITES = {
     suite.__name__: suite
@@ -234,6 +245,7 @@ SUITES = {
         cache_memory,
         checkpoints,
         background,
+        step,
     )
 }
 

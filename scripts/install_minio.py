@@ -1,6 +1,7 @@
 """Install conda-forge's MinIO server into .tools/, for the tests. Needs no conda."""
 
 import asyncio
+import os
 from pathlib import Path
 
 import rattler
@@ -16,3 +17,4 @@ async def install():
 if __name__ == "__main__" and not (PREFIX / "bin" / "minio").exists():
     print("Installing MinIO from conda-forge", flush=True)
     asyncio.run(install())
+    os._exit(0)  # rattler's threads sometimes crash an interpreter that is shutting down

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import sys
 import uuid
 from typing import NamedTuple
 
@@ -21,7 +22,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-OUTSIDE = re.compile(r"(AWS|BCE|BOS|OBS|S3|XDG)_.*|.*_proxy|RANK|WORLD_SIZE", re.IGNORECASE)
+OUTSIDE = re.compile(
+    r"(AWS|BCE|BOS|OBS|S3|XDG)_.*|.*_proxy|(LOCAL_)?RANK|WORLD_SIZE", re.IGNORECASE
+)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -31,6 +34,8 @@ def _no_real_accounts(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("ORT_DISABLE_TELEMETRY", "1")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
 

@@ -50,9 +50,11 @@ def test_train_killed_mid_upload_goes_on_from_the_last_whole_checkpoint(server, 
         wait_until(lambda: any("000000000015-" in key for key in server.keys()))
     output = run_python(command, server)
     assert "Resuming from step 10 " in output
-    assert "images/accuracy: 1.0000" in output
+    assert re.search(r"^images/accuracy +1.0000$", output, re.MULTILINE)
     assert tb.Checkpoints("bos://bucket/run/checkpoints", config=config).steps() == [16, 20, 24]
-    assert sum(key.startswith("run/") for key in server.keys()) == 3 * 2 + 1
+    assert (
+        sum(key.startswith("run/") for key in server.keys()) == 3 * 2 + 3
+    )  # weights, log, results
 
 
 def test_an_error_is_one_plain_line(server, tmp_path):
@@ -111,4 +113,4 @@ def test_all_of_fashion_mnist_from_minio(minio, tmp_path):
     with started(command, minio) as process:
         print(output := process.communicate()[0])
     assert "Resuming from step 938 " in output
-    assert float(re.search(r"images/accuracy: ([\d.]+)", output)[1]) >= 0.88
+    assert float(re.search(r"\nimages/accuracy +([\d.]+)", output)[1]) >= 0.88

@@ -29,9 +29,11 @@ if TYPE_CHECKING:
     from torchbucket.data import ObjectDataset as ObjectDataset
     from torchbucket.data import ObjectStream as ObjectStream
     from torchbucket.data.cache import CachedDataset as CachedDataset
+    from torchbucket.recipes import load_model as load_model
     from torchbucket.storage import Credentials as Credentials
     from torchbucket.storage import StoreConfig as StoreConfig
     from torchbucket.storage import open as open
+    from torchbucket.train import Callback as Callback
     from torchbucket.train import Executor as Executor
     from torchbucket.train import Task as Task
 
@@ -46,7 +48,8 @@ _NAMES = {
     "data": "Item Loader ObjectDataset ObjectStream",
     "data.cache": "CachedDataset",
     "storage": "Credentials StoreConfig open",
-    "train": "Executor Task",
+    "recipes": "load_model",
+    "train": "Callback Executor Task",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from torchbucket._ranks import find_ranks
@@ -74,6 +75,16 @@ def say(message: str) -> None:
     """Tell the user something on standard error, from rank 0 only."""
     if find_ranks().rank == 0:
         print(printable(message), file=sys.stderr, flush=True)
+
+
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first column is text, and the others are numbers."""
+    from rich.cells import cell_len  # Chinese characters are two columns wide
+
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        gaps = [" " * (width - cell_len(cell)) for width, cell in zip(widths, row, strict=True)]
+        say("  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])]).rstrip())
 
 
 def format_bytes(count: float) -> str:

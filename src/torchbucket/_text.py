@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import re
 
 from torchbucket._errors import DataError
+
+_FORMULA = re.compile(r"\s*(?![+-][\d.]*\Z)[=+@-].", re.DOTALL)
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -17,6 +20,12 @@ def decode_text(data: bytes, name: str) -> str:
             continue
         return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     raise DataError(f"{name} is not text in UTF-8, UTF-16 or GB18030; save it as UTF-8")
+
+
+def as_cell(value: object) -> object:
+    """Keep a spreadsheet from running text as a formula. Numbers are left alone."""
+    is_formula = isinstance(value, str) and _FORMULA.match(value)
+    return f"'{value}" if is_formula else value
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,5 @@
 """An FSDP2 model on some gloo ranks: python fsdp_job.py FOLDER ROLE WORLD_SIZE."""
 
-import os
 import sys
 
 import torch
@@ -19,7 +18,6 @@ def whole(state):
 
 
 def work(rank, folder, role, world_size):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", f"file://{folder}/{role}", rank=rank, world_size=world_size)
     torch.manual_seed(world_size)
     model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 3))

@@ -2,6 +2,7 @@ import pytest
 
 import torchbucket as tb
 from torchbucket.recipes import read_config
+from torchbucket.recipes._config import parse_config
 
 CLEAN = """\
 output = "bos://bucket/运行"
@@ -31,6 +32,17 @@ def test_files_as_people_save_them(tmp_path, encoding):
         (CLEAN.replace("2", "0"), "epochs: input should be greater than 0"),
         (CLEAN.replace("2", "true"), "epochs: input should be a valid integer"),
         (CLEAN.replace("[tasks.pets]", "[tasks]"), r"\[tasks.NAME\]"),
+        (CLEAN.replace("-classification", "-clasification"), "did you mean 'image-classification'"),
+        (
+            CLEAN + "[[optimizer.groups]]\nmach = 'x'",
+            "groups.0.mach: unknown key; did you mean 'match'",
+        ),
+        (
+            CLEAN + "[optimizer]\nmomentum = 0.9",
+            "optimizer.momentum: unknown key; give it in .*args",
+        ),
+        ("lr = 1\n" + CLEAN, r"lr: belongs under \[optimizer\]"),
+        (CLEAN + 'valid = "C:\\Users"', "single quotes"),
         (CLEAN.replace('"', "“"), "line 1.*curly quotes"),
         (CLEAN.replace("= ", "=\u00a0"), "no-break spaces"),
         (CLEAN + "[store]\nendpont = 'x'", "store.endpont: unknown key; did you mean 'endpoint'"),
@@ -44,3 +56,37 @@ def test_errors_name_the_key(tmp_path, content, message):
     with pytest.raises(tb.ConfigError, match=f"c.toml.*{message}") as caught:
         read(tmp_path, content)
     assert "hunter2" not in str(caught.value)
+
+
+def test_overrides(tmp_path):
+    text = 'scheduler = "cosine"\n' + CLEAN + "[[optimizer.groups]]\nmatch = '*.bias'"
+    overrides = [
+        "epochs=",
+        "output=2026",
+        "optimizer.lr = 1e-2",
+        "optimizer.groups.0.lr=1",
+        "scheduler.warmup=5",
+        "tasks.pets.valid=obs://b/a=b 猫",
+        'tasks.pets.augment=["flip", {name = "rotate", args = {degrees = 5}}]',
+    ]
+    config = parse_config(text, "c", overrides)
+    assert (config.epochs, config.output, config.optimizer.lr) == (1, "2026", 0.01)
+    assert (config.optimizer.groups[0].lr, config.scheduler.name) == (1, "cosine")
+    assert config.tasks["pets"].valid == "obs://b/a=b 猫"
+    assert [step.name for step in config.tasks["pets"].augment] == ["flip", "rotate"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("epochs", "KEY=VALUE"),
+        ("epoch=3", "did you mean 'epochs'"),
+        ("epochs=many", "epochs: input should be a valid integer"),
+        ("epochs.x=1", "epochs is not a table"),
+        ("epochs.x.y=1", "is not a table"),
+        ("seed=", "does not have"),
+    ],
+)
+def test_wrong_overrides(override, message):
+    with pytest.raises(tb.ConfigError, match=message):
+        parse_config(CLEAN, "c", [override])

@@ -10,10 +10,10 @@ from PIL import Image
 import torchbucket as tb
 from samples import shaded_images
 from support import environment_for, logged, write
-from torchbucket.recipes import build_executor
+from torchbucket.recipes import Project
 from torchbucket.recipes._config import parse_config
 from torchbucket.recipes._idx import parse_idx
-from torchbucket.recipes._images import ImageShape
+from torchbucket.recipes._image_files import ImageShape
 
 LABELS = np.arange(64, dtype=np.uint8) % 2
 IMAGES = np.broadcast_to(LABELS[:, None, None] * 200, (64, 28, 28))
@@ -35,7 +35,7 @@ def executor_for(folder, task, more=""):
         recipe = "image-classification"
         {task}
     """
-    return build_executor(parse_config(text, "test"))
+    return Project(parse_config(text, "test")).executor
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ os.register_at_fork(after_in_child=_unreported.clear)
 
 
 class Background:
-    def __init__(self, work: Callable[[], None]) -> None:
+    def __init__(self, work: Callable[[], None], title: str = "saving a checkpoint") -> None:
+        self._title = title
         self._work: Callable[[], None] | None = work
         self._pid = os.getpid()
         self._error: BaseException | None = None
@@ -44,7 +45,7 @@ class Background:
         except BaseException as error:
             self._error = _unreported[id(error)] = error
             # Said now too: the next call may be hours away, and some processes exit without hooks.
-            print(f"torchbucket: saving a checkpoint failed: {error}", file=sys.stderr, flush=True)
+            print(f"torchbucket: {self._title} failed: {error}", file=sys.stderr, flush=True)
         finally:
             self._is_done.set()
 

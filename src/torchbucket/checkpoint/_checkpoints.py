@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -19,17 +19,15 @@ from torchbucket._errors import (
     require_one_of,
 )
 from torchbucket._ranks import find_ranks
+from torchbucket._team import Team
 from torchbucket.checkpoint._background import Background
 from torchbucket.checkpoint._checked_files import SummingWriter, VerifyingReader
 from torchbucket.checkpoint._files import load_from
 from torchbucket.checkpoint._folder import CheckpointFolder
 from torchbucket.checkpoint._record import LAST_STEP, STATE_FILE, DamageError, Record
 from torchbucket.checkpoint._retention import best_step, steps_to_remove
-from torchbucket.checkpoint._snapshot import Snapshots, has_shards, require_loadable
+from torchbucket.checkpoint._snapshot import ShardsLike, Snapshots, has_shards, require_loadable
 from torchbucket.storage import ObjectInfo, StoreConfig, Uri, run
-
-if TYPE_CHECKING:
-    from torchbucket.checkpoint._sharded import Team
 
 
 class Checkpoint(NamedTuple):
@@ -167,8 +165,6 @@ class Checkpoints:
 
     @cached_property
     def _team(self) -> Team:
-        from torchbucket.checkpoint._sharded import Team  # slow to import
-
         return Team()
 
     def _numbers(self, metrics: Mapping[str, float]) -> dict[str, float]:
@@ -186,7 +182,7 @@ class Checkpoints:
         folder = self._folder
         record = run(folder.read_record, step, info)
         if STATE_FILE in record.files:
-            if into is not None:
+            if into is not None and not isinstance(into, ShardsLike):
                 raise ConfigError(
                     f"step {step} in {folder.uri} is not sharded; load it without into"
                 )
@@ -210,11 +206,13 @@ class Checkpoints:
         self._commit(Record(step, name, {STATE_FILE: file.file_sum}, metrics), has_leftovers)
 
     def _write_shards(self, step: int, name: str, state: Any, metrics: dict[str, float]) -> None:
+        from torchbucket.checkpoint._sharded import kept_alive, write_shards  # slow to import
+
         team = self._team
         has_leftovers, self._may_have_leftovers = self._may_have_leftovers, True
-        with team.kept_alive():
-            record = Record(step, name, team.write(self._folder, name, state), metrics)
-            team.each(lambda: self._commit(record, has_leftovers) if team.is_first else None)
+        with kept_alive(team):
+            record = Record(step, name, write_shards(team, self._folder, name, state), metrics)
+            team.first(lambda: self._commit(record, has_leftovers))
 
     def _commit(self, record: Record, has_leftovers: bool) -> None:
         self._folder.commit(record)

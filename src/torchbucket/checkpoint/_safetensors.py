@@ -27,7 +27,7 @@ def is_safetensors(start: bytes) -> bool:
     return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _LONGEST_HEADER
 
 
-def write_safetensors(state: Any, file: Writer) -> None:
+def write_safetensors(state: Any, file: Writer, metadata: Mapping[str, str] | None = None) -> None:
     """Tied tensors are written once under each name, since the format cannot share them."""
     for name, tensor in state.items() if isinstance(state, Mapping) else [("the state", state)]:
         is_dense = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided
@@ -39,7 +39,7 @@ def write_safetensors(state: Any, file: Writer) -> None:
             )
     # The widest first, so that each is aligned for readers that map the file.
     tensors = sorted(state.items(), key=lambda pair: -pair[1].element_size())
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     at = 0
     for name, tensor in tensors:
         span = [at, at := at + tensor.numel() * tensor.element_size()]
@@ -49,6 +49,19 @@ def write_safetensors(state: Any, file: Writer) -> None:
     file.write(len(text).to_bytes(8, "little") + text)
     for _, tensor in tensors:
         file.write(_bytes_of(tensor.detach().cpu().resolve_conj().contiguous()))
+
+
+def read_metadata(file: Reader) -> dict[str, str]:
+    """The header's free text. `file` is left at its start."""
+    try:
+        if not is_safetensors(file.peek(9)):
+            raise ValueError("it does not start like one")
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        metadata = dict(header.get("__metadata__", {}))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DataError(f"{file.uri} is not a sound safetensors file: {error}") from error
+    file.seek(0)
+    return metadata
 
 
 def read_safetensors(file: Reader, device: Any) -> dict[str, torch.Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,7 +56,17 @@ class Snapshots:
         return map_tensors(state, copy_of)
 
 
-def is_sharded(tensor: Tensor) -> bool:
+class ShardsLike(NamedTuple):
+    """The Executor's `into`, for a state whose keys, like an optimizer's, are not known beforehand.
+
+    A saved tensor whose path starts with one of these, and which has that DTensor's shape, is
+    loaded as shards like it. All else is loaded whole.
+    """
+
+    tensors: Mapping[tuple[str, str], Tensor]
+
+
+def is_sharded(tensor: object) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 

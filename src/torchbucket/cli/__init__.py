@@ -1,5 +1,5 @@
 """The `torchbucket` command."""
 
-from torchbucket.cli._commands import main
+from torchbucket.cli._main import main
 
 __all__ = ["main"]

@@ -11,7 +11,7 @@ from PIL import Image
 import torchbucket as tb
 from torchbucket import storage
 from torchbucket._progress import say
-from torchbucket.recipes import build_executor, read_config
+from torchbucket.recipes import Project, read_config
 from torchbucket.recipes._idx import read_idx_pair
 from torchbucket.testing import Server
 
@@ -52,7 +52,7 @@ def run_demo(folder: Path) -> None:
         say(f"Started a BOS server at {server.endpoint}, with 20 ms of latency")
         say(f"Uploaded {_upload_sample(store):,} PNG objects to bos://demo/fashion/")
         config = read_config(config_path)
-        executor = build_executor(config, store)
+        executor = Project(config, store).executor
         (task,) = executor.tasks
         started_at = time.perf_counter()
         scores = executor.train()

@@ -5,13 +5,11 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
-import math
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
 
 from torchbucket import storage
@@ -20,7 +18,7 @@ from torchbucket._errors import ConfigError, Error, SampleError
 from torchbucket.data._indexing import from_first_rank, index_folder, index_objects, load_manifest
 from torchbucket.data._item import Item, LargeItem, whole_item
 from torchbucket.data._manifest import Manifest
-from torchbucket.data._order import Batch, Order, permute
+from torchbucket.data._order import Batch, Order, split_rows
 from torchbucket.data._read_ahead import ReadAhead, read_together
 from torchbucket.data._samples import read_in_order
 from torchbucket.data._selection import Patterns, Selection
@@ -35,7 +33,6 @@ _LARGEST_WHOLE = 16 << 20
 _LARGEST_OF_UNKNOWN_SIZE = 4 << 20
 _SMALL_BATCH, _SMALL_BATCH_BYTES = 16, 2 << 20
 _SERIAL_READS_TO_WARN = 100
-_SPLIT_EPOCH = -1  # so that a split is unrelated to any epoch's shuffle
 
 
 class ObjectDataset(Dataset[Any]):
@@ -134,15 +131,10 @@ class ObjectDataset(Dataset[Any]):
 
     def split(self, *fractions: float, seed: int = 0) -> list[ObjectDataset]:
         """Deal the samples at random into disjoint datasets, the same way on every machine."""
-        if not fractions or min(fractions) <= 0 or not math.isclose(sum(fractions), 1):
-            raise ConfigError(f"fractions must be positive and add up to 1, not {fractions}")
-        rows = permute(np.arange(len(self)), len(self), seed, _SPLIT_EPOCH)
         parts = []
-        for chosen in np.split(rows, np.rint(np.cumsum(fractions[:-1]) * len(self)).astype(int)):
-            if not len(chosen):
-                raise ConfigError(f"{len(self)} samples are too few to split by {fractions}")
+        for rows in split_rows(len(self), fractions, seed):
             parts.append(part := copy.copy(self))
-            part._manifest = self._manifest.take(np.sort(chosen))
+            part._manifest = self._manifest.take(rows)
         return parts
 
     def __len__(self) -> int:

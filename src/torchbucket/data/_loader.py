@@ -7,6 +7,7 @@ state is only how far the consumer has come.
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -157,7 +158,7 @@ class Loader:
 
     def close(self) -> None:
         """Stop persistent workers now. Another loop starts new ones."""
-        _stop_workers(self._loader._iterator)
+        stop_workers(self._loader._iterator)
         self._loader._iterator = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -233,7 +234,17 @@ class Loader:
         finally:
             self._worker.end(number)
             if not self._loader.persistent_workers:
-                _stop_workers(results)
+                stop_workers(results)
+
+
+def read_again(loader: Loader, epoch: int, position: int, collate: Callable[..., Any]) -> Any:
+    """This rank's batch at a position, read in this process and collated in another way."""
+    order, ranks = Order(len(loader.dataset), loader._shuffle, loader._seed, epoch), loader._ranks
+    batch = next(even_batches(order, position, loader._global_size(ranks), ranks, loader._tail))
+    replace_bad = loader._max_bad_samples > 0
+    reader = SampleReader(loader.dataset, loader._seed, epoch, replace_bad=replace_bad)
+    with contextlib.closing(reader):
+        return reader.read(batch, collate)[0]
 
 
 class _Ticket(NamedTuple):
@@ -297,10 +308,12 @@ class _Worker(Dataset[Any]):
             reader.close()
 
 
-def _stop_workers(results: object) -> None:
+def stop_workers(results: object) -> None:
     # Left to the garbage collector, as after an exception, each worker takes 5 s to be stopped.
     if stop := getattr(results, "_shutdown_workers", None):
         stop()
+    for worker in getattr(results, "_workers", ()):
+        worker.kill()  # one that was busy, and ignores SIGTERM, would hold up our exit
 
 
 def _unchanged(value: Any) -> Any:

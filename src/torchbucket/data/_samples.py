@@ -22,7 +22,7 @@ Reasons = dict[int, list[str]]  # why samples were replaced, by their place in t
 _SAMPLE, _COLLATE, _REPLACEMENT = range(3)
 _MOST_REPLACEMENTS = 32  # in a row, for one sample
 # Faults of the sample itself. A store that is away would make the result depend on the moment.
-_BAD_SAMPLE = (SampleError, NotFoundError, ChangedError, DataError)
+BAD_SAMPLE = (SampleError, NotFoundError, ChangedError, DataError)
 
 
 class SampleReader:
@@ -89,7 +89,7 @@ class SampleReader:
                 try:
                     found = leaf.__getitems__([resolved[place][1] for place in places])
                 except Exception as error:
-                    if isinstance(error, Error) and not isinstance(error, _BAD_SAMPLE):
+                    if isinstance(error, Error) and not isinstance(error, BAD_SAMPLE):
                         raise
                     continue  # read one by one, the bad sample is found and named
                 samples.update(zip(places, found, strict=True))
@@ -100,8 +100,8 @@ class SampleReader:
         while True:
             self._seed_for(position, _SAMPLE)
             try:
-                return _sample(leaf, index)
-            except _BAD_SAMPLE as error:
+                return read_sample(leaf, index)
+            except BAD_SAMPLE as error:
                 if not self._replace_bad or attempt == _MOST_REPLACEMENTS:
                     raise
                 bad[place].append(str(error))
@@ -126,7 +126,7 @@ def _freeze_inherited_objects() -> None:
         gc.freeze()
 
 
-def _sample(leaf: Any, index: int) -> Any:
+def read_sample(leaf: Any, index: int) -> Any:
     try:
         return leaf[index]
     except (Error, MemoryError):

@@ -1,6 +1,7 @@
-"""Ready tasks, and the config file that puts them together."""
+"""Ready tasks, the config file that puts them together, and deployed models."""
 
-from torchbucket.recipes._assemble import build_executor
+from torchbucket.recipes._assemble import Project
 from torchbucket.recipes._config import read_config
+from torchbucket.recipes._deployed import load_model
 
-__all__ = ["build_executor", "read_config"]
+__all__ = ["Project", "load_model", "read_config"]

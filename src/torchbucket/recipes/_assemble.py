@@ -2,88 +2,116 @@
 
 from __future__ import annotations
 
-import inspect
-import os
-import pkgutil
-import sys
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
-
-import torch
-from torch import nn
 
 from torchbucket._errors import ConfigError
 from torchbucket._seeds import derive, generators_restored, seed_generators
-from torchbucket.recipes._config import ModelSection, OptimizerSection, TrainingConfig
-from torchbucket.recipes._images import ImageShape, image_task
+from torchbucket.recipes._deployed import load_teacher
+from torchbucket.recipes._images import ImageHead, image_shape, image_task
 from torchbucket.recipes._lenet import LeNet5
+from torchbucket.recipes._models import build_model, describe_model, find_model
+from torchbucket.recipes._optimizers import build_optimizer, choose_scheduler
+from torchbucket.recipes._plugins import call, find, taken_by
+from torchbucket.recipes._recipe import Head
+from torchbucket.recipes._sections import (
+    ExecutorSection,
+    ImageTaskSection,
+    OwnTaskSection,
+    TrainingConfig,
+)
 from torchbucket.storage import StoreConfig
-from torchbucket.train import Executor
+from torchbucket.train import Executor, Task
+from torchbucket.train._task import choose_task
 
 
-def build_executor(config: TrainingConfig, store: StoreConfig | None = None) -> Executor:
-    """`store` replaces the config's own [store]."""
-    store = store or config.store_config()
-    ((name, section),) = config.tasks.items()
-    is_lenet = config.model.name.lower().replace("-", "") == "lenet5"
-    make_model = LeNet5 if is_lenet else _imported("model.name", config.model.name)
-    size, channels = (28, 1) if is_lenet else (224, 3)
-    shape = ImageShape(section.image_size or size, section.channels or channels)
-    task, classes = image_task(name, section, shape, config.seed, store, config.cache)
-    with generators_restored():
-        seed_generators(derive(config.seed))
-        model = _build_model(make_model, config.model, shape, len(classes))
-    return Executor(
-        model,
-        [task],
-        optimizer=_build_optimizer(config.optimizer, model),
-        output=config.output,
-        batch_size=config.batch_size,
-        epochs=config.epochs,
-        seed=config.seed,
-        num_workers=config.num_workers,
-        checkpoint_every_steps=config.checkpoint_every_steps,
-        keep_checkpoints=config.keep_checkpoints,
-        device=config.device,
-        config=store,
-    )
+class Project:
+    """A config's tasks, model and Executor. `store` replaces the config's own [store]."""
 
+    def __init__(
+        self,
+        config: TrainingConfig,
+        store: StoreConfig | None = None,
+        allow_changes: Sequence[str] = (),
+    ) -> None:
+        self._config, self._store = config, store or config.store_config()
+        self._heads: dict[str, Head] = {}
+        scheduler = choose_scheduler(config.scheduler)
+        with generators_restored():
+            tasks = [self._task(name) for name in config.tasks]
+            named = describe_model(config.model, self._facts(tasks))
+            seed_generators(derive(config.seed))
+            model = build_model(named)
+        own = config.model_dump(include={"scheduler": {"args"}}, exclude_defaults=True)
+        self.executor = Executor(
+            model,
+            tasks,
+            optimizer=build_optimizer(config.optimizer, model),
+            scheduler=scheduler,
+            warmup=config.scheduler.warmup,
+            allow_changes=allow_changes,
+            description={
+                "model": named,
+                "tasks": {n: self._describe(n) for n in config.tasks},
+                **own,
+            },
+            config=self._store,
+            **config.model_dump(include=set(ExecutorSection.model_fields)),
+        )
 
-def _build_model(make: Any, section: ModelSection, shape: ImageShape, count: int) -> nn.Module:
-    parameters = inspect.signature(make).parameters
-    facts = {"num_classes": count, "channels": shape.channels, "image_size": shape.size}
-    arguments = {name: value for name, value in facts.items() if name in parameters}
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        arguments["num_classes"] = count  # as torchvision's and timm's builders take it
-    try:
-        model = make(**arguments | section.args)
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"cannot build the model {section.name}: {error}") from error
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"model.name: {section.name} gave {type(model).__name__}, no nn.Module")
-    return model
+    def read_inputs(self, uri: str, task: str | None) -> Any:
+        """A task of the user's own reads them as it would its test data."""
+        name = choose_task({name: name for name in self._config.tasks}, task)
+        if isinstance(section := self._config.tasks[name], OwnTaskSection):
+            return self._own_task(name, section.model_copy(update={"test": uri})).test
+        return self._heads[name].read_inputs(uri, self._store)
 
+    def _task(self, name: str) -> Task:
+        section = self._config.tasks[name]
+        if isinstance(section, OwnTaskSection):
+            task = self._own_task(name, section)
+        else:
+            assert isinstance(section, ImageTaskSection)
+            if section.valid and section.valid_fraction:
+                raise ConfigError(f"tasks.{name}: give valid or valid_fraction, not both")
+            teacher = load_teacher(section.teacher, name, self._store) if section.teacher else None
+            shape = image_shape(name, section, find_model(self._config.model.name) is LeNet5)
+            first_output = sum(len(head.labels) for head in self._heads.values())
+            task, self._heads[name] = image_task(
+                name, section, shape, first_output, teacher, self._config, self._store
+            )
+        weight = task.weight if section.weight is None else section.weight
+        return dataclasses.replace(task, name=name, weight=weight)
 
-def _build_optimizer(section: OptimizerSection, model: nn.Module) -> torch.optim.Optimizer:
-    built_in = {
-        n.lower(): value for n, value in vars(torch.optim).items() if isinstance(value, type)
-    }
-    make = built_in.get(section.name.lower()) or _imported("optimizer.name", section.name)
-    try:
-        optimizer: torch.optim.Optimizer = make(model.parameters(), lr=section.lr, **section.args)
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"cannot build the optimizer {section.name}: {error}") from error
-    return optimizer
+    def _own_task(self, name: str, section: OwnTaskSection) -> Task:
+        make = find(f"tasks.{name}.recipe", section.recipe, {})
+        offered = taken_by(make, {"name": name, "seed": self._config.seed, "config": self._store})
+        splits = section.model_dump(include={"train", "valid", "test"}, exclude_none=True)
+        with generators_restored():
+            seed_generators(derive(self._config.seed, 1))  # in case it splits its data at random
+            task = call(f"tasks.{name}", make, **offered | splits | section.args)
+        if not isinstance(task, Task):
+            raise ConfigError(f"tasks.{name}.recipe gave {type(task).__name__}, not a tb.Task")
+        return task
 
+    def _facts(self, tasks: Sequence[Task]) -> dict[str, Any]:
+        """What a model may want to know of the data."""
+        facts: dict[str, Any] = {"labels": {task.name: task.labels for task in tasks}}
+        images = [head for head in self._heads.values() if isinstance(head, ImageHead)]
+        if count := sum(len(part.labels or ()) for part in images or tasks):
+            facts["num_classes"] = count
+        for key in ("channels", "image_size"):
+            values = {head.facts[key] for head in images}
+            if len(values) > 1 and taken_by(find_model(self._config.model.name), {key: 0}):
+                raise ConfigError(
+                    f"the tasks share a model, so need one {key}, not {sorted(values)}"
+                )
+            if values:
+                facts[key] = min(values)
+        return facts
 
-def _imported(key: str, path: str) -> Any:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # the user's own modules, as with `python script.py`
-    try:
-        found = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(
-            f"{key}: cannot import {path!r} ({error}); write it as 'package.module:name'"
-        ) from error
-    if not callable(found):
-        raise ConfigError(f"{key}: {path!r} is not a class or a function")
-    return found
+    def _describe(self, name: str) -> dict[str, Any]:
+        if name in self._heads:
+            return dict(self._heads[name].facts)
+        return self._config.tasks[name].model_dump(include={"recipe", "args"})

@@ -1,17 +1,26 @@
-"""The TOML file of `torchbucket train`. Its keys are described in docs/training.md."""
+"""Reading a config: TOML, `--set` overrides, and errors that name the key."""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
 import sys
-from typing import Annotated, Any, Literal
+import typing
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraints, ValidationError
+from pydantic import ValidationError
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError
 from torchbucket._text import decode_text
+from torchbucket.recipes._sections import (
+    TASK_SECTIONS,
+    OwnTaskSection,
+    Section,
+    TaskSection,
+    TrainingConfig,
+)
 from torchbucket.storage import StoreConfig, Uri
 
 if sys.version_info >= (3, 11):
@@ -19,72 +28,27 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+S = TypeVar("S", bound=Section)
+
 _LARGEST_FILE = 1 << 20
 _STORE_KEYS = [f.name for f in dataclasses.fields(StoreConfig) if f.name != "credentials"]
 
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
-
-
-class ModelSection(_Section):
-    name: Text = "lenet5"
-    args: dict[str, Any] = {}
-
-
-class OptimizerSection(_Section):
-    name: Text = "AdamW"
-    lr: float = Field(default=1e-3, gt=0)
-    args: dict[str, Any] = {}
-
-
-class ImageTaskSection(_Section):
-    recipe: Literal["image-classification"]
-    train: Text
-    valid: Text | None = None
-    valid_fraction: float | None = Field(None, gt=0, lt=1)
-    image_size: PositiveInt | None = None
-    channels: Literal[1, 3] | None = None
-
-
-class TrainingConfig(_Section):
-    output: Text
-    epochs: PositiveInt = 1
-    batch_size: PositiveInt = 64
-    seed: int = Field(0, ge=0)
-    num_workers: int = Field(2, ge=0)
-    checkpoint_every_steps: PositiveInt = 500
-    keep_checkpoints: PositiveInt = 3
-    device: Text = "auto"
-    cache: Text | None = None
-    store: dict[str, Any] = Field({}, repr=False)
-    model: ModelSection = ModelSection()
-    optimizer: OptimizerSection = OptimizerSection()
-    tasks: dict[str, ImageTaskSection] = Field(min_length=1, max_length=1)
-
-    def store_config(self) -> StoreConfig:
-        return StoreConfig(**self.store)
-
-
-_SECTIONS: dict[str, type[_Section]] = {
-    "model": ModelSection,
-    "optimizer": OptimizerSection,
-    "tasks": ImageTaskSection,
-}
-
-
-def read_config(uri: Uri) -> TrainingConfig:
+def read_config(uri: Uri, overrides: Iterable[str] = ()) -> TrainingConfig:
     with storage.open(uri) as file:
         if file.size > _LARGEST_FILE:
             raise ConfigError(f"{file.uri} is over 1 MiB, too large to be a config")
-        return parse_config(decode_text(file.read(), file.uri), file.uri)
+        return parse_config(decode_text(file.read(), file.uri), file.uri, overrides)
 
 
-def parse_config(text: str, name: str) -> TrainingConfig:
+def parse_config(text: str, name: str, overrides: Iterable[str] = ()) -> TrainingConfig:
     try:
-        config = TrainingConfig.model_validate(tomllib.loads(text))
+        document = tomllib.loads(text)
+        for override in overrides:
+            _override(document, override)
+        if isinstance(tasks := document.get("tasks"), dict):
+            document["tasks"] = {key: _task(key, table) for key, table in tasks.items()}
+        config = _validated(TrainingConfig, document, [])
         for key in config.store.keys() - _STORE_KEYS:
             hint = "keys belong in the vendor's credentials file or variables"
             raise ConfigError(f"store.{key}: {_unknown(key, _STORE_KEYS, hint)}")
@@ -93,29 +57,96 @@ def parse_config(text: str, name: str) -> TrainingConfig:
         hint = ""
         if any(mark in text for mark in "“”‘’＝\u00a0\u3000"):
             hint = ". It has curly quotes, wide signs or no-break spaces; TOML needs plain ones"
+        elif "\\" in text:
+            hint = ". A backslash needs single quotes around its text"
         raise ConfigError(f"{name} is not valid TOML: {error}{hint}") from None
-    except ValidationError as error:
-        problems = "; ".join(_explain(problem) for problem in error.errors())
-        raise ConfigError(f"{name}: {problems}") from None
     except (ConfigError, TypeError) as error:
         raise ConfigError(f"{name}: {error}") from None
     return config
 
 
-def _explain(problem: Any) -> str:
-    path = [str(part) for part in problem["loc"]]
+def _override(document: dict[str, Any], override: str) -> None:
+    """Apply "dotted.key=value". A value that is not TOML is text, and an empty one unsets."""
+    key, has_value, text = (part.strip() for part in override.partition("="))
+    *path, last = parts = [part.strip().strip("\"'") for part in key.split(".")]
+    if not has_value or not all(parts):
+        raise ConfigError(f"--set takes KEY=VALUE, such as optimizer.lr=0.01, not {key!r}")
+    table: Any = document
+    for part in path:
+        if isinstance(table, list) and part.isdecimal() and int(part) < len(table):
+            part = int(part)  # type: ignore[assignment]
+        elif isinstance(table, dict):
+            table.setdefault(part, {})
+        else:
+            break
+        if isinstance(table[part], str) and part in ("model", "optimizer", "scheduler"):
+            table[part] = {"name": table[part]}
+        table = table[part]
+    if not isinstance(table, dict):
+        raise ConfigError(f"--set {key}: {'.'.join(path)} is not a table")
+    if not text:
+        if table.pop(last, None) is None:
+            raise ConfigError(f"--set {key}= unsets a key, but the config does not have that one")
+        return
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text
+    # A folder may well be called 2026.
+    is_text = isinstance(table.get(last), str) and not isinstance(value, str | list | dict)
+    table[last] = text if is_text else value
+
+
+def _task(name: str, table: Any) -> TaskSection:
+    if not isinstance(table, dict):
+        raise ConfigError(f"tasks.{name}: expected a table such as [tasks.NAME]")
+    recipe = str(table.get("recipe", "")).strip()
+    if recipe.lower() in TASK_SECTIONS:
+        table = {**table, "recipe": recipe.lower()}
+        return _validated(TASK_SECTIONS[recipe.lower()], table, ["tasks", name])
+    if ":" in recipe:
+        return _validated(OwnTaskSection, table, ["tasks", name])
+    close = difflib.get_close_matches(recipe.lower(), TASK_SECTIONS, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"expected {', '.join(TASK_SECTIONS)}"
+    problem = f"there is no {recipe!r}" if recipe else "is required"
+    raise ConfigError(f"tasks.{name}.recipe: {problem}; {hint} (or 'package.module:function')")
+
+
+def _validated(section: type[S], table: dict[str, Any], above: list[str]) -> S:
+    try:
+        return section.model_validate(table)
+    except ValidationError as error:
+        problems = (_explain(problem, section, above) for problem in error.errors())
+        raise ConfigError("; ".join(problems)) from None
+
+
+def _explain(problem: Any, section: type[Section], above: list[str]) -> str:
+    path = [*above, *map(str, problem["loc"])]
     message = problem["msg"][0].lower() + problem["msg"][1:]
     if problem["type"] == "extra_forbidden":
-        section = _SECTIONS[path[0]] if len(path) > 1 else TrainingConfig
-        is_misplaced = len(path) > 1 and path[-1] in TrainingConfig.model_fields
-        message = _unknown(path[-1], list(section.model_fields))
-        if is_misplaced:
+        for key in problem["loc"][:-1]:
+            if key in section.model_fields:
+                section = _section_in(section.model_fields[key].annotation) or section
+        known = list(section.model_fields)
+        hint = "give it in the table `args`" if "args" in known else ""
+        message = _unknown(path[-1], known, hint)
+        if len(path) > 1 and path[-1] in TrainingConfig.model_fields:
             message = "belongs at the top of the file, before the first [section]"
+        elif len(path) == 1 and path[0] in ("lr", "warmup"):
+            message = f"belongs under [{'optimizer' if path[0] == 'lr' else 'scheduler'}]"
     elif problem["type"] == "missing":
         message = "is required"
-    elif path[0] == "tasks" and problem["type"] in ("model_type", "too_long", "too_short"):
-        message = "expected exactly one table such as [tasks.NAME]"
+    elif path == ["tasks"]:
+        message = "expected one or more tables such as [tasks.NAME]"
+    elif problem["type"] == "model_type":
+        message = "expected a table"
     return f"{'.'.join(path)}: {message}"
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    if inner := typing.get_args(annotation):
+        return _section_in(inner[0])
+    return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None
 
 
 def _unknown(key: str, known: list[str], otherwise: str = "") -> str:

@@ -1,132 +1,174 @@
-"""Image classification from class folders or idx files."""
+"""Image classification. Several such tasks share one model, and each has a range of its outputs."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from PIL import Image, ImageOps
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
-from torch.utils.data import Dataset, random_split
+from torch.utils.data import Subset
 from torchmetrics.classification import MulticlassAccuracy
 
 from torchbucket._errors import ConfigError, DataError
 from torchbucket._progress import say
-from torchbucket.data import Item, ObjectDataset
+from torchbucket.data import ObjectDataset
+from torchbucket.data._order import split_rows
 from torchbucket.data.cache import CachedDataset
-from torchbucket.recipes._config import ImageTaskSection
-from torchbucket.recipes._idx import IMAGES_NAME, read_idx_pair
+from torchbucket.recipes._augment import Augmented, build_steps, crops
+from torchbucket.recipes._image_files import (
+    ImageShape,
+    MemoryImages,
+    read_labelled,
+    read_unlabelled,
+)
+from torchbucket.recipes._recipe import Head, soft_target_loss
+from torchbucket.recipes._sections import ImageTaskSection, TrainingConfig
 from torchbucket.storage import StoreConfig
 from torchbucket.train import Task
 
-_EXTENSIONS = ("jpg", "jpeg", "jfif", "png", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm")
-_IN_CLASS_FOLDERS = [f"*/*.{extension}" for extension in _EXTENSIONS]
+
+class ImageHead(Head):
+    def __init__(self, name: str, labels: Sequence[str], facts: Mapping[str, Any]) -> None:
+        super().__init__(name, labels, facts)
+        self.shape = ImageShape(facts["image_size"], facts["channels"])
+        self._columns = slice(facts["first_output"], facts["first_output"] + len(labels))
+        self._mean, self._std = (
+            255 * torch.tensor(facts[key]).reshape(-1, 1, 1) for key in ("mean", "std")
+        )
+
+    def read_inputs(self, source: Any, config: StoreConfig | None) -> Any:
+        return read_unlabelled(source, self.shape, config)
+
+    def model_inputs(self, batch: Sequence[Any]) -> tuple[Tensor]:
+        """Bytes travel to the device, and become floats there."""
+        pixels = batch[0]
+        self._mean, self._std = self._mean.to(pixels.device), self._std.to(pixels.device)
+        return ((pixels - self._mean) / self._std,)
+
+    def forward(self, model: Any, batch: Sequence[Any]) -> Tensor:
+        output = model(*self.model_inputs(batch))
+        scores: Tensor = getattr(output, "logits", output)
+        if (
+            not isinstance(scores, Tensor)
+            or scores.ndim != 2
+            or scores.shape[1] < self._columns.stop
+        ):
+            found = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+            raise ConfigError(
+                f"the model must give {self._columns.stop} scores an image, not {found}"
+            )
+        return scores[:, self._columns]
+
+    def predict(self, model: Any, batch: Sequence[Any]) -> list[dict[str, Any]]:
+        chances, numbers = self.forward(model, batch).float().softmax(1).max(1)
+        names = batch[1].tolist() if isinstance(batch[1], Tensor) else batch[1]
+        return [
+            {"input": name, "label": self.labels[number], "probability": round(chance, 6)}
+            for name, number, chance in zip(names, numbers.tolist(), chances.tolist(), strict=True)
+        ]
+
+    def metric_inputs(self, model: Any, batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        return self.outputs(model, batch), batch[1]
+
+    def loss(self, model: Any, batch: Sequence[Any]) -> Tensor:
+        return self._label_loss(self.outputs(model, batch), batch[1], model.training)
+
+    def distill(self, other: Head, model: Any, teacher: Any, batch: Sequence[Any]) -> Any:
+        scores, temperature = self.forward(model, batch), self.facts["temperature"]
+        soft = soft_target_loss(scores, other.forward(teacher, batch), temperature)
+        return soft / len(scores), self._label_loss(scores, batch[1], True)
+
+    def _label_loss(self, scores: Tensor, labels: Tensor, is_training: bool) -> Tensor:
+        smoothing = self.facts.get("label_smoothing", 0) * is_training
+        return functional.cross_entropy(scores, labels, label_smoothing=smoothing)
 
 
-@dataclass(frozen=True)
-class ImageShape:
-    size: int
-    channels: int
-
-    def decode(self, item: Item) -> tuple[Tensor, int]:
-        if item.label is None:
-            raise DataError(f"{item.uri} is in no class folder")
-        image = Image.open(item)  # type: ignore[arg-type]
-        image.draft(None, (self.size, self.size))  # JPEG can decode straight to a smaller size
-        ImageOps.exif_transpose(image, in_place=True)
-        return self.fit(image), item.label
-
-    def fit(self, image: Image.Image) -> Tensor:
-        """Scale and crop the middle to a square of bytes, channels first."""
-        if image.mode.startswith("I;16"):  # `convert` would clip it to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        mode = "L" if self.channels == 1 else "RGB"
-        if image.mode != mode:
-            image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
-        if image.size != (self.size, self.size):
-            image = ImageOps.fit(image, (self.size, self.size), Image.Resampling.BILINEAR)
-        pixels = np.array(image).reshape(self.size, self.size, self.channels)
-        return torch.from_numpy(pixels.transpose(2, 0, 1))
-
-
-class _IdxImages(Dataset[tuple[Tensor, int]]):
-    def __init__(self, images: NDArray[np.uint8], labels: NDArray[np.uint8], shape: ImageShape):
-        self._images, self._labels, self._shape = images, labels, shape
-        self.classes = [str(label) for label in range(int(labels.max()) + 1)]
-
-    def __len__(self) -> int:
-        return len(self._labels)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self._shape.fit(Image.fromarray(self._images[index])), int(self._labels[index])
-
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self._images.tobytes() + self._labels.tobytes()).hexdigest()[:32]
+def image_shape(name: str, section: ImageTaskSection, is_lenet: bool) -> ImageShape:
+    size, channels = (28, 1) if is_lenet else (224, 3)
+    shape = ImageShape(section.image_size or size, section.channels or channels)
+    if not {len(section.mean), len(section.std)} <= {1, shape.channels}:
+        raise ConfigError(f"tasks.{name}: mean and std take one number, or one for each channel")
+    return shape
 
 
 def image_task(
     name: str,
     section: ImageTaskSection,
     shape: ImageShape,
-    seed: int,
-    config: StoreConfig,
-    cache: str | None,
-) -> tuple[Task, list[str]]:
-    """The task, and the names of its classes."""
-    if section.valid and section.valid_fraction:
-        raise ConfigError(f"tasks.{name}: give valid or valid_fraction, not both")
-    train: Any = _read_split(section.train, shape, None, config)
-    classes = train.classes
-    if len(classes) < 2:
-        raise DataError(f"{section.train} needs two or more class folders, and has {classes}")
-    valid: Any = _read_split(section.valid, shape, classes, config) if section.valid else None
-    if fraction := section.valid_fraction:
-        if isinstance(train, ObjectDataset):
-            train, valid = train.split(1 - fraction, fraction, seed=seed)
-        else:
-            generator = torch.Generator().manual_seed(seed)
-            train, valid = random_split(train, [1 - fraction, fraction], generator)
-    if cache:  # idx files are in memory already
-        train, valid = (
-            CachedDataset(split, cache) if isinstance(split, ObjectDataset) else split
-            for split in (train, valid)
-        )
+    first_output: int,
+    teacher: tuple[torch.nn.Module, Head] | None,
+    config: TrainingConfig,
+    store: StoreConfig,
+) -> tuple[Task, Head]:
+    splits, classes = _read_splits(name, section, shape, config, store)
     shown = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
-    say(f"{name}: {len(train):,} images to train on, in {len(classes)} classes ({shown})")
-    accuracy = MulticlassAccuracy(len(classes), average="micro")
+    say(f"{name}: {len(splits['train']):,} images to train on, in {len(classes)} classes ({shown})")
+    facts = {
+        **section.model_dump(include={"augment", "label_smoothing"}, exclude_defaults=True),
+        **section.model_dump(include={"recipe", "mean", "std"}),
+        **({"temperature": section.temperature} if teacher else {}),
+        "image_size": shape.size,
+        "channels": shape.channels,
+        "first_output": first_output,
+    }
+    head = ImageHead(name, classes, facts)
+    if teacher and (teacher[1].labels, getattr(teacher[1], "shape", None)) != (classes, shape):
+        raise ConfigError(f"tasks.{name}.teacher must have the same classes, size and channels")
     task = Task(
         name,
-        train=train,
-        valid=valid,
-        loss=lambda model, batch: functional.cross_entropy(*_scores_and_labels(model, batch)),
-        metrics={"accuracy": accuracy},
-        metric_inputs=_scores_and_labels,
+        **splits,
+        loss=head.loss,
+        metrics={"accuracy": MulticlassAccuracy(len(classes), average="micro")},
+        metric_inputs=head.metric_inputs,
+        labels=classes,
+        model_inputs=head.model_inputs,
+        predict=head.predict,
+        teacher=teacher[0] if teacher else None,
+        distill=partial(head.distill, teacher[1]) if teacher else None,
     )
-    return task, classes
+    return task, head
 
 
-def _scores_and_labels(model: nn.Module, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    # Bytes travel to the device, and become floats from -1 to 1 there.
-    return model(batch[0] / 127.5 - 1), batch[1]
+def _read_splits(
+    name: str,
+    section: ImageTaskSection,
+    shape: ImageShape,
+    config: TrainingConfig,
+    store: StoreConfig,
+) -> tuple[dict[str, Any], list[str]]:
+    # A random crop needs the whole picture, and some detail to spare.
+    roomy = ImageShape(shape.size * 8 // 7, shape.channels, is_square=False)
+    train_shape = roomy if crops(section.augment) else shape
+    whole = read_labelled(section.train, train_shape, None, store)
+    if len(classes := whole.classes) < 2:
+        raise DataError(f"{section.train} needs two or more class folders, and has {classes}")
+    splits: dict[str, Any] = {"train": whole}
+    if section.valid_fraction:
+        splits["train"], splits["valid"] = _split(whole, section.valid_fraction, shape, config.seed)
+    for split, uri in {"valid": section.valid, "test": section.test}.items():
+        if uri:
+            splits[split] = read_labelled(uri, shape, classes, store)
+    for split, dataset in splits.items():
+        if config.cache and isinstance(dataset, ObjectDataset):  # idx files are in memory already
+            splits[split] = CachedDataset(dataset, config.cache)
+    if section.augment:
+        steps = build_steps(f"tasks.{name}.augment", section.augment, shape.size)
+        splits["train"] = Augmented(splits["train"], steps)
+    return splits, classes
 
 
-def _read_split(
-    uri: str, shape: ImageShape, classes: list[str] | None, config: StoreConfig
-) -> ObjectDataset | _IdxImages:
-    if IMAGES_NAME.search(uri):
-        images = _IdxImages(*read_idx_pair(uri, config), shape)
-        if classes and len(images.classes) > len(classes):
-            raise DataError(f"{uri} has labels beyond the training set's {len(classes)} classes")
-        return images
-    dataset = ObjectDataset.from_prefix(
-        uri, transform=shape.decode, include=_IN_CLASS_FOLDERS, classes=classes, config=config
-    )
-    if dataset.skipped:
-        say(f"{uri}: left out {dataset.skipped:,} objects that are no images in class folders")
-    return dataset
+def _split(
+    whole: ObjectDataset | MemoryImages, fraction: float, shape: ImageShape, seed: int
+) -> tuple[Any, Any]:
+    """The part for validation is decoded to `shape`."""
+    if isinstance(whole, ObjectDataset):
+        train, valid = whole.split(1 - fraction, fraction, seed=seed)
+        valid.transform = shape.decode
+        return train, valid
+    rows = split_rows(len(whole), (1 - fraction, fraction), seed)
+    (plain := copy.copy(whole)).shape = shape
+    return Subset(whole, rows[0].tolist()), Subset(plain, rows[1].tolist())

@@ -1,6 +1,6 @@
 """The training loop."""
 
 from torchbucket.train._executor import Executor
-from torchbucket.train._task import Task
+from torchbucket.train._task import Callback, Task
 
-__all__ = ["Executor", "Task"]
+__all__ = ["Callback", "Executor", "Task"]

@@ -1,42 +1,72 @@
-"""`Executor`: the training loop."""
+"""`Executor`: its settings and its verbs. The loop itself is in `_loop.py`."""
 
 from __future__ import annotations
 
 import contextlib
-import math
-import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torchbucket import storage
-from torchbucket._errors import ConfigError, DataError, Error, require_at_least
-from torchbucket._progress import Progress, say
-from torchbucket._ranks import find_ranks
-from torchbucket._seeds import derive, generators_restored
+from torchbucket._errors import ConfigError, require_at_least, require_one_of
+from torchbucket._progress import say
+from torchbucket._seeds import generators_restored
 from torchbucket.checkpoint import Checkpoints, save
-from torchbucket.data import Loader
 from torchbucket.storage import StoreConfig, Uri
-from torchbucket.train._devices import choose_device, seed_device, to_device
+from torchbucket.train._check import Report, read_split, rehearse, undone
+from torchbucket.train._deployment import model_config, write_deployment
+from torchbucket.train._devices import choose_device
+from torchbucket.train._evaluation import predict, score
+from torchbucket.train._feeds import Reading
+from torchbucket.train._history import Goal, Mode, say_results
+from torchbucket.train._logs import Logs
+from torchbucket.train._loop import Loop
+from torchbucket.train._onnx import export_onnx
+from torchbucket.train._optimization import MakeScheduler, Optimization
+from torchbucket.train._passes import Passes
+from torchbucket.train._preemption import EXIT_CODE, Preemption
+from torchbucket.train._pretrained import load_pretrained
+from torchbucket.train._replica import Replica, join_ranks
+from torchbucket.train._run import Run
 from torchbucket.train._schedule import Schedule
-from torchbucket.train._task import Task
+from torchbucket.train._step import Stepper, freeze_teacher
+from torchbucket.train._tables import to_json
+from torchbucket.train._task import SPLITS, Callback, Task, choose_task, require_samples
 
-_STATE_VERSION = 1
+Which = int | Literal["best", "last"] | None
 
 
 class Executor:
-    """Trains one model on one or more tasks, and goes on from its newest checkpoint.
+    """Trains one model on one or more tasks, and goes on exactly from its newest checkpoint.
+
+    Under torchrun, every rank makes the same calls. `evaluate`, `predict` and `deploy` take a
+    `checkpoint`: "best", "last" or a step. Without one they use the weights at hand, except that
+    an Executor that has not trained yet first loads the output's best, if there is one.
 
     Args:
-        output: Gets `checkpoints/`, and the final weights as `model.pt`.
-        batch_size: Samples in a step.
-        epochs: An epoch has as many steps as all tasks have batches. Raise it to train on.
+        output: Gets checkpoints, logs, and at the end `model.pt` and `results.json`.
+        batch_size: Samples in a step, over all ranks.
+        micro_batch_size: The most that a rank takes at once; gradients are accumulated.
+        steps_per_epoch: By default as many as all tasks have batches.
         tau: Each step draws a task in proportion to `batches ** tau`.
         seed: Of the order of tasks and samples, and of each step's random numbers.
-        checkpoint_every_steps: A checkpoint is also written after each epoch.
-        device: "auto" takes CUDA, then MPS, then the CPU.
+        scheduler: "constant", "linear", "cosine", or a function of (optimizer, total_steps).
+        warmup: Steps in which the rate rises from 0; below 1, a share of all steps.
+        precision: "fp32", or "bf16" or "fp16" for mixed precision.
+        pretrained: Weights to start from. Those whose names and shapes fit are loaded.
+        best: The validation score that picks the final weights; of several names, their mean.
+        mode: Whether "min" or "max" is best. Losses and most torchmetrics say so themselves.
+        patience: Stop after this many epochs without a better score.
+        logs: Any of "jsonl", "csv" and "tensorboard".
+        allow_changes: Names of settings that may differ from the checkpoint's.
+        description: Plain data about the model, such as its vocabulary. It is deployed with the
+            weights, and must not change in a run.
+        device: "auto" takes CUDA, then a vendor's plug-in, then MPS, then the CPU.
+        fsdp: Shard the model over the ranks with FSDP2, instead of copying it with DDP.
     """
 
     def __init__(
@@ -47,191 +77,283 @@ class Executor:
         optimizer: torch.optim.Optimizer,
         output: Uri,
         batch_size: int,
+        micro_batch_size: int | None = None,
+        drop_last: bool = False,
         epochs: int = 1,
+        steps_per_epoch: int | None = None,
         tau: float = 1.0,
         seed: int = 0,
-        num_workers: int = 0,
+        scheduler: str | MakeScheduler = "constant",
+        warmup: float = 0,
+        clip_grad_norm: float | None = None,
+        precision: str = "fp32",
+        pretrained: Uri | None = None,
+        best: str | Sequence[str] | None = None,
+        mode: Mode | None = None,
+        patience: int | None = None,
+        callbacks: Sequence[Callback] = (),
+        logs: Sequence[str] = ("jsonl",),
+        log_every_steps: int = 50,
         checkpoint_every_steps: int = 500,
         keep_checkpoints: int | None = 3,
+        allow_changes: Sequence[str] = (),
+        description: Mapping[str, Any] | None = None,
+        num_workers: int = 0,
+        max_bad_samples: int = 0,
         device: str | torch.device = "auto",
+        fsdp: bool = False,
         config: StoreConfig | None = None,
     ) -> None:
-        require_at_least(
-            1, batch_size=batch_size, epochs=epochs, checkpoint_every_steps=checkpoint_every_steps
-        )
+        optional = {"micro_batch_size": micro_batch_size, "steps_per_epoch": steps_per_epoch}
+        require_at_least(1, **{name: size for name, size in optional.items() if size is not None})
+        require_at_least(1, batch_size=batch_size, epochs=epochs, log_every_steps=log_every_steps)
+        require_at_least(1, checkpoint_every_steps=checkpoint_every_steps)
         require_at_least(0.0, tau=tau)
         require_at_least(0, seed=seed)
-        names = [task.name for task in tasks]
-        if not names or len(set(names)) != len(names):
-            raise ConfigError(f"give one or more tasks with different names, not {names}")
-        if find_ranks().world_size > 1:
-            raise ConfigError("the Executor trains in one process; with several, use tb.Loader")
-
-        self.device = choose_device(device)
-        self.model, self.tasks, self.optimizer = model.to(self.device), list(tasks), optimizer
-        self.step = 0
-        self._epochs, self._seed, self._batch_size = epochs, seed, batch_size
-        self._num_workers, self._checkpoint_every_steps = num_workers, checkpoint_every_steps
-        self._settings = {"tasks": names, "batch_size": batch_size, "tau": tau, "seed": seed}
+        _require_parts(tasks, callbacks)
+        self.model, self.tasks, self.optimizer = model, list(tasks), optimizer
+        self._by_name = {task.name: task for task in tasks}
         self._output, self._config = storage.as_folder(str(storage.parse_uri(output))), config
-        self._checkpoints = Checkpoints(
-            f"{self._output}checkpoints", keep=keep_checkpoints, config=config
+        self._pretrained = pretrained
+        self._allowed = [allow_changes] if isinstance(allow_changes, str) else list(allow_changes)
+        goal = Goal(tasks, best, mode, patience)
+
+        chosen = choose_device(device)
+        self.device, self._team = chosen.place, join_ranks(chosen)
+        self._replica = Replica(model, chosen, self._team, precision=precision, fsdp=fsdp)
+        for task in tasks:
+            freeze_teacher(task, model, self.device)
+        self._reading = Reading(
+            team=self._team,
+            batch_size=batch_size,
+            micro_batch_size=micro_batch_size,
+            num_workers=num_workers,
+            pin_memory=self.device.type == "cuda",
         )
-        self._loaders = [
-            self._loader(
-                task,
-                task.train,
-                shuffle=True,
-                seed=derive(seed, number) >> 1,
-                persistent_workers=True,
-            )
-            for number, task in enumerate(tasks)
-        ]
-        self._schedule = Schedule([len(loader) for loader in self._loaders], tau, seed)
+        training = replace(
+            self._reading, shuffle=True, drop_last=drop_last, max_bad_samples=max_bad_samples
+        )
+        feeds = {task.name: training.for_task(task, seed) for task in tasks}
+        lengths = [feed.length for feed in feeds.values()]
+        settings = {
+            "batch_size": batch_size,
+            "drop_last": bool(drop_last),
+            "steps_per_epoch": steps_per_epoch,
+            "tau": float(tau),
+            "seed": seed,
+        }
+        steps_per_epoch = steps_per_epoch or sum(lengths)
+        optimization = Optimization(
+            self._replica,
+            optimizer,
+            total_steps=epochs * steps_per_epoch,
+            scheduler=scheduler,
+            warmup=warmup,
+            clip_grad_norm=clip_grad_norm,
+        )
+        if optimization.follows_scores and not goal.name:
+            raise ConfigError("ReduceLROnPlateau needs best, the name of the score to follow")
+
+        self._run = Run(
+            output=self._output,
+            checkpoints=Checkpoints(
+                f"{self._output}checkpoints",
+                keep=keep_checkpoints,
+                best=goal.name or None,
+                mode=goal.mode,
+                config=config,
+            ),
+            logs=Logs(self._output, logs, config),
+            passes=Passes(self._replica),
+            optimization=optimization,
+            goal=goal,
+            tasks=self.tasks,
+            feeds=feeds,
+            callbacks=list(callbacks),
+            settings=settings,
+            description=json.loads(to_json(dict(description or {}))),
+        )
+        preemption = Preemption()
+        self._loop = Loop(
+            run=self._run,
+            schedule=Schedule(lengths, tau, seed),
+            stepper=Stepper(self._run.passes, optimization, preemption, batch_size),
+            preemption=preemption,
+            validate=lambda: self._score("valid", self.tasks, lambda: preemption.is_requested),
+            call=lambda callback: callback.action(self),
+            epochs=epochs,
+            steps_per_epoch=steps_per_epoch,
+            seed=seed,
+            log_every_steps=log_every_steps,
+            checkpoint_every_steps=checkpoint_every_steps,
+        )
+
+    @property
+    def step(self) -> int:
+        """How many steps have been taken."""
+        return self._run.step
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are finished."""
+        return self._run.epoch
+
+    @property
+    def rank(self) -> int:
+        return self._team.rank
 
     def train(self) -> dict[str, float]:
-        """Train to the last epoch, and return the final scores as `evaluate` does."""
-        self._resume()
-        steps_per_epoch = self._schedule.steps_per_epoch
-        batches = [_endless(loader) for loader in self._loaders]
-        scores = None
-        with generators_restored(), contextlib.ExitStack() as stack:
-            stack.callback(self._checkpoints.wait)
-            for loader in self._loaders:
-                stack.callback(loader.close)
-            for epoch in range(self.step // steps_per_epoch + 1, self._epochs + 1):
-                title = f"Epoch {epoch}/{self._epochs}"
-                summary = self._train_until(epoch * steps_per_epoch, batches, title)
-                scores = self.evaluate()
-                self._save(scores)
-                say("  ".join([title, summary, *(f"{n} {v:.4f}" for n, v in scores.items())]))
-        save(self.model.state_dict(), f"{self._output}model.pt", config=self._config)
-        return self.evaluate() if scores is None else scores
+        """Train to the end, and leave the best weights in the model.
 
-    @torch.no_grad()
-    def evaluate(self) -> dict[str, float]:
-        """Score the model on every task's `valid`, under names such as "pos/loss"."""
-        self.model.eval()
-        scores: dict[str, float] = {}
+        Returns:
+            Their scores: "pos/loss" on validation data, and "test/pos/loss" on test data.
+
+        Raises:
+            SystemExit: With code 75, after SIGTERM or Ctrl-C, once a checkpoint is safe.
+            DataError: The data or a setting differs from the checkpoint's.
+        """
+        run, preemption = self._run, self._loop.preemption
+        with generators_restored(), contextlib.ExitStack() as stack:
+            stack.callback(run.wait)
+            if not run.resume(self._allowed):
+                self._start_afresh()
+            with preemption:
+                self._loop.train()
+                self._team.each(run.wait)
+            # From here on nothing can be lost, so a signal may have its usual effect.
+            if any(self._team.each(lambda: preemption.is_requested)):
+                raise SystemExit(EXIT_CODE)
+            return self._conclude()
+
+    def evaluate(
+        self, split: str = "valid", *, task: str | None = None, checkpoint: Which = None
+    ) -> dict[str, float]:
+        """Score one task, or all that have this split, under names such as "pos/loss"."""
+        require_one_of(SPLITS, split=split)
+        tasks = self.tasks if task is None else [choose_task(self._by_name, task)]
+        if all(getattr(task, split) is None for task in tasks):
+            raise ConfigError(f"there is no {split} data in {[task.name for task in tasks]}")
+        self._choose_weights(checkpoint)
+        return self._score(split, tasks)
+
+    def predict(
+        self,
+        inputs: Any,
+        output: Uri | None = None,
+        *,
+        task: str | None = None,
+        checkpoint: Which = None,
+    ) -> list[Any]:
+        """Return a result for each sample of the dataset `inputs`, in order.
+
+        With `output` they are written there instead: as JSON Lines for a name that ends in
+        ".jsonl", as CSV for ".csv", and else as tab-separated lines.
+        """
+        chosen = choose_task(self._by_name, task)
+        require_samples(inputs, "inputs")
+        self._choose_weights(checkpoint)
+        function = chosen.predict or (lambda model, batch: model(*chosen.model_inputs(batch)))
+        feed = self._reading.feed(inputs, chosen.collate_fn, "inputs")
+        return predict(self._run.passes, function, feed, output, self._config)
+
+    def deploy(
+        self, uri: Uri | None = None, *, onnx: bool = False, checkpoint: Which = None
+    ) -> str:
+        """Write what `tb.load_model` needs to a folder, by default `deployed/` in the output.
+
+        Args:
+            onnx: Also export the model, traced with the first task's `model_inputs`. Nothing is
+                written unless onnxruntime gives the model's own results.
+        """
+        if onnx and self._replica.is_sharded:
+            raise ConfigError("a sharded model cannot be exported to ONNX; deploy in one process")
+        folder = f"{self._output}deployed" if uri is None else str(storage.parse_uri(uri))
+        self._choose_weights(checkpoint)
+        labels = {task.name: task.labels for task in self.tasks}
+        text = model_config(self._run.weights_step or 0, labels, self._run.description)
+        weights, task = self._replica.whole_weights(), self.tasks[0]
+        feed = self._reading.feed(task.train, task.collate_fn, task.name)
+
+        def write() -> None:
+            graph = None
+            if onnx:
+                with contextlib.closing(feed):
+                    example = task.model_inputs(feed.take().pieces[0].data)
+                graph = export_onnx(self.model, example, text)
+            write_deployment(folder, weights, text, graph, self._config)
+
+        self._team.first(write)
+        return folder
+
+    def check(self) -> Report:
+        """Read every split, and try one step of each task. Nothing is written or changed."""
+        report = Report()
         for task in self.tasks:
-            if task.valid is not None:
-                scores |= {f"{task.name}/{n}": value for n, value in self._score(task).items()}
+            for split in SPLITS:
+                if getattr(task, split) is not None:
+                    report.splits[f"{task.name}/{split}"] = read_split(task, split, self._reading)
+        with generators_restored(), undone(self._replica, self._run.optimization):
+            if self._pretrained and self._run.weights_step is None:
+                load_pretrained(self._replica, self._pretrained, self._config)
+            for task in self.tasks:
+                bad = report.splits[f"{task.name}/train"].bad
+                if bad < report.splits[f"{task.name}/train"].samples:
+                    reading = replace(self._reading, max_bad_samples=1 << 30 if bad else 0)
+                    report.losses[task.name] = rehearse(
+                        task, reading, self._run.passes, self._loop.stepper
+                    )
+        return report
+
+    def _start_afresh(self) -> None:
+        if self._pretrained:
+            load_pretrained(self._replica, self._pretrained, self._config)
+            self._pretrained = None
+        self._run.weights_step = self._run.step
+
+    def _choose_weights(self, checkpoint: Which) -> None:
+        if checkpoint is not None:
+            self._run.load_weights(checkpoint)
+        elif self._run.weights_step is None:
+            self._run.load_weights("best", required=False)
+            if self._run.weights_step is None:
+                self._start_afresh()
+
+    def _score(
+        self, split: str, tasks: Sequence[Task], should_stop: Callable[[], bool] = bool
+    ) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        for task in tasks:
+            if (data := getattr(task, split)) is not None:
+                feed = self._reading.feed(data, task.collate_fn, f"{task.name}/{split}")
+                scores |= score(self._run.passes, task, feed, should_stop)
         return scores
 
-    def _train_until(self, last_step: int, batches: list[Iterator[Any]], title: str) -> str:
-        self.model.train()
-        meter = _Meter(self._batch_size)
-        length = self._schedule.steps_per_epoch
-        with Progress(title, total=length, done=self.step % length) as progress:
-            while self.step < last_step:
-                number = self._schedule.task_at(self.step)
-                meter.add(self._train_step(self.tasks[number], next(batches[number])))
-                self.step += 1
-                if self.step % self._checkpoint_every_steps == 0 or self.step == last_step:
-                    meter.require_finite(self.step)
-                    if self.step < last_step:
-                        self._save({})
-                progress.advance(note=meter.summary() if progress.is_due else "")
-        return meter.summary()
+    def _conclude(self) -> dict[str, float]:
+        run = self._run
+        if run.goal.name:
+            run.load_weights("best")
+        valid = run.history.validations.get(run.weights_step or 0)
+        valid = self._score("valid", self.tasks) if valid is None else valid
+        test = self._score("test", self.tasks)
+        scores = valid | {f"test/{name}": value for name, value in test.items()}
+        weights = self._replica.whole_weights()
 
-    def _train_step(self, task: Task, batch: Any) -> Tensor:
-        seed_device(self.device, derive(self._seed, self.step, 0))
-        loss = task.loss(self.model, to_device(batch, self.device))
-        if isinstance(loss, tuple):
-            loss = loss[0] / torch.as_tensor(loss[1]).clamp(min=1)
-        self.optimizer.zero_grad(set_to_none=True)
-        torch.autograd.backward(loss)
-        self.optimizer.step()
-        return loss.detach()
+        def write() -> None:
+            run.logs.write(run.history.rows)
+            save(weights, f"{self._output}model.pt", config=self._config)
+            with storage.open(f"{self._output}results.json", "w", config=self._config) as file:
+                file.write(to_json({"step": run.weights_step, "scores": scores}, 1) + "\n")
 
-    def _score(self, task: Task) -> dict[str, float]:
-        for metric in task.metrics.values():
-            metric.to(self.device).reset()
-        total = count = 0.0
-        loader = self._loader(task, task.valid, tail="exact")
-        with Progress(f"Validating {task.name}", total=len(loader)) as progress:
-            for number, batch in enumerate(loader):
-                batch = to_device(batch, self.device)
-                loss = task.loss(self.model, batch)
-                if not isinstance(loss, tuple):
-                    size = min(self._batch_size, len(task.valid) - number * self._batch_size)
-                    loss = loss * size, size
-                total, count = total + float(loss[0]), count + float(loss[1])
-                inputs = task.metric_inputs(self.model, batch) if task.metric_inputs else ()
-                for metric in task.metrics.values():
-                    metric.update(*inputs)
-                progress.advance()
-        scores = {name: float(metric.compute()) for name, metric in task.metrics.items()}
-        return {"loss": total / max(count, 1), **scores}
-
-    def _loader(self, task: Task, dataset: Any, **options: Any) -> Loader:
-        return Loader(
-            dataset,
-            global_batch_size=self._batch_size,
-            num_workers=self._num_workers,
-            collate_fn=task.collate_fn,
-            pin_memory=self.device.type == "cuda",
-            **options,
-        )
-
-    def _save(self, scores: dict[str, float]) -> None:
-        state = {
-            "version": _STATE_VERSION,
-            "settings": self._settings,
-            "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
-            "loaders": [loader.state_dict() for loader in self._loaders],
-        }
-        self._checkpoints.save(self.step, state, metrics=scores)
-
-    def _resume(self) -> None:
-        checkpoint = self._checkpoints.load()
-        if checkpoint is None:
-            return
-        state = checkpoint.state
-        try:
-            if not isinstance(state, dict) or state.get("version") != _STATE_VERSION:
-                raise DataError("it was not written by this version of the Executor")
-            for name, value in self._settings.items():
-                if state["settings"][name] != value:
-                    raise DataError(f"{name} was {state['settings'][name]!r}, and is now {value!r}")
-            for loader, position in zip(self._loaders, state["loaders"], strict=True):
-                loader.load_state_dict(position)
-            self.model.load_state_dict(state["model"])
-            self.optimizer.load_state_dict(state["optimizer"])
-        except (ValueError, RuntimeError) as error:
-            raise DataError(
-                f"cannot go on from step {checkpoint.step} in {self._output}: {error}. Undo the "
-                "change, or choose another output to start afresh"
-            ) from error
-        self.step = checkpoint.step
-        say(f"Resuming from step {self.step} in {self._output}")
+        self._team.first(write)
+        say_results(f"Step {run.weights_step}", {"valid": valid, "test": test})
+        say(f"Weights: {self._output}model.pt")
+        return scores
 
 
-class _Meter:
-    """The mean loss and the speed. It sums on the device, so that a step need not wait for it."""
-
-    def __init__(self, batch_size: int) -> None:
-        self._batch_size, self._steps = batch_size, 0
-        self._total: Tensor | float = 0.0
-        self._started_at = time.perf_counter()
-
-    def add(self, loss: Tensor) -> None:
-        self._total = self._total + loss.float()
-        self._steps += 1
-
-    def require_finite(self, step: int) -> None:
-        if not math.isfinite(self._total):
-            raise Error(
-                f"the loss became {float(self._total)} by step {step}; stopping, so that the "
-                "checkpoints stay good. Check the data and the learning rate"
-            )
-
-    def summary(self) -> str:
-        speed = self._steps * self._batch_size / (time.perf_counter() - self._started_at)
-        return f"loss {float(self._total) / self._steps:.4f}  {speed:,.0f} samples/s"
-
-
-def _endless(loader: Loader) -> Iterator[Any]:
-    while True:
-        yield from loader
+def _require_parts(tasks: Sequence[Task], callbacks: Sequence[Callback]) -> None:
+    for name, kind, values in [("tasks", Task, tasks), ("callbacks", Callback, callbacks)]:
+        if not isinstance(values, Sequence) or not all(isinstance(v, kind) for v in values):
+            raise ConfigError(f"{name} must be a list of tb.{kind.__name__}")
+    names = [task.name for task in tasks]
+    if not names or len(set(names)) != len(names):
+        raise ConfigError(f"give one or more tasks with different names, not {names}")

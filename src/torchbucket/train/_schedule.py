@@ -15,7 +15,6 @@ class Schedule:
     """Draws tasks in proportion to `length ** tau`, as a function of (seed, step)."""
 
     def __init__(self, lengths: Sequence[int], tau: float, seed: int) -> None:
-        self.steps_per_epoch = sum(lengths)
         self._ends = list(accumulate((length / max(lengths)) ** tau for length in lengths))
         self._seed = seed
 

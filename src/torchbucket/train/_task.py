@@ -1,42 +1,124 @@
-"""`Task`."""
+"""`Task` and `Callback`: what users hand to the Executor."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
 
-from torchbucket._errors import ConfigError
+from torchbucket._errors import ConfigError, require_at_least, require_one_of
+from torchbucket.data import Loader
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
+    from torchbucket.train._executor import Executor
 
-@dataclass(frozen=True)
+T = TypeVar("T")
+Loss = Tensor | tuple[Tensor, Tensor | int]
+SPLITS = ("train", "valid", "test")
+
+
+def first_field(batch: Any) -> tuple[Any, ...]:
+    return (batch[0] if isinstance(batch, list | tuple) else batch,)
+
+
+@dataclass(frozen=True, eq=False)
 class Task:
     """Something for the model to learn: data, a loss, and how to score it.
 
     Args:
-        train: A map-style dataset; so is `valid`.
+        train: A map-style dataset, or a DataLoader of your own; so are `valid` and `test`.
         loss: From the model and a batch, the mean loss or (sum, count).
-        metrics: torchmetrics by name, computed on `valid`.
+        weight: Multiplies the loss in training.
+        metrics: torchmetrics by name, computed on `valid` and `test`.
         metric_inputs: From the model and a batch, the arguments of each metric's `update`.
+        labels: The names of the classes, for `check` and `deploy`. By default `train.classes`.
+        model_inputs: From a batch, the model's arguments; by default its first field.
+        predict: From the model and a batch, one result for each sample. By default, the rows of
+            the model's output.
+        teacher: A trained model to learn from. It is frozen and kept in evaluation mode.
+        distill: From the model, the teacher and a batch, (soft-target loss, label loss). In
+            training they replace `loss`, and the weight moves from the first to the second.
     """
 
     name: str
     _: KW_ONLY
     train: Any
-    loss: Callable[[nn.Module, Any], Tensor | tuple[Tensor, Tensor | int]]
+    loss: Callable[[Any, Any], Loss]
     valid: Any = None
-    metrics: Mapping[str, Metric] = field(default_factory=dict)
-    metric_inputs: Callable[[nn.Module, Any], tuple[Any, ...]] | None = None
+    test: Any = None
+    weight: float = 1.0
     collate_fn: Callable[[list[Any]], Any] | None = None
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    metric_inputs: Callable[[Any, Any], tuple[Any, ...]] | None = None
+    labels: Sequence[str] | None = None
+    model_inputs: Callable[[Any], tuple[Any, ...]] = first_field
+    predict: Callable[[Any, Any], Iterable[Any]] | None = None
+    teacher: nn.Module | None = None
+    distill: Callable[[Any, Any, Any], tuple[Loss, Loss]] | None = None
 
     def __post_init__(self) -> None:
-        for split, dataset in {"train": self.train, "valid": self.valid}.items():
-            if dataset is not None and not (hasattr(dataset, "__len__") and len(dataset)):
-                raise ConfigError(f"{split} of task {self.name!r} must be a dataset with samples")
+        if not isinstance(self.name, str) or not self.name or "/" in self.name:
+            raise ConfigError(f"a task's name must be text without a slash, not {self.name!r}")
+        require_at_least(0.0, weight=self.weight)
+        for split in SPLITS:
+            if split == "train" or getattr(self, split) is not None:
+                require_samples(getattr(self, split), f"{split} of task {self.name!r}")
         if self.metrics and not self.metric_inputs:
             raise ConfigError(f"task {self.name!r} has metrics, so it needs metric_inputs")
+        if "loss" in self.metrics:
+            raise ConfigError(f"task {self.name!r}: the name 'loss' is taken; rename that metric")
+        if (self.teacher is None) != (self.distill is None):
+            raise ConfigError(f"task {self.name!r} needs both teacher and distill, or neither")
+        labels = getattr(self.train, "classes", ()) if self.labels is None else self.labels
+        object.__setattr__(self, "labels", [str(label) for label in labels])
+
+
+@dataclass(frozen=True, eq=False)
+class Callback:
+    """Calls `action(executor)` on every rank, every so many steps or epochs.
+
+    If it returns a dict of numbers, they are logged and shown in the bar. If `action` has
+    `state_dict` and `load_state_dict`, rank 0's state is saved with each checkpoint.
+    """
+
+    action: Callable[[Executor], Any]
+    _: KW_ONLY
+    every_steps: int | None = None
+    every_epochs: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.every_steps is None) == (self.every_epochs is None):
+            raise ConfigError("a Callback takes either every_steps or every_epochs")
+        if not callable(self.action):
+            raise ConfigError(f"a Callback's action must be callable, not {self.action!r}")
+        name = "every_epochs" if self.every_steps is None else "every_steps"
+        require_at_least(1, **{name: getattr(self, name)})
+
+
+def choose_task(tasks: Mapping[str, T], name: str | None) -> T:
+    if name is None and len(tasks) == 1:
+        return next(iter(tasks.values()))
+    require_one_of(tuple(tasks), task=name)
+    return tasks[str(name)]
+
+
+def is_loader(data: Any) -> bool:
+    return isinstance(data, DataLoader | Loader)
+
+
+def require_samples(data: Any, what: str) -> None:
+    if isinstance(data, IterableDataset) or not (is_loader(data) or hasattr(data, "__getitem__")):
+        raise ConfigError(f"{what} must be a map-style dataset or a DataLoader, not {type(data)}")
+    if isinstance(data, str):
+        raise ConfigError(f"{what} must be a dataset, such as ObjectDataset.from_prefix({data!r})")
+    try:
+        is_empty = not len(data)
+    except TypeError as error:
+        raise ConfigError(f"{what} must have a length: {error}") from error
+    if is_empty:
+        raise ConfigError(f"{what} is empty")

@@ -1,52 +1,14 @@
-"""The commands. Each imports what it needs when it runs, so that the others start at once."""
+"""Commands for what torchbucket itself stores: manifests, caches and checkpoints."""
 
-import io
-import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import torchbucket as tb
 from torchbucket._progress import format_bytes
-from torchbucket._text import printable
-
-app = typer.Typer(
-    help="Train PyTorch models straight from BOS, OBS and S3.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,  # they can show local variables, and so secrets
-    rich_markup_mode=None,
-)
-
-Endpoint = Annotated[str | None, typer.Option(help="The store's address, if not the default.")]
-Anonymous = Annotated[bool, typer.Option("--anonymous", help="Send no credentials.")]
+from torchbucket.cli._common import Anonymous, Endpoint, show
 
 
-@app.command()
-def demo(
-    folder: Annotated[Path, typer.Option(help="For the config and model.")] = Path(
-        "torchbucket-demo"
-    ),
-) -> None:
-    """Train on Fashion-MNIST through a bucket on this machine; needs no account."""
-    from torchbucket.cli._demo import run_demo
-
-    run_demo(folder)
-
-
-@app.command()
-def train(config: Annotated[str, typer.Argument(help="A TOML file, by path or URI.")]) -> None:
-    """Train as CONFIG says, going on from the newest checkpoint if there is one."""
-    from torchbucket.recipes import build_executor, read_config
-
-    settings = read_config(config)
-    for name, value in build_executor(settings).train().items():
-        _print(f"{name}: {value:.4f}")
-    _print(f"Model: {settings.output.rstrip('/')}/model.pt")
-
-
-@app.command()
 def index(
     uri: Annotated[str, typer.Argument(help="The folder to list.")],
     output: Annotated[
@@ -65,13 +27,10 @@ def index(
     )
     output = output or f"{uri.rstrip('/')}/.torchbucket-manifest"
     dataset.save_manifest(output)
-    _print(
-        f"{len(dataset):,} objects, {len(dataset.classes):,} classes, {dataset.skipped:,} skipped"
-    )
-    _print(f"Manifest: {output}")
+    show(f"{len(dataset):,} objects, {len(dataset.classes):,} classes, {dataset.skipped:,} skipped")
+    show(f"Manifest: {output}")
 
 
-@app.command()
 def cache(
     root: Annotated[str, typer.Argument(help="The folder that was given to CachedDataset.")],
     verify: Annotated[
@@ -86,7 +45,6 @@ def cache(
     raise typer.Exit(0 if manage_caches(root, only, verify=verify, clear=clear) else 1)
 
 
-@app.command()
 def checkpoints(
     uri: Annotated[str, typer.Argument(help="The folder that was given to Checkpoints.")],
     verify: Annotated[bool, typer.Option("--verify", help="Read and check every byte.")] = False,
@@ -100,7 +58,7 @@ def checkpoints(
     rows = list(check_health(uri, config, verify=verify))
     if not rows:  # perhaps it is the output of `train`
         rows = list(check_health(f"{uri.rstrip('/')}/checkpoints", config, verify=verify))
-    _print(
+    show(
         f"{'Step':>12}  {'Size':>11}  {'State':<10}  Metrics"
         if rows
         else f"No checkpoints in {uri}"
@@ -111,19 +69,5 @@ def checkpoints(
             *(f"{name}={value:.6g}" for name, value in (row.metrics or {}).items()),
             row.reason,
         ]
-        _print(f"{row.step:>12}  {size:>11}  {row.state:<10}  {'  '.join(notes)}".rstrip())
+        show(f"{row.step:>12}  {size:>11}  {row.state:<10}  {'  '.join(notes)}".rstrip())
     raise typer.Exit(any(row.state == "damaged" for row in rows))
-
-
-def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a Chinese key must not crash an ASCII log
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="torchbucket")
-    except tb.Error as error:
-        print(printable(f"Error: {error}"), file=sys.stderr)
-        sys.exit(1)
-
-
-def _print(text: str) -> None:
-    print(printable(text))

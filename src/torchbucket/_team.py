@@ -1,0 +1,69 @@
+"""Ranks that do their parts of some work and share one outcome."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from torchbucket._errors import Error
+
+T = TypeVar("T")
+
+
+class Team:
+    """All ranks, on a CPU group of their own, so that its collectives mix with no others.
+
+    Every rank must make each call. If the work fails on any rank, all raise, so none is left
+    waiting. With `alone`, or without torch.distributed, the team is this process.
+    """
+
+    def __init__(self, *, alone: bool = False) -> None:
+        is_distributed = not alone and dist.is_available() and dist.is_initialized()
+        self.group: Any = dist.new_group(backend="gloo") if is_distributed else None
+        self.rank = dist.get_rank() if is_distributed else 0
+        self.size = dist.get_world_size() if is_distributed else 1
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Do `work` on every rank and return all results."""
+        if self.group is None:
+            return [work()]
+        try:
+            result = work()
+        except Exception as error:
+            return self._share(None, error)
+        return self._share(result, None)
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0, and return its result everywhere."""
+        results: list[Any] = self.each(lambda: None if self.rank else work())
+        return results[0]  # type: ignore[no-any-return]
+
+    def add_up(self, work: Callable[[], Sequence[Any]], length: int) -> Sequence[Any]:
+        """Sum the `length` numbers that `work` returns on each rank, in one small collective."""
+        if self.group is None:
+            return work()
+        failure = None
+        try:
+            numbers = [*map(float, work()), 0.0]
+        except Exception as error:
+            numbers, failure = [0.0] * length + [1.0], error
+        dist.all_reduce(sums := torch.tensor(numbers, dtype=torch.float64), group=self.group)
+        *numbers, failures = sums.tolist()
+        return self._share(None, failure) if failures else numbers
+
+    def _share(self, result: Any, failure: Exception | None) -> list[Any]:
+        told: Error | None = None
+        if isinstance(failure, Error):
+            told = type(failure)(f"rank {self.rank}: {failure}")
+        elif failure is not None:
+            told = Error(f"rank {self.rank}: {failure!r}")
+        outcomes: list[Any] = [None] * self.size
+        dist.all_gather_object(outcomes, (result, told), self.group)
+        # The first rank's error decides on every rank, so that all react to it alike.
+        for rank, (_, error_there) in enumerate(outcomes):
+            if error_there:
+                raise failure if failure is not None and rank == self.rank else error_there
+        return [result for result, _ in outcomes]

@@ -1,0 +1,120 @@
+"""The Executor's verbs as commands."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import torchbucket as tb
+from torchbucket.cli._common import show
+
+if TYPE_CHECKING:
+    from torchbucket.recipes import Project
+
+Config = Annotated[str, typer.Argument(help="A TOML file, by path or URI.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as optimizer.lr=0.01."),
+]
+TaskName = Annotated[str | None, typer.Option(help="One task, by name.")]
+Checkpoint = Annotated[str, typer.Option(help="best, last or a step.")]
+
+
+def demo(
+    folder: Annotated[Path, typer.Option(help="For the config and model.")] = Path(
+        "torchbucket-demo"
+    ),
+) -> None:
+    """Train on Fashion-MNIST through a bucket on this machine; needs no account."""
+    from torchbucket.cli._demo import run_demo
+
+    run_demo(folder)
+
+
+def train(
+    config: Config,
+    overrides: Overrides = None,
+    allow_change: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Resume although this has changed.")
+    ] = None,
+) -> None:
+    """Train, going on from the newest checkpoint. Exits with 75 if stopped and saved."""
+    _project(config, overrides, allow_change or ()).executor.train()
+
+
+def evaluate(
+    config: Config,
+    split: Annotated[str, typer.Option(help="train, valid or test.")] = "valid",
+    task: TaskName = None,
+    checkpoint: Checkpoint = "best",
+    overrides: Overrides = None,
+) -> None:
+    """Score a checkpoint, and print each score on a line."""
+    executor = _project(config, overrides).executor
+    scores = executor.evaluate(split, task=task, checkpoint=_which(checkpoint))
+    for name, value in scores.items() if executor.rank == 0 else ():
+        show(f"{name}: {value:.6g}")
+
+
+def predict(
+    model: Annotated[str, typer.Argument(help="A config ending in .toml, or a deployed model.")],
+    inputs: Annotated[str, typer.Argument(help="A folder or a file.")],
+    output: Annotated[str, typer.Argument(help="Ends in .jsonl or .csv, or is tab-separated.")],
+    task: TaskName = None,
+    checkpoint: Checkpoint = "best",
+    overrides: Overrides = None,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="Let a deployed model import the code that it names.")
+    ] = False,
+) -> None:
+    """Write a prediction for each input, in their order."""
+    from torchbucket._progress import say
+    from torchbucket.storage import parse_uri
+
+    if parse_uri(output) in (parse_uri(inputs), parse_uri(model)):
+        raise tb.ConfigError(f"the predictions would replace {output}; choose another output")
+    if model.lower().endswith(".toml"):
+        project = _project(model, overrides)
+        dataset = project.read_inputs(inputs, task)
+        project.executor.predict(dataset, output, task=task, checkpoint=_which(checkpoint))
+    elif overrides or checkpoint != "best":
+        raise tb.ConfigError("--set and --checkpoint need a config, not a deployed model")
+    else:
+        tb.load_model(model, trust=trust, device="auto").predict(
+            inputs, output, task=task, num_workers=2
+        )
+    say(f"Predictions: {output}")
+
+
+def deploy(
+    config: Config,
+    uri: Annotated[str | None, typer.Argument(help="[default: deployed/ in the output]")] = None,
+    onnx: Annotated[bool, typer.Option("--onnx", help="Also export and check ONNX.")] = False,
+    checkpoint: Checkpoint = "best",
+    overrides: Overrides = None,
+) -> None:
+    """Write a checkpoint's model for inference, with its config and labels."""
+    executor = _project(config, overrides).executor
+    folder = executor.deploy(uri, onnx=onnx, checkpoint=_which(checkpoint))
+    if executor.rank == 0:
+        show(f"Deployed: {folder}")
+
+
+def check(config: Config, overrides: Overrides = None) -> None:
+    """Read every split and try one step, writing nothing. Exits with 1 if a sample is bad."""
+    executor = _project(config, overrides).executor
+    report = executor.check()
+    if executor.rank == 0:
+        show(str(report))
+    raise typer.Exit(0 if report.is_clean else 1)
+
+
+def _project(config: str, overrides: list[str] | None, allowed: Sequence[str] = ()) -> "Project":
+    from torchbucket.recipes import Project, read_config
+
+    return Project(read_config(config, overrides or ()), allow_changes=allowed)
+
+
+def _which(checkpoint: str) -> Any:
+    return int(checkpoint) if checkpoint.isdecimal() else checkpoint.lower()

@@ -1,0 +1,139 @@
+"""`tb.load_model`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchbucket._errors import ConfigError, DataError, Error, require_at_least
+from torchbucket._seeds import generators_restored
+from torchbucket._team import Team
+from torchbucket.recipes._images import ImageHead
+from torchbucket.recipes._models import BUILT_IN, build_model
+from torchbucket.recipes._recipe import Head
+from torchbucket.storage import StoreConfig, Uri
+from torchbucket.train._deployment import read_deployment
+from torchbucket.train._devices import choose_device
+from torchbucket.train._evaluation import predict
+from torchbucket.train._feeds import Reading
+from torchbucket.train._passes import Passes
+from torchbucket.train._replica import Replica
+from torchbucket.train._task import choose_task, first_field, require_samples
+
+_HEADS: dict[str, type[Head]] = {"image-classification": ImageHead}
+_TORCHVISION = re.compile(r"torchvision\.models[:.]([a-z0-9_]+)")
+
+
+class DeployedModel:
+    """Made by `load_model`. Calling it calls the model.
+
+    Attributes:
+        model: The `nn.Module`, in evaluation mode.
+        labels: The names of each task's classes.
+        description: What the Executor was given under that name.
+    """
+
+    def __init__(self, replica: Replica, document: Mapping[str, Any], config: StoreConfig | None):
+        self.model = replica.model.eval()
+        self.labels: dict[str, list[str]] = document["labels"]
+        self.description: dict[str, Any] = document["description"]
+        self._replica, self._config = replica, config
+        self._heads = {name: self._head(name) for name in self.labels}
+
+    @torch.no_grad()
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+    def predict(
+        self,
+        inputs: Any,
+        output: Uri | None = None,
+        *,
+        task: str | None = None,
+        batch_size: int = 64,
+        num_workers: int = 0,
+    ) -> list[Any]:
+        """As `Executor.predict`. A ready recipe reads and prepares `inputs` as it did in training.
+
+        For other tasks `inputs` is a dataset, and the results are the rows of the model's output.
+        """
+        require_at_least(1, batch_size=batch_size)
+        head = choose_task(self._heads, task)
+        dataset = head.read_inputs(inputs, self._config) if head else inputs
+        require_samples(dataset, "inputs" if head else "for a task of your own, inputs")
+        reading = Reading(team=self._replica.team, batch_size=batch_size, num_workers=num_workers)
+        feed = reading.feed(dataset, head.collate_fn if head else None, "inputs")
+        function = head.predict if head else lambda model, batch: model(*first_field(batch))
+        return predict(Passes(self._replica), function, feed, output, self._config)
+
+    def _head(self, name: str) -> Head | None:
+        tasks = self.description.get("tasks")
+        facts = tasks.get(name) if isinstance(tasks, dict) else None
+        if not isinstance(facts, dict) or facts.get("recipe") not in _HEADS:
+            return None
+        return _HEADS[facts["recipe"]](name, self.labels[name], facts)
+
+
+def load_model(
+    uri: Uri,
+    *,
+    model: nn.Module | None = None,
+    trust: bool = False,
+    device: str | torch.device = "cpu",
+    config: StoreConfig | None = None,
+) -> DeployedModel:
+    """Load what `deploy` wrote. It needs no training data, and unpickles nothing.
+
+    Args:
+        model: Put the weights into this, instead of building the model that the file names.
+        trust: Let the file name any function to import and call. Without it, only torchbucket's
+            and torchvision's models are built.
+    """
+    document, weights = read_deployment(uri, config)
+    try:
+        if model is None:
+            with generators_restored():
+                model = build_model(_named_model(document["description"], uri, trust))
+        replica = Replica(model, choose_device(device), Team(alone=True))
+        replica.load_weights(weights)
+        return DeployedModel(replica, document, config)
+    except Error:
+        raise
+    except (RuntimeError, KeyError, TypeError, ValueError) as error:
+        raise DataError(f"cannot load the model in {uri}: {error}") from error
+
+
+def load_teacher(uri: str, task: str, config: StoreConfig) -> tuple[nn.Module, Head]:
+    """Its head of the same name, or its only one. The user's own config vouches for it."""
+    deployed = load_model(uri, trust=True, config=config)
+    heads = deployed._heads
+    head = heads.get(task) or (next(iter(heads.values())) if len(heads) == 1 else None)
+    if head is None:
+        raise ConfigError(f"tasks.{task}.teacher: {uri} has no such recipe; it has {list(heads)}")
+    return deployed.model, head
+
+
+def _named_model(description: Mapping[str, Any], uri: Uri, trust: bool) -> Mapping[str, Any]:
+    named = description.get("model")
+    if not isinstance(named, dict) or not isinstance(named.get("name"), str):
+        raise ConfigError(f"{uri} does not say how to build its model; pass one as model=")
+    if not trust and not _is_known(named["name"]):
+        raise ConfigError(
+            f"{uri} would import and call {named['name']!r}. If you trust the file, pass "
+            "trust=True (--trust); or build the model yourself and pass it as model="
+        )
+    return named
+
+
+def _is_known(name: str) -> bool:
+    if match := _TORCHVISION.fullmatch(name):
+        try:
+            from torchvision.models import list_models
+        except ImportError as error:
+            raise ConfigError(f"{name} needs a package: pip install torchvision") from error
+        return match[1] in list_models()
+    return name in BUILT_IN

@@ -1,0 +1,123 @@
+"""Images from class folders, idx files or memory, as bytes with their channels first."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from torchbucket import storage
+from torchbucket._errors import ConfigError, DataError
+from torchbucket._progress import say
+from torchbucket.data import Item, ObjectDataset
+from torchbucket.recipes._idx import IMAGES_NAME, parse_idx, read_idx_pair
+from torchbucket.storage import StoreConfig
+
+_EXTENSIONS = ("jpg", "jpeg", "jfif", "png", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm")
+_LONGEST_ASPECT = 2  # of an image that is not cropped square
+
+
+@dataclass(frozen=True)
+class ImageShape:
+    """Unless `is_square`, `size` is that of the shorter side."""
+
+    size: int
+    channels: int
+    is_square: bool = True
+
+    def decode(self, item: Item) -> tuple[Tensor, int]:
+        if item.label is None:
+            raise DataError(f"{item.uri} is in no class folder")
+        return self.decode_named(item)[0], item.label
+
+    def decode_named(self, item: Item) -> tuple[Tensor, str]:
+        image = Image.open(item)  # type: ignore[arg-type]
+        image.draft(None, (self.size, self.size))  # JPEG can decode straight to a smaller size
+        ImageOps.exif_transpose(image, in_place=True)
+        return self.fit(image), item.uri
+
+    def fit(self, image: Image.Image) -> Tensor:
+        """Scale, and crop the middle."""
+        if image.mode.startswith("I;16"):  # `convert` would clip it to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        mode = "L" if self.channels == 1 else "RGB"
+        if image.mode != mode:
+            image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
+        longest = 1 if self.is_square else _LONGEST_ASPECT
+        width, height = (round(self.size * min(n / min(image.size), longest)) for n in image.size)
+        if image.size != (width, height):
+            image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+        pixels = np.array(image).reshape(height, width, self.channels)
+        return torch.from_numpy(pixels.transpose(2, 0, 1))
+
+
+class MemoryImages(Dataset[tuple[Tensor, int]]):
+    """Arrays or PIL images. Without labels, each has its own number for one."""
+
+    def __init__(self, images: Any, labels: NDArray[np.uint8] | None, shape: ImageShape) -> None:
+        self._images, self.shape = images, shape
+        self._labels = np.arange(len(images)) if labels is None else labels
+        self.classes = [] if labels is None else [str(n) for n in range(int(labels.max()) + 1)]
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image = self._images[index]
+        image = image if isinstance(image, Image.Image) else Image.fromarray(image)
+        return self.shape.fit(image), int(self._labels[index])
+
+    def fingerprint(self) -> str:
+        if not self.classes:
+            return f"{len(self)} images"
+        return hashlib.sha256(self._images.tobytes() + self._labels.tobytes()).hexdigest()[:32]
+
+
+def read_labelled(
+    uri: str, shape: ImageShape, classes: list[str] | None, config: StoreConfig | None
+) -> ObjectDataset | MemoryImages:
+    if IMAGES_NAME.search(uri):
+        images = MemoryImages(*read_idx_pair(uri, config), shape)
+        if classes and len(images.classes) > len(classes):
+            raise DataError(f"{uri} has labels beyond the training set's {len(classes)} classes")
+        return images
+    patterns = [f"*/*.{extension}" for extension in _EXTENSIONS]
+    dataset = ObjectDataset.from_prefix(
+        uri, transform=shape.decode, include=patterns, classes=classes, config=config
+    )
+    if dataset.skipped:
+        say(f"{uri}: left out {dataset.skipped:,} objects that are no images in class folders")
+    return dataset
+
+
+def read_unlabelled(source: Any, shape: ImageShape, config: StoreConfig | None) -> Any:
+    """(pixels, name) from a folder, an idx file, or one or a list of images or their URIs."""
+    decode = shape.decode_named
+    if isinstance(source, str | os.PathLike):
+        uri = os.fspath(source)
+        if IMAGES_NAME.search(uri):
+            with storage.open(uri, config=config) as file:
+                return MemoryImages(parse_idx(file.read(), 3, uri), None, shape)
+        if uri.lower().rpartition(".")[2] in _EXTENSIONS:
+            return ObjectDataset.from_objects(uri, transform=decode, config=config)
+        patterns = [f"*.{extension}" for extension in _EXTENSIONS]
+        dataset = ObjectDataset.from_prefix(uri, transform=decode, include=patterns, config=config)
+        if dataset.skipped:
+            say(f"{uri}: left out {dataset.skipped:,} objects that are no images")
+        return dataset
+    images: Any = [source] if isinstance(source, Image.Image) else source
+    if isinstance(images, Sequence) and images:
+        if all(isinstance(image, Image.Image | np.ndarray) for image in images):
+            return MemoryImages(images, None, shape)
+        if all(isinstance(image, str | os.PathLike) for image in images):
+            return ObjectDataset.from_objects(images, transform=decode, config=config)
+    raise ConfigError("inputs must be a URI, or a list of one or more URIs or of PIL images")

@@ -1,0 +1,130 @@
+"""The keys of a config file. They are described in docs/config.md."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+)
+
+from torchbucket.storage import StoreConfig
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+# Wherever a list is taken, so is one value; and wherever a table has a name, so is the name.
+_Listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+_Named = BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class ModelSection(Section):
+    name: Text = "lenet5"
+    args: dict[str, Any] = {}
+
+
+class GroupSection(Section):
+    match: Annotated[list[Text], _Listed] = Field(min_length=1)
+    lr: NonNegativeFloat | None = None
+    freeze: bool = False
+    args: dict[str, Any] = {}
+
+
+class OptimizerSection(Section):
+    name: Text = "AdamW"
+    lr: PositiveFloat = 1e-3
+    args: dict[str, Any] = {}
+    groups: list[GroupSection] = []
+
+
+class SchedulerSection(Section):
+    name: Text = "constant"
+    warmup: NonNegativeFloat = 0
+    args: dict[str, Any] = {}
+
+
+class AugmentSection(Section):
+    name: Text
+    args: dict[str, Any] = {}
+
+
+class TaskSection(Section):
+    recipe: Text
+    weight: NonNegativeFloat | None = None
+
+
+class OwnTaskSection(TaskSection):
+    train: Text | None = None
+    valid: Text | None = None
+    test: Text | None = None
+    args: dict[str, Any] = {}
+
+
+class RecipeSection(TaskSection):
+    train: Text
+    valid: Text | None = None
+    valid_fraction: float | None = Field(None, gt=0, lt=1)
+    test: Text | None = None
+    teacher: Text | None = None
+    temperature: PositiveFloat = 2.0
+
+
+class ImageTaskSection(RecipeSection):
+    image_size: PositiveInt | None = None
+    channels: Literal[1, 3] | None = None
+    mean: Annotated[list[float], _Listed] = [0.5]
+    std: Annotated[list[PositiveFloat], _Listed] = [0.5]
+    augment: Annotated[list[Annotated[AugmentSection, _Named]], _Listed] = []
+    label_smoothing: float = Field(0, ge=0, lt=1)
+
+
+TASK_SECTIONS: dict[str, type[TaskSection]] = {"image-classification": ImageTaskSection}
+
+
+class ExecutorSection(Section):
+    """Keys that go to the Executor as they are."""
+
+    output: Text
+    batch_size: PositiveInt = 64
+    micro_batch_size: PositiveInt | None = None
+    drop_last: bool = False
+    epochs: PositiveInt = 1
+    steps_per_epoch: PositiveInt | None = None
+    tau: NonNegativeFloat = 1.0
+    seed: NonNegativeInt = 0
+    clip_grad_norm: PositiveFloat | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    pretrained: Text | None = None
+    best: Annotated[list[Text], _Listed] = []
+    mode: Literal["min", "max"] | None = None
+    patience: PositiveInt | None = None
+    logs: Annotated[list[Literal["jsonl", "csv", "tensorboard"]], _Listed] = ["jsonl"]
+    log_every_steps: PositiveInt = 50
+    checkpoint_every_steps: PositiveInt = 500
+    keep_checkpoints: PositiveInt = 3
+    num_workers: NonNegativeInt = 2
+    max_bad_samples: NonNegativeInt = 0
+    device: Text = "auto"
+    fsdp: bool = False
+
+
+class TrainingConfig(ExecutorSection):
+    cache: Text | None = None
+    store: dict[str, Any] = Field({}, repr=False)
+    model: Annotated[ModelSection, _Named] = ModelSection()
+    optimizer: Annotated[OptimizerSection, _Named] = OptimizerSection()
+    scheduler: Annotated[SchedulerSection, _Named] = SchedulerSection()
+    tasks: dict[str, TaskSection] = Field(min_length=1)
+
+    def store_config(self) -> StoreConfig:
+        return StoreConfig(**self.store)

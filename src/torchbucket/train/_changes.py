@@ -1,0 +1,64 @@
+"""What has changed between a checkpoint's settings and this run's, as pure functions."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torchbucket._errors import DataError
+
+_LONGEST_SHOWN = 80
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Short texts under dotted names, such as the keys of a config."""
+    texts: dict[str, str] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping) and len(value) < _LONGEST_SHOWN:
+            texts |= flattened(value, f"{prefix}{name}.")
+            continue
+        text = json.dumps(value, default=_plain, ensure_ascii=False)
+        if len(text) > _LONGEST_SHOWN:
+            digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+            text = f"{text[:40]}... ({digest})"
+        texts[f"{prefix}{name}"] = text
+    return texts
+
+
+def allowed_changes(
+    then: Mapping[str, Mapping[str, str]],
+    now: Mapping[str, Mapping[str, str]],
+    allowed: Iterable[str],
+) -> list[str]:
+    """Return the names of what differs, or raise if any of them is not allowed.
+
+    Of our own settings only those that both have count, since a later release may know more.
+    """
+    shared = then["settings"].keys() & now["settings"].keys()
+    before, after = (
+        {**side["description"], **{name: side["settings"][name] for name in shared}}
+        for side in (then, now)
+    )
+    changed = sorted(name for name in before | after if before.get(name) != after.get(name))
+    allowed = tuple(f"{name}." for name in allowed)
+    if refused := [name for name in changed if not f"{name}.".startswith(allowed)]:
+        told = "; ".join(_tell(n, before.get(n, "unset"), after.get(n, "unset")) for n in refused)
+        flags = " ".join(f"--allow-change {name}" for name in refused)
+        raise DataError(
+            f"{told}. Undo that, or choose another output to start afresh. To go on anyway, pass "
+            f"{flags}, or allow_changes={refused} in Python"
+        )
+    return changed
+
+
+def _tell(name: str, before: str, after: str) -> str:
+    if name.startswith("tasks.") and name.endswith((".train", ".valid")):
+        return f"the dataset {name} has changed (its fingerprint was {before}, and is {after})"
+    return f"{name} was {before}, and is now {after}"
+
+
+def _plain(value: Any) -> Any:
+    """A `repr` may hold an address, which would differ in every process."""
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__

@@ -1,0 +1,83 @@
+"""A deployed model's files. Their format is in docs/formats.md.
+
+Each file is whole by itself: the config is inside the weights, so that an interrupted deployment
+can never pair one model's labels with another's weights.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from torchbucket import storage
+from torchbucket._errors import DataError, NotFoundError
+from torchbucket.checkpoint._safetensors import read_metadata, read_safetensors, write_safetensors
+from torchbucket.storage import StoreConfig, Uri
+
+VERSION = 1
+METADATA_KEY = "torchbucket"
+_FORMAT = "torchbucket.model"
+_WEIGHTS = "model.safetensors"
+
+
+def model_config(step: int, labels: Mapping[str, Any], description: Mapping[str, Any]) -> str:
+    head = {"format": _FORMAT, "version": VERSION, "step": step}
+    document = {**head, "labels": labels, "description": description}
+    return (
+        json.dumps(document, indent=1, ensure_ascii=False)
+        .encode(errors="backslashreplace")
+        .decode()
+    )
+
+
+def write_deployment(
+    uri: Uri,
+    weights: Mapping[str, Tensor],
+    text: str,
+    onnx: bytes | None,
+    config: StoreConfig | None,
+) -> None:
+    store, key = storage.connect(uri, config)
+    prefix = storage.as_folder(key)
+    with storage.open(store.uri(prefix + _WEIGHTS), "wb", config=config) as file:
+        write_safetensors(weights, file, {METADATA_KEY: text})
+    storage.run(store.put, f"{prefix}config.json", text.encode() + b"\n")
+    if onnx is None:
+        storage.run(store.delete, f"{prefix}model.onnx")  # it would be another model's
+    else:
+        with storage.open(store.uri(f"{prefix}model.onnx"), "wb", config=config) as file:
+            file.write(onnx)
+
+
+def read_deployment(
+    uri: Uri, config: StoreConfig | None
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The config and the weights, from the folder or from the weights file itself."""
+    place = str(storage.parse_uri(uri))
+    if not place.lower().endswith(".safetensors"):
+        place = storage.as_folder(place) + _WEIGHTS
+    try:
+        file = storage.open(place, config=config)
+    except NotFoundError as error:
+        raise NotFoundError(f"there is no {place}; `torchbucket deploy` makes one") from error
+    with file:
+        text = read_metadata(file).get(METADATA_KEY)
+        try:
+            document = json.loads(text or "")
+            if document["format"] != _FORMAT or type(document["version"]) is not int:
+                raise ValueError
+            is_later = document["version"] > VERSION
+            if not is_later and not all(
+                type(document[k]) is dict for k in ("labels", "description")
+            ):
+                raise ValueError
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise DataError(
+                f"{place} was not written by torchbucket's deploy; read plain weights with tb.load"
+            ) from None
+        if is_later:
+            raise DataError(f"{place} has version {document['version']}; upgrade torchbucket")
+        return document, read_safetensors(file, None)

@@ -1,0 +1,211 @@
+"""A split as an endless series of batches, with a position that can be saved.
+
+A feed moves on only at `advance`, so a step that failed gets the same batch again.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count, islice
+from typing import Any
+
+from torchbucket._errors import ConfigError, DataError
+from torchbucket._seeds import derive, generators_restored, seed_generators
+from torchbucket._team import Team
+from torchbucket.data import Loader
+from torchbucket.data._loader import read_again, stop_workers
+from torchbucket.data._read_ahead import fingerprint
+from torchbucket.train._batches import NO_BATCH, Batch, InPieces, Piece, ready_made
+from torchbucket.train._preemption import ignore_signals, workers_shielded
+from torchbucket.train._task import Task, is_loader
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How to read a split. The defaults are for evaluation."""
+
+    team: Team
+    batch_size: int
+    micro_batch_size: int | None = None
+    num_workers: int = 0
+    pin_memory: bool = False
+    seed: int = 0
+    shuffle: bool = False
+    drop_last: bool = False
+    max_bad_samples: int = 0
+
+    def feed(self, data: Any, collate: Callable[[list[Any]], Any] | None, what: str) -> Feed:
+        feed = _LoaderFeed(data, self) if is_loader(data) else _DatasetFeed(data, collate, self)
+        if not feed.length:
+            raise ConfigError(f"{what} has less than one batch, which drop_last leaves out")
+        if self.shuffle and min(feed.lengths) != feed.length:
+            raise ConfigError(f"{what} must have as many batches on each rank, not {feed.lengths}")
+        return feed
+
+    def for_task(self, task: Task, seed: int) -> Feed:
+        """Seeded by its name, so that adding a task leaves the order of the others alone."""
+        own = derive(seed, zlib.crc32(task.name.encode(errors="replace"))) >> 1
+        return replace(self, seed=own).feed(task.train, task.collate_fn, f"{task.name}/train")
+
+
+class Feed(ABC):
+    """`length` is the batches in an epoch, and the same on every rank."""
+
+    def __init__(self, lengths: list[int], stride: int, end: int) -> None:
+        self.lengths, self.length = lengths, max(lengths)
+        self.epoch = self.position = 0
+        self._stride, self._end = stride, end
+        self._batches: Iterator[Any] | None = None
+
+    def take(self) -> Batch:
+        if self._batches is None:
+            self._batches = self._start()
+        return self._next(self._batches)
+
+    def advance(self) -> None:
+        self.position += self._stride
+        if self.position >= self._end:
+            self._finish()
+            self.epoch, self.position, self._batches = self.epoch + 1, 0, None
+
+    def place(self, epoch: int, position: int) -> None:
+        self.close()
+        self.epoch, self.position = (epoch, position) if position < self._end else (epoch + 1, 0)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop the workers. The position stays."""
+
+    @property
+    @abstractmethod
+    def filler(self) -> Piece:
+        """Any small piece, for a rank that has to keep FSDP's collectives company."""
+
+    @abstractmethod
+    def _start(self) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def _next(self, batches: Iterator[Any]) -> Batch: ...
+
+    def _finish(self) -> None:
+        """Let the loader see its own end, and tidy up."""
+        next(self._batches or iter(()), None)
+
+
+def identify(data: Any) -> str:
+    """What a saved position and saved scores are tied to."""
+    if not is_loader(data):
+        return fingerprint(data)
+    dataset = data.dataset
+    return fingerprint(dataset) if hasattr(type(dataset), "__len__") else type(dataset).__name__
+
+
+class _DatasetFeed(Feed):
+    """The position counts samples over all ranks. No sample is repeated to make ranks equal."""
+
+    def __init__(self, dataset: Any, collate: Callable[..., Any] | None, how: Reading) -> None:
+        end = len(dataset) - (how.batch_size - 1 if how.drop_last else 0)
+        super().__init__([max(0, math.ceil(end / how.batch_size))], how.batch_size, end)
+        self._collate, self._rank = collate, how.team.rank
+        self._loader = Loader(
+            dataset,
+            global_batch_size=how.batch_size,
+            shuffle=how.shuffle,
+            seed=how.seed,
+            tail="drop" if how.drop_last else "exact",
+            max_bad_samples=how.max_bad_samples,
+            rank=how.team.rank,
+            world_size=how.team.size,
+            num_workers=how.num_workers,
+            collate_fn=InPieces(collate, how.micro_batch_size),
+            pin_memory=how.pin_memory,
+            persistent_workers=True,
+            worker_init_fn=ignore_signals,
+        )
+
+    def close(self) -> None:
+        self._batches = None
+        self._loader.close()
+
+    @cached_property
+    def filler(self) -> Piece:
+        dataset = self._loader.dataset
+        with generators_restored():
+            return InPieces(self._collate, None)([dataset[0], dataset[len(dataset) - 1]])[0]
+
+    def _start(self) -> Iterator[Any]:
+        place = {"epoch": self.epoch, "position": self.position, "bad_samples": 0}
+        self._loader.load_state_dict(self._loader.state_dict() | place)
+        with workers_shielded():
+            return iter(self._loader)
+
+    def _next(self, batches: Iterator[Any]) -> Batch:
+        epoch, position = self.epoch, self.position
+        if len(self._loader.dataset) - position <= self._rank:
+            return NO_BATCH
+
+        def cut(size: int, start: int) -> list[Piece]:
+            collate = InPieces(self._collate, size, start)
+            return read_again(self._loader, epoch, position, collate)  # type: ignore[no-any-return]
+
+        return Batch(next(batches), cut)
+
+
+class _LoaderFeed(Feed):
+    """The user's own loader. The position counts batches, and is reached by reading them."""
+
+    def __init__(self, loader: Any, how: Reading) -> None:
+        lengths = how.team.each(lambda: len(loader))
+        super().__init__(lengths, 1, max(lengths))
+        self._loader, self._how = loader, how
+        self._workers: object = None
+        self._last: Piece | None = None
+
+    def close(self) -> None:
+        self._batches = None
+        if isinstance(self._loader, Loader):
+            self._loader.close()
+        else:
+            stop_workers(self._workers)
+            self._workers = self._loader._iterator = None
+
+    @property
+    def filler(self) -> Piece:
+        assert self._last  # no loader is empty
+        return self._last
+
+    def _start(self) -> Iterator[Any]:
+        loader = self._loader
+        samplers = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
+        for part in (loader, *samplers, loader.dataset):
+            if set_epoch := getattr(part, "set_epoch", None):
+                set_epoch(self.epoch)
+        with generators_restored(), workers_shielded():
+            seed_generators(derive(self._how.seed, self.epoch))
+            self._workers = iter(loader)
+        return islice(self._seeded(self._workers), self.position, None)
+
+    def _seeded(self, batches: Any) -> Iterator[Any]:
+        """So that a sampler, and transforms outside workers, draw the same after a resume."""
+        for number in count():
+            with generators_restored():
+                seed_generators(derive(self._how.seed, self.epoch, number))
+                data = next(batches, NO_BATCH)
+            if data is NO_BATCH:
+                return
+            yield data
+
+    def _next(self, batches: Iterator[Any]) -> Batch:
+        if self.position >= self.lengths[self._how.team.rank]:
+            return NO_BATCH
+        data = next(batches, NO_BATCH)
+        if data is NO_BATCH:
+            raise DataError(f"a loader of length {self.length} ended after {self.position} batches")
+        batch = ready_made(data, self._how.micro_batch_size)
+        self._last = batch.pieces[0]
+        return batch

@@ -1,0 +1,230 @@
+"""A run's whole state: saving it, and going on from it. Its format is in docs/formats.md.
+
+No random state is saved, because every step seeds its own. Every rank must make each call.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from zlib_ng import zlib_ng
+
+from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
+from torchbucket._progress import say
+from torchbucket.checkpoint import Checkpoints
+from torchbucket.checkpoint._checkpoints import Checkpoint
+from torchbucket.checkpoint._snapshot import ShardsLike, is_sharded
+from torchbucket.train._changes import allowed_changes, flattened
+from torchbucket.train._feeds import Feed, identify
+from torchbucket.train._history import Goal, History
+from torchbucket.train._logs import Logs
+from torchbucket.train._optimization import Optimization
+from torchbucket.train._passes import Passes
+from torchbucket.train._task import Callback, Task
+
+VERSION = 1
+
+
+@dataclass(kw_only=True, eq=False)
+class Run:
+    """
+    Attributes:
+        epoch: How many are finished, validation included.
+        epoch_step: Steps taken in the epoch under way.
+        weights_step: Which step the model's weights are from, once they are trained or loaded.
+    """
+
+    output: str
+    checkpoints: Checkpoints
+    logs: Logs
+    passes: Passes
+    optimization: Optimization
+    goal: Goal
+    tasks: Sequence[Task]
+    feeds: Mapping[str, Feed]
+    callbacks: Sequence[Callback]
+    settings: Mapping[str, Any]
+    description: Mapping[str, Any]
+    history: History = field(default_factory=History)
+    step: int = 0
+    epoch: int = 0
+    epoch_step: int = 0
+    weights_step: int | None = None
+
+    def __post_init__(self) -> None:
+        self._replica, self._team = self.passes.replica, self.passes.replica.team
+
+    def save(self, scores: Mapping[str, float] | None = None) -> None:
+        self._team.each(self._require_finite)
+        self._replica.share_buffers()
+        metrics = dict(scores or {})
+        if scores and self.goal.name:
+            metrics[self.goal.name] = self.goal.value(scores)
+        state = self._state()
+        self._team.each(lambda: self.checkpoints.save(self.step, state, metrics=metrics))
+        self._team.first(lambda: self.logs.write(self.history.rows))
+
+    def wait(self) -> None:
+        self.checkpoints.wait()
+        self.logs.wait()
+
+    def resume(self, allowed: Iterable[str]) -> bool:
+        """Go on from the newest checkpoint. False means that there is none."""
+        self._team.each(self.wait)
+        self.logs.start_over()
+        checkpoint = self._read(None)
+        if checkpoint is None:
+            return False
+        state, (run,) = checkpoint.state, checkpoint.state["run"]
+        try:
+            changed = allowed_changes(run, self._identity, allowed)
+            self._replica.load_weights(state["model"])
+            moments = state.get("moments", {})
+            self.optimization.load(moments, run["optimization"], checkpoint.step, changed)
+        except (ValueError, RuntimeError) as error:
+            raise DataError(
+                f"cannot go on from step {checkpoint.step} in {self.output}: {error}"
+            ) from error
+        for name, feed in self.feeds.items():
+            feed.place(*run["feeds"].get(name, (0, 0)))
+        for name, action in self._stateful_actions().items():
+            if name in run["callbacks"]:
+                action.load_state_dict(run["callbacks"][name])
+        self.history.load_state_dict(run["history"])
+        self.step = self.weights_step = checkpoint.step
+        self.epoch, self.epoch_step = run["epoch"], run["epoch_step"]
+        self.passes.retries = run["retries"]
+        told = f", with changes to {', '.join(changed)}" if changed else ""
+        say(f"Resuming from step {self.step} in {self.output}{told}")
+        return True
+
+    def load_weights(self, which: int | str, *, required: bool = True) -> None:
+        """Those of a step, of the "last" checkpoint or of the "best"."""
+        if which not in ("best", "last") and type(which) is not int:
+            raise ConfigError(f"checkpoint must be 'best', 'last' or a step, not {which!r}")
+        self._team.each(self.wait)
+        step = which if isinstance(which, int) else None
+        if which == "best" and self.goal.name:
+            step = self._team.first(self.checkpoints.best_step)
+        if step is not None and step == self.weights_step:
+            return
+        checkpoint = self._read(step)
+        if checkpoint is None:
+            if required:
+                raise NotFoundError(f"{self.output} has no checkpoint; train first")
+            return
+        (run,) = checkpoint.state["run"]
+        try:
+            # Other data may be scored, but not under other labels.
+            for name, now in self._identity["settings"].items():
+                if name.endswith(".labels") and run["settings"].get(name, now) != now:
+                    raise DataError(f"{name} was {run['settings'][name]}, and is now {now}")
+            self._replica.load_weights(checkpoint.state["model"])
+        except (ValueError, RuntimeError) as error:
+            raise DataError(
+                f"cannot use step {checkpoint.step} in {self.output}: {error}"
+            ) from error
+        self.weights_step = checkpoint.step
+
+    def _state(self) -> dict[str, Any]:
+        moments, optimization = self.optimization.state_dicts()
+        model, run = self._replica.model.state_dict(), dict[str, Any]()
+
+        def describe() -> dict[str, Any] | None:
+            run.update(
+                self._identity,
+                epoch=self.epoch,
+                epoch_step=self.epoch_step,
+                retries=self.passes.retries,
+                feeds={name: (feed.epoch, feed.position) for name, feed in self.feeds.items()},
+                optimization=optimization,
+                callbacks={name: a.state_dict() for name, a in self._stateful_actions().items()},
+                history=self.history.state_dict(),
+            )
+            # A sharded save takes it from any rank, so all need rank 0's.
+            return run if self._replica.is_sharded else None
+
+        run = self._team.first(describe) or run
+        # In a tuple, which a sharded save keeps whole; it would turn a dict's keys into text.
+        return {"version": VERSION, "model": model, "moments": moments, "run": (run,)}
+
+    def _read(self, step: int | None) -> Checkpoint | None:
+        into = None
+        if self._replica.is_sharded:
+            likes = {("model", name): v for name, v in self._replica.model.state_dict().items()}
+            likes |= {("moments", str(n)): p for n, p in enumerate(self.optimization.parameters)}
+            into = ShardsLike({path: value for path, value in likes.items() if is_sharded(value)})
+        found: list[Checkpoint | None] = []
+
+        def read() -> int | None:
+            found.append(checkpoint := self.checkpoints.load(step, into=into))
+            return checkpoint.step if checkpoint else None
+
+        steps, checkpoint = self._team.each(read), found[0]
+        if len(set(steps)) > 1:
+            raise DataError(
+                f"the ranks find different checkpoints in {self.output} (steps {steps}); the "
+                "output must be a bucket, or a folder that all machines share"
+            )
+        if checkpoint:
+            state, place = checkpoint.state, f"step {checkpoint.step} in {self.output}"
+            if not isinstance(state, dict) or not {"version", "run"} <= state.keys():
+                raise DataError(f"{place} was not written by an Executor; choose another output")
+            if state["version"] != VERSION:
+                raise DataError(f"{place} has version {state['version']!r}; upgrade torchbucket")
+        return checkpoint
+
+    @cached_property
+    def _identity(self) -> dict[str, dict[str, str]]:
+        """What must not change unnoticed."""
+        settings = {**self.settings, **self.optimization.settings}
+        settings["task_names"] = [task.name for task in self.tasks]
+        settings["callbacks"] = list(self._stateful_actions())
+        settings["tasks"] = {
+            task.name: {
+                "train": identify(task.train),
+                "valid": None if task.valid is None else identify(task.valid),
+                "labels": task.labels,
+                "weight": float(task.weight),
+                "teacher": None if task.teacher is None else _checksum(task.teacher),
+            }
+            for task in self.tasks
+        }
+        return {"settings": flattened(settings), "description": flattened(self.description)}
+
+    def _stateful_actions(self) -> dict[str, Any]:
+        actions, seen = {}, Counter[str]()
+        for action in (callback.action for callback in self.callbacks):
+            if hasattr(action, "state_dict") and hasattr(action, "load_state_dict"):
+                seen[name := type(action).__name__] += 1
+                actions[f"{name} {seen[name]}"] = action
+        return actions
+
+    @torch.no_grad()
+    def _require_finite(self) -> None:
+        """The last step may have ruined the weights while its loss was still finite."""
+        self.history.require_finite()
+        parts = [p.to_local() if is_sharded(p) else p for p in self.optimization.parameters]  # type: ignore[attr-defined]
+        # By the largest value, since a mask may hold minus infinity on purpose.
+        peaks = [(p.abs() if p.is_complex() else p).max().float() for p in parts if p.numel()]
+        if peaks and not torch.stack(peaks).max() < math.inf:
+            raise Error(
+                f"the weights are not finite after step {self.step}; stopping, so that the "
+                "checkpoints stay good. Check the data and the learning rate"
+            )
+
+
+def _checksum(model: nn.Module) -> str:
+    checksum = 0
+    for value in model.parameters():
+        if not is_sharded(value):
+            data: Tensor = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+            checksum = zlib_ng.crc32(data.numpy().data, checksum)
+    return f"{checksum:08x}"

@@ -1,0 +1,105 @@
+import contextlib
+import json
+
+import pytest
+import torch
+
+import torchbucket as tb
+import training
+from support import TESTS, free_port, script, started
+from training import assert_same_weights, batches_in, run_ranks, scores_in, succeed, train_watched
+
+SGD = {"optimizer": "SGD", "lr": 0.1, "clip_grad_norm": 1.0, "best": "size/error"}
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    output = tmp_path_factory.mktemp("alone")
+    return output, succeed(1, output, train_watched, output, **SGD)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"limit": 1}, {"fsdp": True, "micro_batch_size": 1}],
+    ids=["ddp", "ddp-out-of-memory", "fsdp"],
+)
+def test_three_ranks_compute_what_one_does(tmp_path, alone, options):
+    """Some batches have fewer samples than there are ranks, and so has the test split."""
+    outputs = succeed(3, tmp_path, train_watched, tmp_path, **SGD, **options)
+    assert_same_weights(tmp_path, alone[0], 1e-6)
+    for output in outputs:
+        assert scores_in(output) == pytest.approx(scores_in(alone[1][0]), abs=1e-6)
+    assert ["Epoch 3/3" in output for output in outputs] == [True, False, False]
+    assert ("out of memory" in outputs[0]) == ("limit" in options)
+
+
+@pytest.mark.parametrize(
+    ("first", "then"), [(False, False), (True, True), (True, False), (False, True)]
+)
+def test_fewer_ranks_see_the_same_samples_in_the_same_order(tmp_path, first, then):
+    """`first` and `then` say whether the model is sharded."""
+    expected = succeed(1, tmp_path, train_watched, tmp_path / "alone")
+    codes, outputs = run_ranks(3, tmp_path, train_watched, tmp_path, stop_at=9, fsdp=first)
+    assert codes == [3] * 3, outputs
+    steps = batches_in(succeed(2, tmp_path, train_watched, tmp_path, fsdp=then))
+    assert min(steps) == 8
+    for step, samples in steps.items():
+        wanted = batches_in(expected)[step]
+        # Under FSDP2 a rank without samples computes on some, and gives them no weight.
+        assert samples[: len(wanted) if then else None] == wanted
+    assert_same_weights(tmp_path, tmp_path / "alone", 1e-5)
+
+
+def test_when_one_rank_cannot_go_on_all_say_why(tmp_path):
+    codes, outputs = run_ranks(3, tmp_path, train_watched, tmp_path, limit=0)
+    assert codes == [1] * 3
+    assert all("one sample does not fit" in output for output in outputs)
+
+
+def test_out_of_memory_under_fsdp_ends_the_job(tmp_path):
+    codes, outputs = run_ranks(2, tmp_path, train_watched, tmp_path, limit=2, fsdp=True)
+    assert codes == [1] * 2
+    assert "Set micro_batch_size below 3" in outputs[1]
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_the_other_verbs(tmp_path, fsdp):
+    (executor := training.build(tmp_path)).train()
+    outputs = succeed(3, tmp_path, training.use_verbs, tmp_path, fsdp=fsdp)
+    assert "kind/train: 22 samples, 0 bad\n  labels: low 8, middle 7, high 7" in outputs[0]
+    rows = list(map(json.loads, (tmp_path / "predictions.jsonl").read_text().splitlines()))
+    expected = executor.predict(training.Points(13), task="kind")
+    torch.testing.assert_close(torch.tensor(rows), torch.tensor(expected))
+    deployed = tb.load_model(tmp_path / "deployed", model=training.Net())
+    torch.testing.assert_close(deployed.model.state_dict(), executor.model.state_dict())
+
+
+TORCHRUN = """
+    import socket, sys
+    import torch.distributed, torch.distributed.run
+    node, port, *job = sys.argv[1:]
+    if node == "0":  # torchrun then shares this server, where its own would listen everywhere
+        listener = socket.create_server(("127.0.0.1", int(port)))
+        store = torch.distributed.TCPStore(
+            "127.0.0.1", int(port), is_master=True, wait_for_workers=False, multi_tenant=True,
+            master_listen_fd=listener.detach(),
+        )
+    torch.distributed.run.main([
+        "--nnodes=2", f"--node-rank={node}", f"--nproc-per-node={2 - int(node)}",
+        "--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}", *job,
+    ])
+"""
+
+
+def test_two_torchrun_nodes(tmp_path, server, config):
+    job = [free_port(), TESTS / "training.py", "bos://bucket/run"]
+    with contextlib.ExitStack() as stack:
+        nodes = [stack.enter_context(started([*script(TORCHRUN), n, *job], server)) for n in (0, 1)]
+        for node in nodes:
+            stack.callback(node.wait, 40)
+            stack.callback(node.terminate)  # torchrun then ends its ranks too
+        outputs = [node.communicate(timeout=130)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], outputs
+    succeed(3, tmp_path, training.train, tmp_path, dropout=0.2, noise=0.1)
+    weights = tb.load("bos://bucket/run/model.pt", config=config)
+    torch.testing.assert_close(weights, tb.load(tmp_path / "model.pt"), rtol=0, atol=0)

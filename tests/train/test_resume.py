@@ -1,0 +1,200 @@
+import json
+import random
+import shutil
+import signal
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
+
+import torchbucket as tb
+import training
+from support import FIXTURES
+from training import Points, assert_same_weights, build, read_log, run_ranks, succeed
+
+RANDOM = {"dropout": 0.3, "noise": 0.2}
+EVERYTHING = RANDOM | {
+    "scheduler": "cosine",
+    "warmup": 3,
+    "clip_grad_norm": 0.5,
+    "best": "kind/loss",
+    "patience": 5,
+    "log_every_steps": 3,
+}
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(step):
+    def crash(executor):
+        if executor.step == step:
+            raise Crash
+
+    return [tb.Callback(crash, every_steps=1)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [EVERYTHING, RANDOM | {"precision": "fp16", "micro_batch_size": 4, "drop_last": True}],
+    ids=["fp32", "fp16"],
+)
+def test_a_run_that_stops_at_any_step_ends_the_same(tmp_path, options):
+    options = options | {"epochs": 2}
+    scores = (unbroken := build(tmp_path / "unbroken", **options)).train()
+    for step in range(1, unbroken.step + 1):
+        with pytest.raises(Crash):
+            build(output := tmp_path / str(step), callbacks=crash_at(step), **options).train()
+        assert build(output, **options).train() == scores
+        assert_same_weights(output, tmp_path / "unbroken")
+        assert read_log(output) == read_log(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "more"),
+    [(1, {"norm": True, "sizes": (22, 14)}), (3, {}), (2, {"fsdp": True, "micro_batch_size": 2})],
+    ids=["one", "ddp", "fsdp"],
+)
+def test_killed_at_random_moments(tmp_path, ranks, more):
+    options = EVERYTHING | more | {"epochs": 6}
+    expected = succeed(ranks, tmp_path, training.train, tmp_path / "unbroken", **options)
+    choose, output = random.Random(ranks), tmp_path / "broken"
+    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGTERM):
+        step = max(tb.Checkpoints(output / "checkpoints").steps(), default=0) + choose.randint(1, 4)
+        alarm = (number, choose.randrange(ranks), step, choose.uniform(0, 0.01))
+        workers = choose.choice([0, 1, 2])
+        codes, outputs = run_ranks(
+            ranks, tmp_path, training.train, output, signal=alarm, num_workers=workers, **options
+        )
+        if number == signal.SIGKILL:
+            assert sorted(codes) == [-9] + [1] * (ranks - 1), outputs
+        else:
+            assert codes == [75] * ranks, outputs
+            saved = tb.Checkpoints(output / "checkpoints").steps()[-1]
+            assert saved >= step
+            assert f"Stopped and saved at step {saved};" in outputs[0]
+    outputs = succeed(ranks, tmp_path, training.train, output, num_workers=1, **options)
+    assert "Resuming" in outputs[0]
+    assert training.scores_in(outputs[0]) == training.scores_in(expected[0])
+    assert_same_weights(output, tmp_path / "unbroken")
+    assert read_log(output) == read_log(tmp_path / "unbroken")
+
+
+def test_a_signal_in_validation_stops_it_and_the_next_run_repeats_it(tmp_path):
+    validated = []
+
+    def spy(task, model, batch):
+        if not model.training:
+            validated.append(task)
+            signal.raise_signal(signal.SIGTERM)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="75"):
+        build(tmp_path / "broken", spy=spy, **EVERYTHING).train()
+    assert validated == ["kind"]
+    assert signal.getsignal(signal.SIGTERM) == handler
+    for name in ("broken", "unbroken"):
+        build(tmp_path / name, **EVERYTHING).train()
+    assert read_log(tmp_path / "broken") == read_log(tmp_path / "unbroken")
+
+
+def test_a_second_ctrl_c_does_not_wait(tmp_path):
+    twice = tb.Callback(lambda _: signal.raise_signal(signal.SIGINT), every_steps=1)
+    with pytest.raises(KeyboardInterrupt):
+        build(tmp_path, callbacks=[twice, twice]).train()
+
+
+def test_the_same_executor_goes_on_after_an_error(tmp_path):
+    failures = [None, Crash]
+
+    def spy(*_):
+        if failures and (failure := failures.pop(0)):
+            raise failure
+
+    with pytest.raises(Crash):
+        (executor := build(tmp_path / "broken", spy=spy, **RANDOM)).train()
+    executor.train()
+    build(tmp_path / "unbroken", **RANDOM).train()
+    assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("change", "name", "message"),
+    [
+        ({"batch_size": 2}, "batch_size", "batch_size was 6, and is now 2"),
+        ({"sizes": (22, 3)}, "tasks.size.train", "the dataset tasks.size.train has changed"),
+        ({"seed": 1}, "seed", "seed was 0"),
+        ({"tau": 0}, "tau", "tau was 1.0"),
+        ({"lr": 0.5}, "optimizer.lr", "optimizer.lr was 0.01, and is now 0.5"),
+        ({"optimizer": "SGD"}, "optimizer", 'optimizer.name was "Adam"'),
+        ({"scheduler": "linear"}, "scheduler.name", "scheduler.name was"),
+        ({"description": {"words": list("ab" * 99)}}, "words", "words was unset"),
+    ],
+)
+def test_a_change_is_refused_by_name_unless_allowed(tmp_path, change, name, message):
+    build(tmp_path, epochs=1).train()
+    with pytest.raises(tb.DataError, match=f"{message}.*--allow-change {name}"):
+        build(tmp_path, **change).train()
+    (executor := build(tmp_path, allow_changes=[name], **change)).train()
+    assert executor.epoch == 3
+    assert read_log(tmp_path)[-1]["lr"] == (0 if "scheduler" in change else change.get("lr", 0.01))
+    build(tmp_path, **change).train()  # from now on it is no change
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        "cosine",
+        lambda optimizer, steps: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=steps),
+        lambda optimizer, steps: lr_scheduler.CosineAnnealingLR(optimizer, steps),
+    ],
+)
+def test_more_epochs_stretch_the_schedule(tmp_path, scheduler):
+    options = {"scheduler": scheduler, "log_every_steps": 1}
+    build(tmp_path / "longer", epochs=1, **options).train()
+    for name in ("longer", "unbroken"):
+        build(tmp_path / name, epochs=3, num_workers=int(name == "longer"), **options).train()
+    longer, unbroken = (
+        [row["lr"] for row in read_log(tmp_path / n)] for n in ("longer", "unbroken")
+    )
+    assert longer[7:] == pytest.approx(unbroken[7:])
+    assert longer[:7] != pytest.approx(unbroken[:7])
+
+
+@pytest.mark.parametrize("kind", [DataLoader, tb.Loader])
+def test_a_loader_of_the_users_own(tmp_path, kind):
+    def run(output, **options):
+        torch.manual_seed(0)
+        model, loader = training.Net(0.3), kind(Points(22, 0.2), 4, shuffle=True)
+        task = tb.Task(
+            "t", train=loader, valid=kind(Points(5), 4), loss=lambda m, b: m(b[0]).mean()
+        )
+        optimizer = torch.optim.Adam(model.parameters())
+        options |= {"epochs": 3, "checkpoint_every_steps": 2, "micro_batch_size": 3}
+        return tb.Executor(
+            model, [task], optimizer=optimizer, output=output, batch_size=4, **options
+        ).train()
+
+    with pytest.raises(Crash):
+        run(tmp_path / "broken", callbacks=crash_at(11))
+    assert run(tmp_path / "broken") == run(tmp_path / "unbroken")
+    assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_version_1_of_the_state(tmp_path):
+    """The fixture is `training.train(output, epochs=3, **EVERYTHING)`, stopped in epoch 2."""
+    shutil.copytree(FIXTURES / "executor-v1", tmp_path / "old")
+    for name in ("old", "new"):
+        training.train(tmp_path / name, **EVERYTHING)
+    assert_same_weights(tmp_path / "old", tmp_path / "new", 1e-4)
+    results = [json.loads((tmp_path / n / "results.json").read_text()) for n in ("old", "new")]
+    assert results[0]["scores"] == pytest.approx(results[1]["scores"], abs=1e-4)
+
+
+def test_checkpoints_of_something_else_are_left_alone(tmp_path):
+    (runs := tb.Checkpoints(tmp_path / "checkpoints")).save(1, {"version": 1})
+    runs.wait()
+    with pytest.raises(tb.DataError, match="not written by an Executor"):
+        build(tmp_path).train()
