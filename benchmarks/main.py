@@ -225,12 +225,15 @@ def background(options):
 def step(options):
     """A training step of LeNet-5, by the Executor and by a bare PyTorch loop."""
     with Server() as server:
+        table = Table(server)
         for data, workers in [("tensors", 0), ("images", 0), ("images", 2)]:
-            table, shared = Table(server), {"data": data, "workers": workers}
-            table.add("Executor", "stepping.executor", against=["Bare loop"], **shared)
-            table.add("Bare loop", "stepping.bare", **shared)
-            columns = {"per_s": ("Steps/s", "{:,.1f}")}
-            compare(f"LeNet-5, {data}, {workers} workers", table, options.rounds, columns)
+            table.add(f"{data}, {workers} workers", "stepping.in_turns", data=data, workers=workers)
+        columns = {
+            "cost": ("Executor over bare loop", "{:.3f}"),
+            "ours_ms": ("Executor, ms", "{:.2f}"),
+            "bare_ms": ("Bare loop, ms", "{:.2f}"),
+        }
+        compare("LeNet-5", table, options.rounds, columns)
 
 
 NEED_IMAGES = [decoding, cache, filling]

@@ -83,8 +83,9 @@ def size_inputs(model, batch):
 
 def build(output, *, sizes=(22, 13), noise=0.0, dropout=0.0, norm=False, spy=None, **options):
     """`spy(task, model, batch)` is called before each loss."""
-    torch.manual_seed(0)
+    torch.manual_seed(dist.get_rank() if dist.is_initialized() else 0)  # rank 0's must win
     model = Net(dropout, norm)
+    model.blocks[0].requires_grad_(not options.pop("frozen", False))
 
     def kind_loss(model, batch):
         spy and spy("kind", model, batch)
@@ -232,6 +233,18 @@ def batches_in(outputs):
             step, task, samples = json.loads(line[6:])
             steps.setdefault(step, [task]).extend(samples)
     return steps
+
+
+def check_then_thaw(output, **options):
+    """The first block starts frozen, and a callback thaws it."""
+
+    def thaw(executor):
+        if executor.step == 3:
+            executor.model.requires_grad_(True)
+
+    executor = build(output, frozen=True, callbacks=[tb.Callback(thaw, every_steps=1)], **options)
+    executor.check()
+    executor.train()
 
 
 def use_verbs(output, **options):

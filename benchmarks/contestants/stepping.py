@@ -1,5 +1,10 @@
-"""Epochs of LeNet-5 on 60,000 images in memory, in batches of 64, on one thread."""
+"""LeNet-5 on images in memory, in batches of 64, on one thread.
 
+A shared machine's speed drifts by more than the difference in question, so the Executor and the
+bare loop take turns of 20 steps in one process, each with its own model, data and workers.
+"""
+
+import contextlib
 import time
 
 import numpy as np
@@ -12,7 +17,7 @@ from torchvision.transforms.functional import to_tensor
 import torchbucket as tb
 from torchbucket.recipes._lenet import LeNet5
 
-SAMPLES, BATCH, WARM_UP, STEPS = 60_000, 64, 100, 1100
+SAMPLES, BATCH, TURN, STEPS = 32_000, 64, 20, 540
 
 
 class Images:
@@ -44,22 +49,31 @@ def loss(model, batch):
     return functional.cross_entropy(model(batch[0]), batch[1])
 
 
-def result(times):
-    seconds = times[-1] - times[0]
-    return {"per_s": (STEPS - WARM_UP) / seconds, "seconds": seconds}
-
-
-def executor(data, workers):
-    """With its defaults, so the time includes logging, an epoch's end and three checkpoints."""
+def bare_steps(data, workers):
     dataset, model, optimizer = parts(data)
-    times = []
+    loader = DataLoader(dataset, BATCH, True, num_workers=workers, persistent_workers=workers > 0)
+    while True:
+        for batch in loader:
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            optimizer.step()
+            yield
 
-    def note(executor):
-        times.append(time.perf_counter())
+
+def in_turns(data, workers):
+    """The Executor has its defaults, so its time includes logs, a checkpoint and an epoch's end."""
+    dataset, model, optimizer = parts(data)
+    bare, marks = bare_steps(data, workers), []
+
+    def bare_turn(executor):
+        marks.append(time.perf_counter())
         if executor.step == STEPS:
             raise SystemExit
+        for _ in range(TURN):
+            next(bare)
+        marks.append(time.perf_counter())
 
-    try:
+    with contextlib.suppress(SystemExit):
         tb.Executor(
             model,
             [tb.Task("digits", train=dataset, loss=loss)],
@@ -69,21 +83,9 @@ def executor(data, workers):
             epochs=2,
             num_workers=workers,
             device="cpu",
-            callbacks=[tb.Callback(note, every_steps=WARM_UP)],
+            callbacks=[tb.Callback(bare_turn, every_steps=TURN)],
         ).train()
-    except SystemExit:
-        return result(times)
-
-
-def bare(data, workers):
-    dataset, model, optimizer = parts(data)
-    loader = DataLoader(dataset, BATCH, True, num_workers=workers, persistent_workers=workers > 0)
-    times = []
-    for step, batch in enumerate((batch for _ in range(2) for batch in loader), start=1):
-        optimizer.zero_grad()
-        loss(model, batch).backward()
-        optimizer.step()
-        if step % WARM_UP == 0:
-            times.append(time.perf_counter())
-        if step == STEPS:
-            return result(times)
+    turns_ms = np.diff(marks)[2:] * 1000 / TURN  # without the start of either
+    bare_ms, ours_ms = turns_ms[0::2].mean(), turns_ms[1::2].mean()
+    seconds = marks[-1] - marks[2]
+    return {"cost": ours_ms / bare_ms, "ours_ms": ours_ms, "bare_ms": bare_ms, "seconds": seconds}

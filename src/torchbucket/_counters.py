@@ -52,6 +52,8 @@ def counters() -> Counters:
 
 
 def publish() -> None:
+    if local == _published:
+        return
     with _locked_table() as cells:
         for at, name in enumerate(_NAMES):
             value = getattr(local, name)

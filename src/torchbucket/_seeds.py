@@ -9,6 +9,7 @@ import contextlib
 import pickle
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,6 +34,17 @@ def seed_generators(value: int) -> None:
     torch.default_generator.manual_seed(value & 0xFFFFFFFF)
     np.random.seed(value >> 32)
     random.seed(value)
+
+
+def were_drawn_from(value: int) -> bool:
+    """Whether any generator was used since `seed_generators(value)`. It leaves them used."""
+
+    def draws() -> tuple[Any, ...]:
+        return torch.randint(1 << 62, (), device="cpu").item(), np.random.rand(), random.random()
+
+    found = draws()
+    seed_generators(value)
+    return found != draws()
 
 
 @contextlib.contextmanager

@@ -282,3 +282,20 @@ def test_two_gloo_ranks(server, tmp_path):
         assert len(ranks[0][name]) == len(ranks[1][name]) == 11
         assert set(ranks[0][name] + ranks[1][name]) == set(range(21))
     assert all("is empty" in rank["error"] for rank in ranks)
+
+
+@pytest.mark.parametrize("generator", range(3))
+def test_a_dataset_that_only_rarely_draws_is_seeded_all_the_same(generator):
+    class Rare:
+        def __init__(self, drawing):
+            self.drawing = drawing
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            draw = [lambda: torch.randn(()).item(), np.random.randn, random.random][generator]
+            return draw() if index in self.drawing else 0.0
+
+    rare, always = (torch.cat(list(tb.Loader(Rare(d), 4))) for d in ([9, 10, 17], range(20)))
+    assert torch.equal(rare[[9, 10, 17]], always[[9, 10, 17]])

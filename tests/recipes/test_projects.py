@@ -126,6 +126,9 @@ def test_a_changed_config_is_refused_by_its_key():
     with pytest.raises(tb.DataError, match=r"optimizer.lr was 0.001.*tasks.a.label_smoothing was"):
         command(f"train c.toml {change}")
     command(f"train c.toml {change} --allow-change tasks.a --allow-change optimizer.lr")
+    command("eval c.toml --checkpoint last")  # which those two do not concern
+    with pytest.raises(tb.DataError, match=r"tasks.b.mean was \[0.5\]"):
+        command("deploy c.toml --set tasks.b.mean=0.1")
 
 
 def test_check_names_bad_images(server):

@@ -196,8 +196,9 @@ class TestOutOfMemory:
         seen = []
         run(None)
         assert seen == list("0123")
-        with pytest.raises(tb.ConfigError, match="cannot be divided"):
-            run(lambda samples: {"x": torch.ones(4, 3), "edges": torch.ones(2, 9)})
+        for odd in [{"x": torch.ones(4, 3), "edges": torch.ones(2, 9)}, {"x": torch.ones(6, 4, 3)}]:
+            with pytest.raises(tb.ConfigError, match="cannot be divided"):
+                run(lambda samples, odd=odd: odd)
 
 
 class TestBadNumbers:

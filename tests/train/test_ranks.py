@@ -50,6 +50,14 @@ def test_fewer_ranks_see_the_same_samples_in_the_same_order(tmp_path, first, the
     assert_same_weights(tmp_path, tmp_path / "alone", 1e-5)
 
 
+def test_after_a_check_and_with_weights_thawed_on_the_way(tmp_path):
+    options = {"optimizer": "SGD", "lr": 0.1}
+    succeed(1, tmp_path, training.check_then_thaw, tmp_path / "alone", **options)
+    for epochs in (1, 3):
+        succeed(2, tmp_path, training.check_then_thaw, tmp_path, epochs=epochs, **options)
+    assert_same_weights(tmp_path, tmp_path / "alone", 1e-6)
+
+
 def test_when_one_rank_cannot_go_on_all_say_why(tmp_path):
     codes, outputs = run_ranks(3, tmp_path, train_watched, tmp_path, limit=0)
     assert codes == [1] * 3

@@ -126,6 +126,7 @@ def test_the_same_executor_goes_on_after_an_error(tmp_path):
         ({"batch_size": 2}, "batch_size", "batch_size was 6, and is now 2"),
         ({"sizes": (22, 3)}, "tasks.size.train", "the dataset tasks.size.train has changed"),
         ({"seed": 1}, "seed", "seed was 0"),
+        ({"precision": "bf16"}, "precision", "precision was"),
         ({"tau": 0}, "tau", "tau was 1.0"),
         ({"lr": 0.5}, "optimizer.lr", "optimizer.lr was 0.01, and is now 0.5"),
         ({"optimizer": "SGD"}, "optimizer", 'optimizer.name was "Adam"'),

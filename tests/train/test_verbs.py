@@ -137,3 +137,21 @@ def test_check_reports_and_changes_nothing(tmp_path, monkeypatch):
     executor.train()
     build(tmp_path / "plain", **options).train()
     assert_same_weights(tmp_path / "checked", tmp_path / "plain")
+
+
+def test_the_best_checkpoint_is_not_given_up_unasked(trained):
+    with pytest.raises(tb.DataError, match=r'best was "size/error".*mode was "max"'):
+        build(trained[0], epochs=9).train()
+
+
+def test_a_callback_cannot_roll_training_back(tmp_path):
+    deploy = tb.Callback(lambda executor: executor.deploy(checkpoint="last"), every_epochs=1)
+    with pytest.raises(tb.ConfigError, match="cannot name a checkpoint"):
+        build(tmp_path, callbacks=[deploy]).train()
+
+
+@pytest.mark.parametrize("wrap", [lambda x: {"a": x, "b": x}, lambda x: (x, x)])
+def test_predictions_of_a_model_with_several_outputs(tmp_path, wrap):
+    rows = (executor := build(tmp_path)).predict(Points(2), task="kind")
+    executor.model.register_forward_hook(lambda model, inputs, output: wrap(output))
+    assert executor.predict(Points(2), task="kind") == json.loads(json.dumps(list(map(wrap, rows))))

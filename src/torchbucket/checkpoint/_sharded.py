@@ -60,6 +60,7 @@ def read_shards(folder: CheckpointFolder, record: Record, into: Any) -> Any:
         state = {
             name: _empty(kind, likes.get(metadata.planner_data[name][:2]))
             for name, kind in metadata.state_dict_metadata.items()
+            if not (into and into.skip) or metadata.planner_data[name][0] != into.skip
         }
     try:
         with _failure_unwrapped():

@@ -60,10 +60,11 @@ class ShardsLike(NamedTuple):
     """The Executor's `into`, for a state whose keys, like an optimizer's, are not known beforehand.
 
     A saved tensor whose path starts with one of these, and which has that DTensor's shape, is
-    loaded as shards like it. All else is loaded whole.
+    loaded as shards like it. All else is loaded whole, but for what is under the key `skip`.
     """
 
     tensors: Mapping[tuple[str, str], Tensor]
+    skip: str = ""
 
 
 def is_sharded(tensor: object) -> bool:

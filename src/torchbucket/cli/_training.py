@@ -1,6 +1,5 @@
 """The Executor's verbs as commands."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +16,9 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as optimizer.lr=0.01."),
 ]
+Allowed = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Use checkpoints although this changed.")
+]
 TaskName = Annotated[str | None, typer.Option(help="One task, by name.")]
 Checkpoint = Annotated[str, typer.Option(help="best, last or a step.")]
 
@@ -32,15 +34,9 @@ def demo(
     run_demo(folder)
 
 
-def train(
-    config: Config,
-    overrides: Overrides = None,
-    allow_change: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Resume although this has changed.")
-    ] = None,
-) -> None:
+def train(config: Config, overrides: Overrides = None, allow_change: Allowed = None) -> None:
     """Train, going on from the newest checkpoint. Exits with 75 if stopped and saved."""
-    _project(config, overrides, allow_change or ()).executor.train()
+    _project(config, overrides, allow_change).executor.train()
 
 
 def evaluate(
@@ -49,9 +45,10 @@ def evaluate(
     task: TaskName = None,
     checkpoint: Checkpoint = "best",
     overrides: Overrides = None,
+    allow_change: Allowed = None,
 ) -> None:
     """Score a checkpoint, and print each score on a line."""
-    executor = _project(config, overrides).executor
+    executor = _project(config, overrides, allow_change).executor
     scores = executor.evaluate(split, task=task, checkpoint=_which(checkpoint))
     for name, value in scores.items() if executor.rank == 0 else ():
         show(f"{name}: {value:.6g}")
@@ -64,6 +61,7 @@ def predict(
     task: TaskName = None,
     checkpoint: Checkpoint = "best",
     overrides: Overrides = None,
+    allow_change: Allowed = None,
     trust: Annotated[
         bool, typer.Option("--trust", help="Let a deployed model import the code that it names.")
     ] = False,
@@ -75,7 +73,7 @@ def predict(
     if parse_uri(output) in (parse_uri(inputs), parse_uri(model)):
         raise tb.ConfigError(f"the predictions would replace {output}; choose another output")
     if model.lower().endswith(".toml"):
-        project = _project(model, overrides)
+        project = _project(model, overrides, allow_change)
         dataset = project.read_inputs(inputs, task)
         project.executor.predict(dataset, output, task=task, checkpoint=_which(checkpoint))
     elif overrides or checkpoint != "best":
@@ -93,9 +91,10 @@ def deploy(
     onnx: Annotated[bool, typer.Option("--onnx", help="Also export and check ONNX.")] = False,
     checkpoint: Checkpoint = "best",
     overrides: Overrides = None,
+    allow_change: Allowed = None,
 ) -> None:
     """Write a checkpoint's model for inference, with its config and labels."""
-    executor = _project(config, overrides).executor
+    executor = _project(config, overrides, allow_change).executor
     folder = executor.deploy(uri, onnx=onnx, checkpoint=_which(checkpoint))
     if executor.rank == 0:
         show(f"Deployed: {folder}")
@@ -110,10 +109,12 @@ def check(config: Config, overrides: Overrides = None) -> None:
     raise typer.Exit(0 if report.is_clean else 1)
 
 
-def _project(config: str, overrides: list[str] | None, allowed: Sequence[str] = ()) -> "Project":
+def _project(
+    config: str, overrides: list[str] | None, allowed: list[str] | None = None
+) -> "Project":
     from torchbucket.recipes import Project, read_config
 
-    return Project(read_config(config, overrides or ()), allow_changes=allowed)
+    return Project(read_config(config, overrides or ()), allow_changes=allowed or ())
 
 
 def _which(checkpoint: str) -> Any:

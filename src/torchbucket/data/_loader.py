@@ -58,6 +58,8 @@ class Loader:
     The other arguments are those of torch's DataLoader.
     """
 
+    _restores_generators = True
+
     def __init__(
         self,
         dataset: Any,
@@ -105,7 +107,8 @@ class Loader:
         self._global_size(self._ranks)
 
         self._tickets = _Tickets(num_workers)
-        self._worker = _Worker(dataset, collate_fn or default_collate, seed, max_bad_samples > 0)
+        options = {"replace_bad": max_bad_samples > 0, "restore": self._restores_generators}
+        self._worker = _Worker(dataset, collate_fn or default_collate, seed, options)
         self._loader: DataLoader[Any] = DataLoader(
             self._worker,
             batch_size=None,
@@ -241,8 +244,7 @@ def read_again(loader: Loader, epoch: int, position: int, collate: Callable[...,
     """This rank's batch at a position, read in this process and collated in another way."""
     order, ranks = Order(len(loader.dataset), loader._shuffle, loader._seed, epoch), loader._ranks
     batch = next(even_batches(order, position, loader._global_size(ranks), ranks, loader._tail))
-    replace_bad = loader._max_bad_samples > 0
-    reader = SampleReader(loader.dataset, loader._seed, epoch, replace_bad=replace_bad)
+    reader = SampleReader(loader.dataset, loader._seed, epoch, **loader._worker.options)
     with contextlib.closing(reader):
         return reader.read(batch, collate)[0]
 
@@ -282,10 +284,10 @@ class _Tickets:
 
 class _Worker(Dataset[Any]):
     def __init__(
-        self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int, replace_bad: bool
+        self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int, options: dict[str, bool]
     ) -> None:
         self.dataset = dataset
-        self._collate, self._seed, self._replace_bad = collate, int(seed), replace_bad
+        self._collate, self._seed, self.options = collate, int(seed), options
         self._readers: dict[int, SampleReader] = {}
         self._family = FamilyTie()
 
@@ -294,9 +296,7 @@ class _Worker(Dataset[Any]):
         if reader is None:
             for abandoned in list(self._readers):
                 self.end(abandoned)
-            reader = SampleReader(
-                self.dataset, self._seed, ticket.epoch, replace_bad=self._replace_bad
-            )
+            reader = SampleReader(self.dataset, self._seed, ticket.epoch, **self.options)
             self._readers[ticket.number] = reader
         for batch in (ticket.batch, *ticket.later):
             reader.announce(batch)

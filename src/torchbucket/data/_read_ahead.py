@@ -60,7 +60,10 @@ def resolve(dataset: Any, index: int) -> tuple[Any, int]:
 
 def prefetch(dataset: Any, indices: Iterable[int]) -> list[tuple[Any, int]]:
     """Tell each leaf which of its samples are coming. Returns the indices, resolved."""
-    resolved = [resolve(dataset, index) for index in indices]
+    if type(dataset).__getitem__ in (Subset.__getitem__, ConcatDataset.__getitem__):
+        resolved = [resolve(dataset, index) for index in indices]
+    else:
+        resolved = [(dataset, index) for index in indices]
     for leaf, places in by_leaf(resolved):
         if offers(leaf, "prefetch"):
             leaf.prefetch([resolved[place][1] for place in places])
@@ -68,6 +71,8 @@ def prefetch(dataset: Any, indices: Iterable[int]) -> list[tuple[Any, int]]:
 
 
 def by_leaf(resolved: Sequence[tuple[Any, int]]) -> Iterable[tuple[Any, list[int]]]:
+    if len({id(leaf) for leaf, _ in resolved}) == 1:
+        return [(resolved[0][0], list(range(len(resolved))))]
     groups: dict[int, tuple[Any, list[int]]] = {}
     for place, (leaf, _) in enumerate(resolved):
         groups.setdefault(id(leaf), (leaf, []))[1].append(place)

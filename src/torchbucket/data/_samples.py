@@ -13,24 +13,34 @@ from torch.utils.data import get_worker_info
 from torchbucket._counters import local as counts
 from torchbucket._errors import ChangedError, DataError, Error, NotFoundError, SampleError
 from torchbucket._ranks import Ranks
-from torchbucket._seeds import derive, generators_restored, seed_generators
+from torchbucket._seeds import derive, generators_restored, seed_generators, were_drawn_from
 from torchbucket.data._order import Batch, Order, even_batches
 from torchbucket.data._read_ahead import Announced, ReadAhead, by_leaf, offers, samples_ahead
 
 Reasons = dict[int, list[str]]  # why samples were replaced, by their place in the batch
 
-_SAMPLE, _COLLATE, _REPLACEMENT = range(3)
+_SAMPLE, _COLLATE, _REPLACEMENT, _WATCH = range(4)
 _MOST_REPLACEMENTS = 32  # in a row, for one sample
 # Faults of the sample itself. A store that is away would make the result depend on the moment.
 BAD_SAMPLE = (SampleError, NotFoundError, ChangedError, DataError)
 
 
 class SampleReader:
-    """One process's reading of one pass over a dataset. With `seed=None` nothing is seeded."""
+    """One process's reading of one pass over a dataset. With `seed=None` nothing is seeded.
 
-    def __init__(self, dataset: Any, seed: int | None, epoch: int, *, replace_bad: bool) -> None:
+    Seeding costs more than many a sample. So if none in the first batch draws a random number,
+    later batches go without, and are only checked at their end. One that has drawn after all is
+    read again, seeded like all that follow. The samples are the same either way.
+    """
+
+    def __init__(
+        self, dataset: Any, seed: int | None, epoch: int, *, replace_bad: bool, restore: bool = True
+    ) -> None:
         self._dataset, self._replace_bad = dataset, replace_bad
         self._seed = None if seed is None else derive(seed, epoch)
+        # A worker's generators are nobody else's, and saving them is slow.
+        self._restore = restore and seed is not None and get_worker_info() is None
+        self._draws: bool | None = replace_bad or seed is None or None  # None: not known yet
         self._read_ahead = ReadAhead()
         self._announced: dict[int, Announced] = {}
         _freeze_inherited_objects()
@@ -44,18 +54,23 @@ class SampleReader:
         """Return the collated batch, and what was wrong with each sample that was replaced."""
         self.announce(batch)
         bad: Reasons = defaultdict(list)
-        # A worker's generators are nobody else's, and saving them is slow.
-        is_callers = self._seed is not None and get_worker_info() is None
         with (
-            generators_restored() if is_callers else contextlib.nullcontext(),
+            generators_restored() if self._restore else contextlib.nullcontext(),
             self._announced.pop(batch.next_position) as resolved,
         ):
             samples = self._read_natively(batch, resolved)
-            for place, position in enumerate(batch.positions):
-                if place not in samples:
+            places = [place for place in range(len(resolved)) if place not in samples]
+            if self._draws is False:
+                samples |= self._read_unseeded(resolved, places)
+            else:
+                for place in places:
+                    position = batch.positions[place]
                     samples[place] = self._read_one(*resolved[place], position, bad, place)
-            self._seed_for(batch.positions.start, _COLLATE)
-            return collate([samples[place] for place in range(len(resolved))]), dict(bad)
+                    self._draws = self._draws or were_drawn_from(self._seed_at(position, _SAMPLE))
+            if len(samples) == len(resolved):
+                self._seed_for(batch.positions.start, _COLLATE)
+                return collate([samples[place] for place in range(len(resolved))]), dict(bad)
+        return self.read(batch, collate)
 
     def read_all(self, batches: Iterable[Batch], ahead: int) -> Iterator[tuple[list[Any], Reasons]]:
         """Read batches in turn, with about `ahead` samples announced beyond the current one."""
@@ -76,9 +91,26 @@ class SampleReader:
         self._announced.clear()
         self._read_ahead.close()
 
+    def _seed_at(self, position: int, stage: int) -> int:
+        return derive((self._seed or 0) + stage, position)
+
     def _seed_for(self, position: int, stage: int) -> None:
         if self._seed is not None:
-            seed_generators(derive(self._seed + stage, position))
+            seed_generators(self._seed_at(position, stage))
+
+    def _read_unseeded(self, resolved: list[tuple[Any, int]], places: list[int]) -> dict[int, Any]:
+        """Returns nothing if any sample drew a random number."""
+        seed_generators(watch := self._seed_at(0, _WATCH))
+        try:
+            samples = {place: read_sample(*resolved[place]) for place in places}
+        except BAD_SAMPLE:
+            if not were_drawn_from(watch):
+                raise
+        else:
+            if not were_drawn_from(watch):
+                return samples
+        self._draws = True
+        return {}
 
     def _read_natively(self, batch: Batch, resolved: list[tuple[Any, int]]) -> dict[int, Any]:
         """Use the `__getitems__` of leaves that have no other way to read many samples fast."""

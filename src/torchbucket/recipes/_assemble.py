@@ -43,7 +43,6 @@ class Project:
             named = describe_model(config.model, self._facts(tasks))
             seed_generators(derive(config.seed))
             model = build_model(named)
-        own = config.model_dump(include={"scheduler": {"args"}}, exclude_defaults=True)
         self.executor = Executor(
             model,
             tasks,
@@ -51,11 +50,7 @@ class Project:
             scheduler=scheduler,
             warmup=config.scheduler.warmup,
             allow_changes=allow_changes,
-            description={
-                "model": named,
-                "tasks": {n: self._describe(n) for n in config.tasks},
-                **own,
-            },
+            description=self._describe(named),
             config=self._store,
             **config.model_dump(include=set(ExecutorSection.model_fields)),
         )
@@ -111,7 +106,13 @@ class Project:
                 facts[key] = min(values)
         return facts
 
-    def _describe(self, name: str) -> dict[str, Any]:
-        if name in self._heads:
-            return dict(self._heads[name].facts)
-        return self._config.tasks[name].model_dump(include={"recipe", "args"})
+    def _describe(self, model: dict[str, Any]) -> dict[str, Any]:
+        """Defaults are left out of "training", so that a later release can add keys."""
+        keys = {"recipe", "args", "augment", "label_smoothing", "temperature"}
+        training = self._config.model_dump(include={"scheduler": {"args"}}, exclude_defaults=True)
+        training["tasks"] = {
+            name: section.model_dump(include=keys, exclude_defaults=True)
+            for name, section in self._config.tasks.items()
+        }
+        tasks = {name: dict(head.facts) for name, head in self._heads.items()}
+        return {"model": model, "tasks": tasks, "training": training}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torchbucket.recipes._recipe import Head
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.train._deployment import read_deployment
 from torchbucket.train._devices import choose_device
-from torchbucket.train._evaluation import predict
+from torchbucket.train._evaluation import predict, rows_of_output
 from torchbucket.train._feeds import Reading
 from torchbucket.train._passes import Passes
 from torchbucket.train._replica import Replica
@@ -67,7 +68,7 @@ class DeployedModel:
         require_samples(dataset, "inputs" if head else "for a task of your own, inputs")
         reading = Reading(team=self._replica.team, batch_size=batch_size, num_workers=num_workers)
         feed = reading.feed(dataset, head.collate_fn if head else None, "inputs")
-        function = head.predict if head else lambda model, batch: model(*first_field(batch))
+        function = head.predict if head else partial(rows_of_output, first_field)
         return predict(Passes(self._replica), function, feed, output, self._config)
 
     def _head(self, name: str) -> Head | None:

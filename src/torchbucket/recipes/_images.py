@@ -74,17 +74,19 @@ class ImageHead(Head):
     def metric_inputs(self, model: Any, batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
         return self.outputs(model, batch), batch[1]
 
-    def loss(self, model: Any, batch: Sequence[Any]) -> Tensor:
-        return self._label_loss(self.outputs(model, batch), batch[1], model.training)
+    def loss(self, section: ImageTaskSection, model: Any, batch: Sequence[Any]) -> Tensor:
+        smoothing = section.label_smoothing * model.training
+        return functional.cross_entropy(
+            *self.metric_inputs(model, batch), label_smoothing=smoothing
+        )
 
-    def distill(self, other: Head, model: Any, teacher: Any, batch: Sequence[Any]) -> Any:
-        scores, temperature = self.forward(model, batch), self.facts["temperature"]
-        soft = soft_target_loss(scores, other.forward(teacher, batch), temperature)
-        return soft / len(scores), self._label_loss(scores, batch[1], True)
-
-    def _label_loss(self, scores: Tensor, labels: Tensor, is_training: bool) -> Tensor:
-        smoothing = self.facts.get("label_smoothing", 0) * is_training
-        return functional.cross_entropy(scores, labels, label_smoothing=smoothing)
+    def distill(
+        self, section: ImageTaskSection, other: Head, model: Any, teacher: Any, batch: Any
+    ) -> tuple[Tensor, Tensor]:
+        scores = self.forward(model, batch)
+        soft = soft_target_loss(scores, other.forward(teacher, batch), section.temperature)
+        hard = functional.cross_entropy(scores, batch[1], label_smoothing=section.label_smoothing)
+        return soft / len(scores), hard
 
 
 def image_shape(name: str, section: ImageTaskSection, is_lenet: bool) -> ImageShape:
@@ -108,9 +110,7 @@ def image_task(
     shown = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
     say(f"{name}: {len(splits['train']):,} images to train on, in {len(classes)} classes ({shown})")
     facts = {
-        **section.model_dump(include={"augment", "label_smoothing"}, exclude_defaults=True),
         **section.model_dump(include={"recipe", "mean", "std"}),
-        **({"temperature": section.temperature} if teacher else {}),
         "image_size": shape.size,
         "channels": shape.channels,
         "first_output": first_output,
@@ -121,14 +121,14 @@ def image_task(
     task = Task(
         name,
         **splits,
-        loss=head.loss,
+        loss=partial(head.loss, section),
         metrics={"accuracy": MulticlassAccuracy(len(classes), average="micro")},
         metric_inputs=head.metric_inputs,
         labels=classes,
         model_inputs=head.model_inputs,
         predict=head.predict,
         teacher=teacher[0] if teacher else None,
-        distill=partial(head.distill, teacher[1]) if teacher else None,
+        distill=partial(head.distill, section, teacher[1]) if teacher else None,
     )
     return task, head
 

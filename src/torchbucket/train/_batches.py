@@ -45,9 +45,9 @@ class InPieces:
         return [Piece(collate(samples[first:stop]), stop - first) for first, stop in spans]
 
 
-def ready_made(data: Any, size: int | None) -> Batch:
+def ready_made(data: Any, size: int | None, known_count: int | None) -> Batch:
     """A batch from the user's own loader. Its samples are gone, so it can only be sliced."""
-    count = next((len(leaf) for leaf in _leaves(data) if _is_rows(leaf)), 1)
+    count = known_count or next((len(leaf) for leaf in _leaves(data) if _is_rows(leaf)), 1)
     cut = partial(_sliced, data, count)
     return Batch(cut(size or count, 0), cut)
 

@@ -38,7 +38,11 @@ def allowed_changes(
     """
     shared = then["settings"].keys() & now["settings"].keys()
     before, after = (
-        {**side["description"], **{name: side["settings"][name] for name in shared}}
+        {
+            **side["description"],
+            **side["training"],
+            **{name: side["settings"][name] for name in shared},
+        }
         for side in (then, now)
     )
     changed = sorted(name for name in before | after if before.get(name) != after.get(name))

@@ -91,7 +91,8 @@ def read_split(task: Task, split: str, reading: Reading) -> SplitReport:
 
 def rehearse(task: Task, reading: Reading, passes: Passes, stepper: Stepper) -> float:
     """Take a step on the first batch, and score that batch. Returns the step's loss."""
-    passes.replica.start_training()
+    passes.replica.model.train()
+    passes.replica.watch_gradients()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "replaced a bad sample")  # the report names them
         with contextlib.closing(reading.for_task(task, 0)) as feed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -82,6 +82,14 @@ def predict(
                 kept.clear()
         team.each(stack.close)
     return kept
+
+
+def rows_of_output(model_inputs: Callable[[Any], Any], model: Any, batch: Any) -> Any:
+    """The default `predict`. Of a dict or tuple of tensors, each sample gets one of its rows."""
+    output = model(*model_inputs(batch))
+    if isinstance(output, Mapping):
+        return [dict(zip(output, row, strict=True)) for row in zip(*output.values(), strict=True)]
+    return list(zip(*output, strict=True)) if isinstance(output, tuple) else output
 
 
 def _widened(value: Any) -> Any:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -20,7 +21,7 @@ from torchbucket.storage import StoreConfig, Uri
 from torchbucket.train._check import Report, read_split, rehearse, undone
 from torchbucket.train._deployment import model_config, write_deployment
 from torchbucket.train._devices import choose_device
-from torchbucket.train._evaluation import predict, score
+from torchbucket.train._evaluation import predict, rows_of_output, score
 from torchbucket.train._feeds import Reading
 from torchbucket.train._history import Goal, Mode, say_results
 from torchbucket.train._logs import Logs
@@ -30,12 +31,12 @@ from torchbucket.train._optimization import MakeScheduler, Optimization
 from torchbucket.train._passes import Passes
 from torchbucket.train._preemption import EXIT_CODE, Preemption
 from torchbucket.train._pretrained import load_pretrained
-from torchbucket.train._replica import Replica, join_ranks
+from torchbucket.train._replica import Replica, abandon_ranks, join_ranks
 from torchbucket.train._run import Run
 from torchbucket.train._schedule import Schedule
 from torchbucket.train._step import Stepper, freeze_teacher
 from torchbucket.train._tables import to_json
-from torchbucket.train._task import SPLITS, Callback, Task, choose_task, require_samples
+from torchbucket.train._task import SPLITS, Callback, Task, choose_task, is_loader, require_samples
 
 Which = int | Literal["best", "last"] | None
 
@@ -64,7 +65,7 @@ class Executor:
         logs: Any of "jsonl", "csv" and "tensorboard".
         allow_changes: Names of settings that may differ from the checkpoint's.
         description: Plain data about the model, such as its vocabulary. It is deployed with the
-            weights, and must not change in a run.
+            weights, and must not change. What is under "training" matters only to a resume.
         device: "auto" takes CUDA, then a vendor's plug-in, then MPS, then the CPU.
         fsdp: Shard the model over the ranks with FSDP2, instead of copying it with DDP.
     """
@@ -114,7 +115,7 @@ class Executor:
         self.model, self.tasks, self.optimizer = model, list(tasks), optimizer
         self._by_name = {task.name: task for task in tasks}
         self._output, self._config = storage.as_folder(str(storage.parse_uri(output))), config
-        self._pretrained = pretrained
+        self._pretrained, self._is_training = pretrained, False
         self._allowed = [allow_changes] if isinstance(allow_changes, str) else list(allow_changes)
         goal = Goal(tasks, best, mode, patience)
 
@@ -141,6 +142,7 @@ class Executor:
             "steps_per_epoch": steps_per_epoch,
             "tau": float(tau),
             "seed": seed,
+            "precision": precision,
         }
         steps_per_epoch = steps_per_epoch or sum(lengths)
         optimization = Optimization(
@@ -217,7 +219,7 @@ class Executor:
             stack.callback(run.wait)
             if not run.resume(self._allowed):
                 self._start_afresh()
-            with preemption:
+            with preemption, self._training():
                 self._loop.train()
                 self._team.each(run.wait)
             # From here on nothing can be lost, so a signal may have its usual effect.
@@ -251,8 +253,10 @@ class Executor:
         """
         chosen = choose_task(self._by_name, task)
         require_samples(inputs, "inputs")
+        if is_loader(inputs) and self._team.size > 1:
+            raise ConfigError("with several ranks, inputs must be a dataset, to keep their order")
         self._choose_weights(checkpoint)
-        function = chosen.predict or (lambda model, batch: model(*chosen.model_inputs(batch)))
+        function = chosen.predict or partial(rows_of_output, chosen.model_inputs)
         feed = self._reading.feed(inputs, chosen.collate_fn, "inputs")
         return predict(self._run.passes, function, feed, output, self._config)
 
@@ -270,7 +274,8 @@ class Executor:
         folder = f"{self._output}deployed" if uri is None else str(storage.parse_uri(uri))
         self._choose_weights(checkpoint)
         labels = {task.name: task.labels for task in self.tasks}
-        text = model_config(self._run.weights_step or 0, labels, self._run.description)
+        description = {key: v for key, v in self._run.description.items() if key != "training"}
+        text = model_config(self._run.weights_step or 0, labels, description)
         weights, task = self._replica.whole_weights(), self.tasks[0]
         feed = self._reading.feed(task.train, task.collate_fn, task.name)
 
@@ -304,6 +309,17 @@ class Executor:
                     )
         return report
 
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
+        self._is_training = True
+        try:
+            yield
+        except Exception:
+            abandon_ranks()
+            raise
+        finally:
+            self._is_training = False
+
     def _start_afresh(self) -> None:
         if self._pretrained:
             load_pretrained(self._replica, self._pretrained, self._config)
@@ -311,10 +327,12 @@ class Executor:
         self._run.weights_step = self._run.step
 
     def _choose_weights(self, checkpoint: Which) -> None:
+        if checkpoint is not None and self._is_training:
+            raise ConfigError("a callback cannot name a checkpoint; training would go on from it")
         if checkpoint is not None:
-            self._run.load_weights(checkpoint)
+            self._run.load_weights(checkpoint, self._allowed)
         elif self._run.weights_step is None:
-            self._run.load_weights("best", required=False)
+            self._run.load_weights("best", self._allowed, required=False)
             if self._run.weights_step is None:
                 self._start_afresh()
 
@@ -331,7 +349,7 @@ class Executor:
     def _conclude(self) -> dict[str, float]:
         run = self._run
         if run.goal.name:
-            run.load_weights("best")
+            run.load_weights("best", None)
         valid = run.history.validations.get(run.weights_step or 0)
         valid = self._score("valid", self.tasks) if valid is None else valid
         test = self._score("test", self.tasks)

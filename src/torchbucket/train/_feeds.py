@@ -8,13 +8,16 @@ from __future__ import annotations
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
+from torch.utils.data import RandomSampler, SequentialSampler
+
 from torchbucket._errors import ConfigError, DataError
+from torchbucket._progress import say
 from torchbucket._seeds import derive, generators_restored, seed_generators
 from torchbucket._team import Team
 from torchbucket.data import Loader
@@ -102,7 +105,12 @@ def identify(data: Any) -> str:
     if not is_loader(data):
         return fingerprint(data)
     dataset = data.dataset
-    return fingerprint(dataset) if hasattr(type(dataset), "__len__") else type(dataset).__name__
+    content = fingerprint(dataset) if isinstance(dataset, Sized) else type(dataset).__name__
+    return f"{len(data)} batches of {content}"
+
+
+class _Loader(Loader):
+    _restores_generators = False  # they are seeded after every batch anyway
 
 
 class _DatasetFeed(Feed):
@@ -112,7 +120,7 @@ class _DatasetFeed(Feed):
         end = len(dataset) - (how.batch_size - 1 if how.drop_last else 0)
         super().__init__([max(0, math.ceil(end / how.batch_size))], how.batch_size, end)
         self._collate, self._rank = collate, how.team.rank
-        self._loader = Loader(
+        self._loader = _Loader(
             dataset,
             global_batch_size=how.batch_size,
             shuffle=how.shuffle,
@@ -162,6 +170,9 @@ class _LoaderFeed(Feed):
     def __init__(self, loader: Any, how: Reading) -> None:
         lengths = how.team.each(lambda: len(loader))
         super().__init__(lengths, 1, max(lengths))
+        is_whole = isinstance(getattr(loader, "sampler", None), SequentialSampler | RandomSampler)
+        if is_whole and how.team.size > 1 and getattr(loader, "batch_size", None):
+            say("A DataLoader has no DistributedSampler, so every rank reads all of its dataset")
         self._loader, self._how = loader, how
         self._workers: object = None
         self._last: Piece | None = None
@@ -186,7 +197,7 @@ class _LoaderFeed(Feed):
             if set_epoch := getattr(part, "set_epoch", None):
                 set_epoch(self.epoch)
         with generators_restored(), workers_shielded():
-            seed_generators(derive(self._how.seed, self.epoch))
+            seed_generators(derive(self._how.seed, self.epoch, self._how.team.rank))
             self._workers = iter(loader)
         return islice(self._seeded(self._workers), self.position, None)
 
@@ -194,7 +205,7 @@ class _LoaderFeed(Feed):
         """So that a sampler, and transforms outside workers, draw the same after a resume."""
         for number in count():
             with generators_restored():
-                seed_generators(derive(self._how.seed, self.epoch, number))
+                seed_generators(derive(self._how.seed, self.epoch, self._how.team.rank, number))
                 data = next(batches, NO_BATCH)
             if data is NO_BATCH:
                 return
@@ -206,6 +217,13 @@ class _LoaderFeed(Feed):
         data = next(batches, NO_BATCH)
         if data is NO_BATCH:
             raise DataError(f"a loader of length {self.length} ended after {self.position} batches")
-        batch = ready_made(data, self._how.micro_batch_size)
+        batch = ready_made(data, self._how.micro_batch_size, self._count())
         self._last = batch.pieces[0]
         return batch
+
+    def _count(self) -> int | None:
+        """The samples in this batch, where the loader tells; the first axis may be time."""
+        size, sampler = (getattr(self._loader, name, None) for name in ("batch_size", "sampler"))
+        if not size or not isinstance(sampler, Sized):
+            return None
+        return int(min(size, len(sampler) - self.position * size))

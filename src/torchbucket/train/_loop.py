@@ -33,7 +33,8 @@ class Loop:
 
     def train(self) -> None:
         run = self.run
-        run.passes.replica.start_training()
+        run.passes.replica.model.train()
+        run.passes.replica.watch_gradients()
         try:
             with contextlib.ExitStack() as workers:
                 for feed in run.feeds.values():
@@ -99,10 +100,13 @@ class Loop:
         history = self.run.history
         for callback in self.run.callbacks:
             every = getattr(callback, unit)
-            if every and count % every == 0 and isinstance(values := self.call(callback), Mapping):
+            if not every or count % every:
+                continue
+            if isinstance(values := self.call(callback), Mapping):
                 numbers = {str(name): float(value) for name, value in values.items()}
                 history.note(self.run.step, epoch, numbers)
                 history.shown |= numbers
+            self.run.passes.replica.watch_gradients()
 
     def _log(self) -> None:
         run = self.run

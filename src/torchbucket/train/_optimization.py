@@ -55,6 +55,7 @@ class Optimization:
             "optimizer.parameters": self._parameter_names(),
             **{f"optimizer.{key}": self._column(key) for key in self._groups[0]},
             "scheduler.name": name,
+            "clip_grad_norm": clip_grad_norm and float(clip_grad_norm),
             "scheduler.warmup": float(warmup),
         }
         self._scaler: Any = None
@@ -74,12 +75,13 @@ class Optimization:
     def backward(self, loss: Tensor) -> None:
         (self._scaler.scale(loss) if self._scaler else loss).backward()
 
-    def step(self, factor: float, loss: Tensor) -> None:
+    def step(self, factor: float, loss: Tensor | float) -> None:
         """Take a step with the gradients times `factor`."""
         if factor != 1 and (gradients := [p.grad for p in self.parameters if p.grad is not None]):
             torch._foreach_mul_(gradients, factor)
         if self._scaler:
-            self._scaler.scale(loss)  # a rank without samples has not started its scaler yet
+            # A rank without samples has not started its scaler yet.
+            self._scaler.scale(torch.zeros((), device=self._replica.device.place))
             self._scaler.unscale_(self.optimizer)
         if self._clip_grad_norm:
             torch.nn.utils.clip_grad_norm_(self.parameters, self._clip_grad_norm)
@@ -87,7 +89,7 @@ class Optimization:
             self._scaler.step(self.optimizer)
             self._scaler.update()
         elif own_step := self._replica.device.own_step:
-            own_step(self._replica.model, self.optimizer, loss)
+            own_step(self._replica.model, self.optimizer, torch.as_tensor(loss))
         else:
             self.optimizer.step()
         if self.scheduler and not self.follows_scores:

@@ -21,7 +21,7 @@ from torchbucket.train._batches import Batch, Piece
 from torchbucket.train._devices import is_out_of_memory
 from torchbucket.train._feeds import Feed
 from torchbucket.train._preemption import Preempted
-from torchbucket.train._replica import Replica
+from torchbucket.train._replica import Replica, abandon_ranks
 
 
 class Passes:
@@ -48,7 +48,11 @@ class Passes:
             counts = team.each(lambda: taken.append(take()) or len(taken[0].pieces))  # type: ignore[func-returns-value]
             lacking = max(counts) - counts[team.rank]
             fillers = [feed.filler._replace(size=0) for _ in range(lacking)]
-            numbers = work(taken[0]._replace(pieces=taken[0].pieces + fillers))
+            try:
+                numbers = work(taken[0]._replace(pieces=taken[0].pieces + fillers))
+            except BaseException:
+                abandon_ranks()
+                raise
             return team.add_up(lambda: numbers, length)
         *numbers, retries = team.add_up(lambda: [*work(take()), self._own_retries], length + 1)
         self.retries += int(retries)
@@ -106,6 +110,7 @@ class Passes:
         """Go through a split once, in evaluation mode, yielding after each batch."""
 
         def work_and_look(batch: Batch) -> list[bool]:
+            self.replica.device.seed(derive(feed.position))
             work(batch)
             return [should_stop()]
 
@@ -114,8 +119,7 @@ class Passes:
             contextlib.closing(feed),
             Progress(title, total=feed.length) as bar,
         ):
-            for number in range(feed.length):
-                self.replica.device.seed(derive(number))
+            for _ in range(feed.length):
                 if self.together(feed, feed.take, work_and_look, 1)[0]:
                     raise Preempted
                 feed.advance()

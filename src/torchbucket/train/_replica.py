@@ -5,12 +5,12 @@ from __future__ import annotations
 import atexit
 from collections import Counter
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from torchbucket._errors import ConfigError, require_one_of
 from torchbucket._ranks import find_ranks
@@ -31,8 +31,18 @@ def join_ranks(device: Device) -> Team:
         if not device.backend:
             raise ConfigError(f"the device {device.place} trains in one process only")
         dist.init_process_group(device.backend)
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        atexit.register(_leave_ranks)
     return Team()
+
+
+def abandon_ranks() -> None:
+    """After a failure. Leaving in good order would wait for ranks that are waiting for us."""
+    atexit.unregister(_leave_ranks)
+
+
+def _leave_ranks() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 class Replica:
@@ -53,15 +63,17 @@ class Replica:
         fsdp: bool = False,
     ) -> None:
         require_one_of(tuple(_PRECISIONS), precision=precision)
-        if isinstance(model, nn.parallel.DistributedDataParallel) or not isinstance(
-            model, nn.Module
-        ):
+        if isinstance(model, DistributedDataParallel) or not isinstance(model, nn.Module):
             raise ConfigError(f"model must be a plain nn.Module, not {type(model).__name__}")
         self.model, self.device, self.team = model, device, team
         self.dtype = _PRECISIONS[precision]
         self._root: Callable[..., Any] = lambda function, *inputs: function(model, *inputs)
+        self._averager: Any = None
+        self._watched: dict[str, bool] = {}
         before = dict(model.named_parameters())
         if not any(map(is_sharded, before.values())):
+            if team.size > 1:
+                _take_first_ranks_weights(model, device)
             if fsdp and team.size > 1:
                 self._root = _shard(model, device, team)
             else:
@@ -80,15 +92,20 @@ class Replica:
         with torch.autocast(self.device.place.type, self.dtype):
             return self._root(function, data)  # type: ignore[no-any-return]
 
-    def start_training(self) -> None:
-        """Give every rank rank 0's weights, and start DDP's record of which ones are used."""
-        self.model.train()
-        if self.team.size > 1 and not self.is_sharded:
-            self._averager  # noqa: B018
+    def trainable(self) -> dict[str, bool]:
+        return {name: value.requires_grad for name, value in self.model.named_parameters()}
+
+    def watch_gradients(self) -> None:
+        """Call this before training, and whenever parameters may have been frozen or thawed."""
+        if self.team.size > 1 and not self.is_sharded and self.trainable() != self._watched:
+            if self._averager:
+                self._averager._remove_autograd_hooks()
+            anchor, self._watched = _Anchor(self.model, self.device.place), self.trainable()
+            self._averager = DistributedDataParallel(anchor, find_unused_parameters=True)
 
     def average_gradients(self) -> None:
         """FSDP2 has done it already. A parameter that no rank used keeps having no gradient."""
-        if self.team.size > 1 and not self.is_sharded:
+        if self._averager:
             self._averager().backward()
 
     def share_buffers(self) -> None:
@@ -123,11 +140,6 @@ class Replica:
             present = self.model.state_dict()
             weights = {name: like(present.get(name), value) for name, value in weights.items()}
         self.model.load_state_dict(weights, strict=strict)
-
-    @cached_property
-    def _averager(self) -> nn.Module:
-        anchor = _Anchor(self.model, self.device.place)
-        return nn.parallel.DistributedDataParallel(anchor, find_unused_parameters=True)
 
 
 def like(present: Any, value: Any) -> Any:
@@ -167,6 +179,14 @@ class _Root(nn.Module):
         return function(self.model, data)
 
 
+def _take_first_ranks_weights(model: nn.Module, device: Device) -> None:
+    """One at a time, since a model that is to be sharded may not fit on the device."""
+    for value in model.state_dict().values():
+        if isinstance(value, Tensor):
+            dist.broadcast(shared := value.to(device.place).contiguous(), 0)
+            value.copy_(shared)
+
+
 def _shard(model: nn.Module, device: Device, team: Team) -> nn.Module:
     try:
         from torch.distributed.device_mesh import init_device_mesh
@@ -174,10 +194,6 @@ def _shard(model: nn.Module, device: Device, team: Team) -> nn.Module:
     except ImportError as error:
         raise ConfigError(f"fsdp needs PyTorch 2.6 or later, not {torch.__version__}") from error
     mesh = init_device_mesh(device.place.type, (team.size,))
-    for value in model.state_dict().values():  # as DDP does: ranks may have drawn other weights
-        if isinstance(value, Tensor):
-            dist.broadcast(shared := value.to(device.place).contiguous(), 0)
-            value.copy_(shared)
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     for block in _blocks(model):
         if all(uses[id(parameter)] == 1 for parameter in block.parameters()):  # none is tied

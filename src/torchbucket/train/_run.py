@@ -60,6 +60,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self._replica, self._team = self.passes.replica, self.passes.replica.team
+        self._at_first = self._replica.trainable()
 
     def save(self, scores: Mapping[str, float] | None = None) -> None:
         self._team.each(self._require_finite)
@@ -97,6 +98,8 @@ class Run:
         for name, action in self._stateful_actions().items():
             if name in run["callbacks"]:
                 action.load_state_dict(run["callbacks"][name])
+        for name, parameter in self._replica.model.named_parameters():  # as callbacks left them
+            parameter.requires_grad_(run["trainable"].get(name, self._at_first.get(name, True)))
         self.history.load_state_dict(run["history"])
         self.step = self.weights_step = checkpoint.step
         self.epoch, self.epoch_step = run["epoch"], run["epoch_step"]
@@ -105,8 +108,14 @@ class Run:
         say(f"Resuming from step {self.step} in {self.output}{told}")
         return True
 
-    def load_weights(self, which: int | str, *, required: bool = True) -> None:
-        """Those of a step, of the "last" checkpoint or of the "best"."""
+    def load_weights(
+        self, which: int | str, allowed: Iterable[str] | None, *, required: bool = True
+    ) -> None:
+        """Those of a step, of the "last" checkpoint or of the "best".
+
+        Other data may be scored with them, but not under other labels or another description,
+        unless that is `allowed`. None allows everything.
+        """
         if which not in ("best", "last") and type(which) is not int:
             raise ConfigError(f"checkpoint must be 'best', 'last' or a step, not {which!r}")
         self._team.each(self.wait)
@@ -115,17 +124,15 @@ class Run:
             step = self._team.first(self.checkpoints.best_step)
         if step is not None and step == self.weights_step:
             return
-        checkpoint = self._read(step)
+        checkpoint = self._read(step, skip="moments")
         if checkpoint is None:
             if required:
                 raise NotFoundError(f"{self.output} has no checkpoint; train first")
             return
         (run,) = checkpoint.state["run"]
         try:
-            # Other data may be scored, but not under other labels.
-            for name, now in self._identity["settings"].items():
-                if name.endswith(".labels") and run["settings"].get(name, now) != now:
-                    raise DataError(f"{name} was {run['settings'][name]}, and is now {now}")
+            if allowed is not None:
+                allowed_changes(_for_inference(run), _for_inference(self._identity), allowed)
             self._replica.load_weights(checkpoint.state["model"])
         except (ValueError, RuntimeError) as error:
             raise DataError(
@@ -137,30 +144,31 @@ class Run:
         moments, optimization = self.optimization.state_dicts()
         model, run = self._replica.model.state_dict(), dict[str, Any]()
 
-        def describe() -> dict[str, Any] | None:
+        def describe() -> dict[str, Any]:
             run.update(
                 self._identity,
                 epoch=self.epoch,
                 epoch_step=self.epoch_step,
                 retries=self.passes.retries,
+                trainable=dict(sorted(self._replica.trainable().items() - self._at_first.items())),
                 feeds={name: (feed.epoch, feed.position) for name, feed in self.feeds.items()},
                 optimization=optimization,
                 callbacks={name: a.state_dict() for name, a in self._stateful_actions().items()},
                 history=self.history.state_dict(),
             )
             # A sharded save takes it from any rank, so all need rank 0's.
-            return run if self._replica.is_sharded else None
+            return run if self._replica.is_sharded else {}
 
         run = self._team.first(describe) or run
         # In a tuple, which a sharded save keeps whole; it would turn a dict's keys into text.
         return {"version": VERSION, "model": model, "moments": moments, "run": (run,)}
 
-    def _read(self, step: int | None) -> Checkpoint | None:
+    def _read(self, step: int | None, skip: str = "") -> Checkpoint | None:
         into = None
         if self._replica.is_sharded:
             likes = {("model", name): v for name, v in self._replica.model.state_dict().items()}
             likes |= {("moments", str(n)): p for n, p in enumerate(self.optimization.parameters)}
-            into = ShardsLike({path: value for path, value in likes.items() if is_sharded(value)})
+            into = ShardsLike({path: v for path, v in likes.items() if is_sharded(v)}, skip)
         found: list[Checkpoint | None] = []
 
         def read() -> int | None:
@@ -197,7 +205,14 @@ class Run:
             }
             for task in self.tasks
         }
-        return {"settings": flattened(settings), "description": flattened(self.description)}
+        settings["best"], settings["mode"] = self.goal.name, self.goal.mode
+        description = dict(self.description)
+        own = description.pop("training", {})
+        return {
+            "settings": flattened(settings),
+            "training": flattened(own if isinstance(own, dict) else {"training": own}),
+            "description": flattened(description),
+        }
 
     def _stateful_actions(self) -> dict[str, Any]:
         actions, seen = {}, Counter[str]()
@@ -219,6 +234,11 @@ class Run:
                 f"the weights are not finite after step {self.step}; stopping, so that the "
                 "checkpoints stay good. Check the data and the learning rate"
             )
+
+
+def _for_inference(identity: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    labels = {name: v for name, v in identity["settings"].items() if name.endswith(".labels")}
+    return {"settings": labels, "training": {}, "description": identity["description"]}
 
 
 def _checksum(model: nn.Module) -> str:

@@ -71,7 +71,7 @@ class Stepper:
         if not is_whole:
             count = float(count) or 1.0
             factor, loss = self._batch_size * world_size / count, total / count
-        self._optimization.step(factor, torch.as_tensor(loss))
+        self._optimization.step(factor, loss)
         should_stop = stops > 0 if world_size > 1 else self._preemption.is_requested
         return Outcome(loss, int(samples), waited_s / world_size, should_stop)
 
