@@ -157,7 +157,9 @@ class Loader:
             size = self._global_size(ranks)
             batches = partial(even_batches, order, position, size, ranks, self._tail)
         self._tickets.plan(self._passes, self._epoch, batches)
-        return self._consume(self._passes, iter(self._loader))
+        if self._loader.num_workers or self._loader.pin_memory:
+            return self._consume(self._passes, iter(self._loader))
+        return self._consume(self._passes, map(self._worker.__getitem__, self._tickets))
 
     def close(self) -> None:
         """Stop persistent workers now. Another loop starts new ones."""

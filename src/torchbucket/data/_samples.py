@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import TensorDataset, get_worker_info
 
 from torchbucket._counters import local as counts
 from torchbucket._errors import ChangedError, DataError, Error, NotFoundError, SampleError
@@ -100,6 +100,8 @@ class SampleReader:
 
     def _read_unseeded(self, resolved: list[tuple[Any, int]], places: list[int]) -> dict[int, Any]:
         """Returns nothing if any sample drew a random number."""
+        if type(self._dataset) in (list, TensorDataset):  # these cannot
+            return {place: read_sample(*resolved[place]) for place in places}
         seed_generators(watch := self._seed_at(0, _WATCH))
         try:
             samples = {place: read_sample(*resolved[place]) for place in places}
