@@ -236,6 +236,46 @@ def step(options):
         compare("LeNet-5", table, options.rounds, columns)
 
 
+def copying(options):
+    """torchbucket cp, down and up, against rclone and boto3; and its memory with 200,000 files."""
+    loads = {
+        "20,000 files": (20_000, OBJECT_SIZE),
+        "2 GiB": (1, 2 << 30),
+        "200,000 files": (200_000, 1000),
+    }
+    for load, (count, size) in loads.items():
+        with Server(**STANDARD_PROFILE) as server, tempfile.TemporaryDirectory() as folder:
+            contents = [os.urandom(size) for _ in range(min(count, 2000))]
+            files = {f"{n // 1000:03}/{n:06}.bin": contents[n % 2000] for n in range(count)}
+            server.put({f"data/{name}": data for name, data in files.items()})
+            for name, data in files.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_bytes(data)
+            del contents, files, data
+            peers = {"20,000 files": ["rclone", "boto3"], "2 GiB": ["rclone"]}.get(load, [])
+            for way in ("down", "up"):
+                table = Table(server)
+                for tool in ("torchbucket", *peers):
+                    rivals = peers if tool == "torchbucket" else []
+                    table.add(
+                        tool, "copying.copy", tool=tool, way=way, folder=folder, against=rivals
+                    )
+                columns = {
+                    "mb_per_s": ("MB/s", "{:,.0f}"),
+                    **SECONDS,
+                    "memory_mib": ("MiB", "{:,.0f}"),
+                }
+                compare(f"{load}, {way}", table, options.rounds if peers else 1, columns)
+
+
+def starting(options):
+    """The whole time of `torchbucket ls` on a small folder."""
+    with Server(**STANDARD_PROFILE) as server:
+        server.put({f"data/{number}": b"" for number in range(10)})
+        (table := Table(server)).add("torchbucket ls", "copying.start")
+        compare("Start", table, options.rounds, SECONDS)
+
+
 NEED_IMAGES = [decoding, cache, filling]
 SUITES = {
     suite.__name__: suite
@@ -249,6 +289,8 @@ SUITES = {
         checkpoints,
         background,
         step,
+        copying,
+        starting,
     )
 }
 

@@ -23,7 +23,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 OUTSIDE = re.compile(
-    r"(AWS|BCE|BOS|OBS|S3|XDG)_.*|.*_proxy|(LOCAL_)?RANK|WORLD_SIZE", re.IGNORECASE
+    r"(AWS|BCE|BOS|MA|OBS|S3|XDG)_.*|.*(DATASET|MODEL|CODE|OUTPUT)_(PATH|URL)|.*_proxy|(LOCAL_)?RANK|WORLD_SIZE",
+    re.IGNORECASE,
 )
 
 

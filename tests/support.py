@@ -42,6 +42,22 @@ def write(uri, data, config=None):
         file.write(data)
 
 
+def make_tree(root, files):
+    for name, data in files.items():
+        Path(root, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(root, name).write_bytes(data)
+    return root
+
+
+def tree_of(root):
+    paths = (path for path in Path(root).rglob("*") if path.is_file())
+    return {str(path.relative_to(root)): path.read_bytes() for path in paths}
+
+
+def objects_under(server, prefix):
+    return {key[len(prefix) :]: server.get(key) for key in server.keys() if key.startswith(prefix)}
+
+
 def logged(server, operation):
     return [request for request in server.take_log() if request.operation == operation]
 
@@ -71,7 +87,7 @@ def environment_for(server):
 
 
 @contextlib.contextmanager
-def started(arguments, server, **variables):
+def started(arguments, server, start_new_session=False, **variables):
     """Run Python with `arguments`, and make sure that it has ended afterwards."""
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
@@ -79,6 +95,7 @@ def started(arguments, server, **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        start_new_session=start_new_session,
     ) as process:
         try:
             yield process

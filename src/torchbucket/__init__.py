@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torchbucket._errors import AccessError as AccessError
     from torchbucket._errors import ChangedError as ChangedError
     from torchbucket._errors import ConfigError as ConfigError
+    from torchbucket._errors import CopyError as CopyError
     from torchbucket._errors import DataError as DataError
     from torchbucket._errors import Error as Error
     from torchbucket._errors import NotFoundError as NotFoundError
@@ -29,9 +30,12 @@ if TYPE_CHECKING:
     from torchbucket.data import ObjectDataset as ObjectDataset
     from torchbucket.data import ObjectStream as ObjectStream
     from torchbucket.data.cache import CachedDataset as CachedDataset
+    from torchbucket.job import Job as Job
+    from torchbucket.job import prepare as prepare
     from torchbucket.recipes import load_model as load_model
     from torchbucket.storage import Credentials as Credentials
     from torchbucket.storage import StoreConfig as StoreConfig
+    from torchbucket.storage import copy as copy
     from torchbucket.storage import open as open
     from torchbucket.train import Callback as Callback
     from torchbucket.train import Executor as Executor
@@ -41,13 +45,14 @@ __version__ = "0.1.0"
 
 _NAMES = {
     "_counters": "Counters counters",
-    "_errors": "AccessError ChangedError ConfigError DataError Error NotFoundError SampleError "
-    "StoreError UnavailableError",
+    "_errors": "AccessError ChangedError ConfigError CopyError DataError Error NotFoundError "
+    "SampleError StoreError UnavailableError",
     "checkpoint": "Checkpoints load save",
     "checkpoint._dcp": "StorageReader StorageWriter",
     "data": "Item Loader ObjectDataset ObjectStream",
     "data.cache": "CachedDataset",
-    "storage": "Credentials StoreConfig open",
+    "storage": "Credentials StoreConfig copy open",
+    "job": "Job prepare",
     "recipes": "load_model",
     "train": "Callback Executor Task",
 }

@@ -4,6 +4,8 @@ Every class is built from its message alone, because that is how a DataLoader ra
 error again in the main process.
 """
 
+from collections.abc import Mapping
+
 
 class Error(Exception):
     """The base of every error that torchbucket raises."""
@@ -42,6 +44,12 @@ class ChangedError(StoreError):
 
 class UnavailableError(StoreError, ConnectionError):
     """The store could not be reached, or kept failing, through every retry."""
+
+
+class CopyError(StoreError):
+    """Some files of a folder could not be copied. `failures` has the error for each one's URI."""
+
+    failures: Mapping[str, Error] = {}
 
 
 def require_at_least(least: float, **arguments: object) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -44,7 +46,14 @@ class Progress:
             print(f"{self._title}  {text}", file=sys.stderr, flush=True)
             return
         bar = self._bar = self._bar or self._start_bar()
-        bar.update(bar.task_ids[0], completed=self._done, text=text, refresh=True)
+        bar.update(
+            bar.task_ids[0], total=self._total, completed=self._done, text=text, refresh=True
+        )
+
+    def move_to(self, done: int, total: int | None, note: str) -> None:
+        """For work whose end is found on the way."""
+        self._total = total
+        self.advance(done - self._done, note)
 
     def __enter__(self) -> Progress:
         return self
@@ -75,6 +84,16 @@ def say(message: str) -> None:
     """Tell the user something on standard error, from rank 0 only."""
     if find_ranks().rank == 0:
         print(printable(message), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    """From any rank. It needs no lock, so a signal handler may call it."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"torchbucket: {printable(message)}\n".encode(errors="backslashreplace"))
+
+
+def count_of(count: int, thing: str) -> str:
+    return f"{count:,} {thing}" + "s" * (count != 1)
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:

@@ -9,7 +9,9 @@ import pytest
 
 import torchbucket as tb
 from support import MIB, random_bytes, read, write
-from torchbucket.storage import Job, connect, copy_within, run, run_all
+from torchbucket.storage import Job, connect, run, run_all
+from torchbucket.storage._copy import Copying
+from torchbucket.storage._transfer import File
 
 AWKWARD_KEYS = [
     "with space.txt",
@@ -59,7 +61,7 @@ def test_awkward_keys_round_trip(backend, store, prefix):
     assert names(store, prefix) == sorted(keys)
     for key in keys:
         assert read(backend.root + key, backend.config) == key.encode()
-        copy_within(store, run(store.head, prefix + key), store, f"{prefix}copy/{key}")
+        run(store.copy, store, run(store.head, prefix + key), f"{prefix}copy/{key}")
         assert read(f"{backend.root}copy/{key}", backend.config) == key.encode()
     run(store.delete_many, [prefix + key for key in names(store, prefix)])
     assert names(store, prefix) == []
@@ -166,15 +168,16 @@ def test_unfinished_write_leaves_the_old_object(backend, store, prefix, data, en
     assert open_uploads(store, prefix, "k") == []
 
 
-def test_copy_by_parts_is_pinned_to_its_source(backend, store, prefix):
+def test_copy_by_parts_is_pinned_to_its_source(backend, store, prefix, monkeypatch):
+    monkeypatch.setattr("torchbucket.storage._transfer._SERVER_PART", 5 * MIB)
     write(backend.root + "a", LARGE, backend.config)
     info = run(store.head, prefix + "a")
-    copy_within(store, info, store, prefix + "b", part_size=5 * MIB)
+    tb.copy(backend.root + "a", backend.root + "b", config=backend.config)
     assert read(backend.root + "b", backend.config) == LARGE
     if backend.name != "bos":  # whose quirk here is to ignore conditions
         write(backend.root + "a", LARGE[::-1], backend.config)
-        with pytest.raises(tb.ChangedError):
-            copy_within(store, info, store, prefix + "c", part_size=5 * MIB)
+        with pytest.raises(tb.CopyError, match="has changed"):
+            Copying(store, store, None, progress=False).run([File(info, prefix + "c", 0)])
         assert open_uploads(store, prefix, "c") == []
 
 

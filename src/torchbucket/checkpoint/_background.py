@@ -9,6 +9,8 @@ import threading
 import traceback
 from collections.abc import Callable
 
+from torchbucket._progress import warn
+
 _unreported: dict[int, BaseException] = {}
 os.register_at_fork(after_in_child=_unreported.clear)
 
@@ -45,7 +47,7 @@ class Background:
         except BaseException as error:
             self._error = _unreported[id(error)] = error
             # Said now too: the next call may be hours away, and some processes exit without hooks.
-            print(f"torchbucket: {self._title} failed: {error}", file=sys.stderr, flush=True)
+            warn(f"{self._title} failed: {error}")
         finally:
             self._is_done.set()
 

@@ -8,6 +8,10 @@ from torchbucket._text import printable
 
 Endpoint = Annotated[str | None, typer.Option(help="The store's address, if not the default.")]
 Anonymous = Annotated[bool, typer.Option("--anonymous", help="Send no credentials.")]
+Include = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="Only these, such as '*.jpg'.")
+]
+Exclude = Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Leave these out.")]
 
 
 def show(text: str) -> None:

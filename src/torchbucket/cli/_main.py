@@ -7,7 +7,7 @@ import typer
 
 import torchbucket as tb
 from torchbucket._text import printable
-from torchbucket.cli import _stored, _training
+from torchbucket.cli import _files, _jobs, _stored, _training
 
 app = typer.Typer(
     help="Train PyTorch models straight from BOS, OBS and S3.",
@@ -22,9 +22,15 @@ app.command("eval")(_training.evaluate)
 app.command()(_training.predict)
 app.command()(_training.deploy)
 app.command()(_training.check)
+app.command()(_files.ls)
+app.command()(_files.cp)
+app.command()(_files.rm)
+app.command()(_files.cat)
 app.command()(_stored.index)
 app.command()(_stored.cache)
 app.command()(_stored.checkpoints)
+app.command()(_files.doctor)
+app.command(context_settings={"allow_interspersed_args": False})(_jobs.run)
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import typer
 
 import torchbucket as tb
 from torchbucket._progress import format_bytes
-from torchbucket.cli._common import Anonymous, Endpoint, show
+from torchbucket.cli._common import Anonymous, Endpoint, Exclude, Include, show
 
 
 def index(
@@ -14,8 +14,8 @@ def index(
     output: Annotated[
         str | None, typer.Option("--output", "-o", help="[default: URI/.torchbucket-manifest]")
     ] = None,
-    include: Annotated[list[str] | None, typer.Option(help="A pattern such as '*.jpg'.")] = None,
-    exclude: Annotated[list[str] | None, typer.Option(help="A pattern to leave out.")] = None,
+    include: Include = None,
+    exclude: Exclude = None,
     hidden: Annotated[bool, typer.Option("--hidden", help="Keep hidden files.")] = False,
     endpoint: Endpoint = None,
     anonymous: Anonymous = False,

@@ -21,8 +21,8 @@ from torchbucket.data._manifest import Manifest
 from torchbucket.data._order import Batch, Order, split_rows
 from torchbucket.data._read_ahead import ReadAhead, read_together
 from torchbucket.data._samples import read_in_order
-from torchbucket.data._selection import Patterns, Selection
 from torchbucket.storage import Job, ObjectInfo, Store, StoreConfig, Uri
+from torchbucket.storage._selection import Patterns, Selection
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

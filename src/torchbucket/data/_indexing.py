@@ -15,8 +15,8 @@ from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
 from torchbucket._progress import Progress
 from torchbucket._shared_memory import SharedMemory
 from torchbucket.data._manifest import Manifest, Rows, compact
-from torchbucket.data._selection import Selection, is_folder_marker
 from torchbucket.storage import Job, Location, Page, StoreConfig, Uri
+from torchbucket.storage._selection import Selection, is_folder_marker
 
 _BROADCAST_BYTES = 64 << 20
 

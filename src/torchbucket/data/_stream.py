@@ -16,9 +16,9 @@ from torchbucket.data._dataset import ObjectDataset, Transform
 from torchbucket.data._order import ORDER_VERSION, TAILS, Order, Tail, padded_length
 from torchbucket.data._read_ahead import samples_ahead
 from torchbucket.data._samples import SampleReader
-from torchbucket.data._selection import Patterns
 from torchbucket.data._state import check_state
 from torchbucket.storage import StoreConfig, Uri
+from torchbucket.storage._selection import Patterns
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -8,7 +8,7 @@ from lightning.fabric.plugins import CheckpointIO as _CheckpointIO
 
 from torchbucket import storage
 from torchbucket.checkpoint import load, save
-from torchbucket.integrations._fsspec import serve_unclaimed_schemes
+from torchbucket.integrations.fsspec import register
 from torchbucket.storage import StoreConfig, Uri
 
 __all__ = ["CheckpointIO"]
@@ -23,7 +23,7 @@ class CheckpointIO(_CheckpointIO):
 
     def __init__(self, config: StoreConfig | None = None) -> None:
         self._config = config
-        serve_unclaimed_schemes(config)
+        register(config)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Uri, storage_options: Any = None

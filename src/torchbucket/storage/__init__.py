@@ -3,7 +3,7 @@
 from torchbucket.storage._budget import Lane
 from torchbucket.storage._config import Credentials, StoreConfig
 from torchbucket.storage._connect import connect
-from torchbucket.storage._copy import copy_within
+from torchbucket.storage._copy import copy
 from torchbucket.storage._http import Op
 from torchbucket.storage._jobs import Job, run, run_all
 from torchbucket.storage._open import open
@@ -30,7 +30,7 @@ __all__ = [
     "Writer",
     "as_folder",
     "connect",
-    "copy_within",
+    "copy",
     "open",
     "parse_uri",
     "read_spans",

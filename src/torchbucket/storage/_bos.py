@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchbucket.storage._config import Credentials
-from torchbucket.storage._dialect import MARK, Call, Dialect, Listed, Refusal, bare_etag
+from torchbucket.storage._dialect import Call, Dialect, Listed, Refusal, bare_etag
 from torchbucket.storage._endpoint import Endpoint
 from torchbucket.storage._signing import Signer, bos_signer
 from torchbucket.storage._store import Page, Part, Upload
@@ -56,6 +56,7 @@ class Bos(Dialect):
             [int(row["size"]) for row in rows],
             [bare_etag(str(row["eTag"])) for row in rows],
             [str(row["prefix"]) for row in document.get("commonPrefixes") or []],
+            [str(row.get("lastModified", "")) for row in rows],
         )
         return Listed(
             page, bool(document["isTruncated"]), marker=str(document.get("nextMarker") or "")
@@ -67,7 +68,7 @@ class Bos(Dialect):
 
     def complete_call(self, upload: Upload, parts: Sequence[Part]) -> Call:
         body = json.dumps({"parts": [{"partNumber": p.number, "eTag": p.etag} for p in parts]})
-        headers = {**_JSON, f"x-bce-meta-{MARK}": upload.mark}
+        headers = _JSON | self.metadata(upload.mark, upload.origin)
         query = {"uploadId": upload.upload_id}
         return Call("POST", upload.key, query, headers, body.encode(), is_slow=True)
 

@@ -67,8 +67,8 @@ class Client:
         self.dialect = Bos() if scheme == "bos" else S3()
         self.endpoint = resolve_endpoint(scheme, bucket, config)
         self.route = resolve_route(self.endpoint, config)
-        self._keys = None if config.anonymous else CredentialSource(scheme, config)
-        self._clock_offset_s = 0.0
+        self.keys = None if config.anonymous else CredentialSource(scheme, config)
+        self.clock_offset_s = 0.0
         self._signing: tuple[Any, ...] = ()  # shared by the plain requests of one second
         self.has_succeeded = False
 
@@ -90,6 +90,12 @@ class Client:
                     ) from error
             yield from self.recover(call, response, attempts)
 
+    def clock_skew(self, key: str) -> Op[float | None]:
+        """How many seconds our clock is ahead. A refusal carries the store's time too."""
+        yield self.route
+        response: Response = yield self.request(Call("HEAD", key), Attempts(), 0)
+        return time.time() - now if (now := response.time("date")) else None
+
     def request(
         self,
         call: Call,
@@ -99,11 +105,11 @@ class Client:
         into: memoryview | None = None,
     ) -> Request:
         endpoint = self.endpoint
-        attempts.credentials = credentials = self._keys.current() if self._keys else None
+        attempts.credentials = credentials = self.keys.current() if self.keys else None
         attempts.region = endpoint.region
         path = endpoint.root + escape_path(call.key) if call.key else endpoint.root[:-1] or "/"
         query = encode_query(call.query) if call.query else ""
-        now = int(time.time() + self._clock_offset_s)
+        now = int(time.time() + self.clock_offset_s)
         signing = self._signing
         if call.headers or call.body is not None or signing[:3] != (now, credentials, endpoint):
             headers, signer = self.dialect.headers(call, endpoint, credentials, now)
@@ -145,12 +151,9 @@ class Client:
 
     def _mend(self, response: Response, refusal: Refusal, attempts: Attempts) -> bool:
         """Correct our clock, region or keys if the reply shows one of them wrong."""
-        if refusal.code in _SKEWED and (date := response.header("date")):
-            from email.utils import mktime_tz, parsedate_tz
-
-            if parsed := parsedate_tz(date):
-                self._clock_offset_s = mktime_tz(parsed) - time.time()
-                return True
+        if refusal.code in _SKEWED and (now := response.time("date")):
+            self.clock_offset_s = now - time.time()
+            return True
         region = response.header("x-amz-bucket-region") or refusal.region
         if response.status in (301, 302, 307, 400) and region and region != attempts.region:
             try:
@@ -161,8 +164,8 @@ class Client:
             self.route = resolve_route(moved, self._config)
             return True
         is_rejection = response.status in (401, 403) or refusal.code in _STALE_KEYS
-        if is_rejection and self._keys and attempts.credentials:
-            return self._keys.replace(attempts.credentials)
+        if is_rejection and self.keys and attempts.credentials:
+            return self.keys.replace(attempts.credentials)
         return False
 
     def _may_pass(self, response: Response, refusal: Refusal) -> bool:
@@ -188,8 +191,8 @@ class Client:
             remedy = "If the store has a private CA, pass its certificate as ca_file"
         elif code in _STALE_KEYS or status in (401, 403):
             kind, remedy = AccessError, "The request was anonymous"
-            if self._keys:
-                remedy = f"Check the keys from {self._keys.origin} and their permissions"
+            if self.keys:
+                remedy = f"Check the keys from {self.keys.origin} and their permissions"
         elif is_passing:
             kind = UnavailableError
             cause = f"gave up after {attempts.failures} attempts; the last: {cause}"

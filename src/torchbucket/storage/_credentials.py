@@ -73,6 +73,8 @@ class CredentialSource:
                 " (a file that may not be read counts as absent). "
                 "Put keys in one of these, or pass tb.StoreConfig(credentials=...), or "
                 "anonymous=True for a public bucket"
+                + ". On ModelArts or OpenI copies work without, but streaming needs keys"
+                * (self._scheme == "obs")
             )
         good_for_s = _LOOK_AGAIN_S
         if found.expires_at:

@@ -18,6 +18,7 @@ from torchbucket.storage._signing import Signer
 from torchbucket.storage._store import Page, Part, Upload
 
 MARK = "torchbucket-upload"
+ORIGIN = "torchbucket-origin"
 
 
 class Call(NamedTuple):
@@ -47,6 +48,10 @@ class Listed(NamedTuple):
 
 class Dialect(ABC):
     prefix: str  # of the vendor's own headers
+
+    def metadata(self, mark: str, origin: str) -> dict[str, str]:
+        values = {MARK: mark, ORIGIN: origin}
+        return {f"{self.prefix}meta-{name}": value for name, value in values.items() if value}
 
     @abstractmethod
     def headers(

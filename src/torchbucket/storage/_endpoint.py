@@ -99,6 +99,11 @@ def resolve_endpoint(
     )
 
 
+def endpoint_source(scheme: str, config: StoreConfig) -> str:
+    variables = filter(os.environ.get, _ENDPOINT_VARIABLES[scheme])
+    return "the settings" if config.endpoint else next(variables, "the default")
+
+
 def resolve_route(endpoint: Endpoint, config: StoreConfig) -> Route:
     """Choose the CA file and proxy ourselves: libcurl ignores several of the usual variables."""
     secure = endpoint.origin.startswith("https:")

@@ -14,10 +14,13 @@ from __future__ import annotations
 import enum
 from collections.abc import Generator
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 Bytes = bytes | memoryview
+
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,15 @@ class Response:
             .strip()
             .decode("latin-1")
         )
+
+    def time(self, name: str) -> float:
+        """A header's date in seconds since 1970, or 0. The standard parser is slow to import."""
+        try:
+            day, month, year, clock = self.header(name).split()[1:5]
+            date: Any = int(year), _MONTHS.index(month) + 1, int(day), *map(int, clock.split(":"))
+            return datetime(*date, tzinfo=timezone.utc).timestamp()  # type: ignore[misc]
+        except (ValueError, TypeError, OverflowError):
+            return 0.0
 
 
 Op = Generator[Route | Request | Pause, Any, T]

@@ -102,7 +102,7 @@ class _Scan:
         if span.last is not None and keys and keys[-1] >= span.last:
             span.is_finished = True
             end = bisect_right(keys, span.last)
-            return Page(keys[:end], page.sizes[:end], page.etags[:end])
+            return Page(keys[:end], page.sizes[:end], page.etags[:end], [], page.times[:end])
         if not listed.is_truncated:
             span.is_finished = True
             return page

@@ -13,9 +13,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from torchbucket._errors import AccessError, Error, NotFoundError, StoreError
+from torchbucket._errors import AccessError, NotFoundError, StoreError
 from torchbucket.storage._http import Bytes, Op
-from torchbucket.storage._store import ObjectInfo, Page, Part, Store, Upload
+from torchbucket.storage._store import Details, ObjectInfo, Page, Part, Store, Upload
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,24 +36,31 @@ def _operation(
         try:
             return method(store, *args, **kwargs)
         except OSError as error:
-            raise _translated(error, getattr(args[0], "key", None) or error.filename) from error
+            raise translated(error, getattr(args[0], "key", None) or error.filename) from error
 
     return operation
 
 
-def _translated(error: OSError, path: Any) -> OSError:
-    if isinstance(error, Error):
+def translated(error: OSError, path: Any) -> StoreError:
+    if isinstance(error, StoreError):
         return error
     return _ERRORS.get(error.errno or 0, StoreError)(error.errno, error.strerror, path)
+
+
+def partial_path(target: str, token: str) -> str:
+    """Where a file is until it is whole. Listings leave such names out."""
+    folder, _, name = target.rpartition("/")
+    return f"{folder}/.{os.fsencode(name)[:200].decode(errors='ignore')}.{token}.tb-partial"
 
 
 class LocalStore(Store):
     is_local = True
 
     @_operation
-    def head(self, key: str) -> ObjectInfo:
+    def inspect(self, key: str) -> Details:
         with _opened(key) as descriptor:
-            return _describe(key, os.fstat(descriptor))
+            status = os.fstat(descriptor)
+        return Details(_describe(key, status), status.st_mtime, "")
 
     def get(self, key: str, max_bytes: int) -> Op[tuple[ObjectInfo, bytes | None]]:
         info = yield from self.head(key)
@@ -73,7 +80,7 @@ class LocalStore(Store):
             raise self.changed(info, f"ETag {found.etag} and {found.size} bytes")
         return data
 
-    def put(self, key: str, data: Bytes) -> Op[None]:
+    def put(self, key: str, data: Bytes, *, origin: str = "") -> Op[None]:
         yield from self._write_whole(key, lambda upload: self.put_part(upload, 1, 0, data))
 
     def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
@@ -82,15 +89,14 @@ class LocalStore(Store):
         )
 
     @_operation
-    def create_upload(self, key: str, *, for_copy: bool = False) -> Upload:
+    def create_upload(self, key: str, *, for_copy: bool = False, origin: str = "") -> Upload:
         if key.endswith("/") or os.path.isdir(key):
             raise StoreError(errno.EISDIR, "Is a folder, not a file", key)
         if os.path.exists(key) and not os.path.isfile(key):
             raise StoreError(f"{key} is a device or a pipe, and cannot be replaced by a file")
-        folder, name = os.path.split(os.path.realpath(key))  # write through a link, not over it
-        os.makedirs(folder, exist_ok=True)
-        short_name = os.fsencode(name)[:200].decode(errors="ignore")
-        partial = os.path.join(folder, f".{short_name}.{secrets.token_hex(8)}.tb-partial")
+        target = os.path.realpath(key)  # write through a link, not over it
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        partial = partial_path(target, secrets.token_hex(8))
         os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         return Upload(key, partial)
 
@@ -161,11 +167,12 @@ class LocalStore(Store):
                     page.keys.append(path)
                     page.sizes.append(status.st_size)
                     page.etags.append(_etag(status))
+                    page.times.append(status.st_mtime)
                 if len(page.keys) == 1000:
                     yield page
                     page = Page()
         except OSError as error:
-            raise _translated(error, error.filename) from error
+            raise translated(error, error.filename) from error
         yield page
 
     def _write_whole(self, key: str, fill: Callable[[Upload], Op[Part]]) -> Op[None]:

@@ -18,11 +18,11 @@ from torchbucket._errors import (
 )
 from torchbucket.storage._client import LONGEST_ERROR, Attempts, Client
 from torchbucket.storage._config import StoreConfig
-from torchbucket.storage._dialect import MARK, Call, Listed, bare_etag, md5_header
+from torchbucket.storage._dialect import MARK, ORIGIN, Call, Listed, bare_etag, md5_header
 from torchbucket.storage._http import Bytes, Failure, Op, Response
 from torchbucket.storage._listing import scan_in_parallel
 from torchbucket.storage._signing import escape_path
-from torchbucket.storage._store import ObjectInfo, Page, Part, Store, Upload
+from torchbucket.storage._store import Details, ObjectInfo, Page, Part, Store, Upload
 
 _MOST_DELETES = 1000
 _IGNORED_RANGE_ATTEMPTS = 3
@@ -31,30 +31,38 @@ _IGNORED_RANGE_ATTEMPTS = 3
 class RemoteStore(Store):
     def __init__(self, scheme: str, bucket: str, config: StoreConfig) -> None:
         super().__init__(scheme, bucket, config)
-        self._client = Client(scheme, bucket, config)
-        self._dialect = self._client.dialect
-        self.needs_equal_parts = self._client.endpoint.equal_parts
+        self.client = Client(scheme, bucket, config)
+        self._dialect = self.client.dialect
+        self.needs_equal_parts = self.client.endpoint.equal_parts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (*super().__reduce__(), {"has_succeeded": self._client.has_succeeded})
+        return (*super().__reduce__(), {"has_succeeded": self.client.has_succeeded})
 
     def __setstate__(self, state: dict[str, bool]) -> None:
         # A worker that is spawned during an outage must be as patient as its parent.
-        self._client.has_succeeded = state["has_succeeded"]
+        self.client.has_succeeded = state["has_succeeded"]
 
-    def head(self, key: str) -> Op[ObjectInfo]:
+    def shares_endpoint(self, other: Store) -> bool:
+        if not isinstance(other, RemoteStore):
+            return False
+        ours, theirs = (s.client.endpoint.host.removeprefix(f"{s.bucket}.") for s in (self, other))
+        return ours == theirs
+
+    def inspect(self, key: str) -> Op[Details]:
+        def parse(response: Response) -> Details:
+            origin = response.header(f"{self._dialect.prefix}meta-{ORIGIN}")
+            return Details(_describe(key, response), response.time("last-modified"), origin)
+
         try:
-            return (
-                yield from self._client.send(self._on("HEAD", key), lambda r: _describe(key, r))
-            )
+            return (yield from self.client.send(self._on("HEAD", key), parse))
         except StoreError as error:
             if error.status not in (301, 400, 403):
                 raise
         # A reply to HEAD has no body to name the cause, which may be one that we can mend.
-        return (yield from self.get(key, 0))[0]
+        return Details((yield from self.get(key, 0))[0], 0.0, "")
 
     def get(self, key: str, max_bytes: int) -> Op[tuple[ObjectInfo, bytes | None]]:
-        client, call, attempts = self._client, self._on("GET", key), Attempts()
+        client, call, attempts = self.client, self._on("GET", key), Attempts()
         while True:
             yield client.route
             response = yield client.request(call, attempts, max(max_bytes, LONGEST_ERROR))
@@ -74,7 +82,7 @@ class RemoteStore(Store):
     def read(
         self, info: ObjectInfo, start: int, stop: int, into: memoryview | None = None
     ) -> Op[bytes]:
-        client, call, attempts = self._client, Call("GET", info.key), Attempts()
+        client, call, attempts = self.client, Call("GET", info.key), Attempts()
         pieces: list[Bytes] = []
         at, ignored_ranges = start, 0
         while at < stop or not info.size:
@@ -113,17 +121,18 @@ class RemoteStore(Store):
             yield from client.recover(call, response, attempts)
         return b"".join(pieces)
 
-    def put(self, key: str, data: Bytes) -> Op[None]:
-        checksum = self._checksum(data, self._client.endpoint.checksum)
-        yield from self._client.send(self._on("PUT", key)._replace(headers=checksum, body=data), id)
+    def put(self, key: str, data: Bytes, *, origin: str = "") -> Op[None]:
+        headers = self._checksum(data, self.client.endpoint.checksum)
+        headers |= self._dialect.metadata("", origin)
+        yield from self.client.send(self._on("PUT", key)._replace(headers=headers, body=data), id)
 
     def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
         yield from self._copy(source, info, self._on("PUT", key), {})
 
-    def create_upload(self, key: str, *, for_copy: bool = False) -> Op[Upload]:
-        checksum = "" if for_copy else self._client.endpoint.checksum
-        upload = Upload(self._on("POST", key).key, "", secrets.token_hex(16), checksum)
-        upload_id = yield from self._client.send(
+    def create_upload(self, key: str, *, for_copy: bool = False, origin: str = "") -> Op[Upload]:
+        checksum = "" if for_copy else self.client.endpoint.checksum
+        upload = Upload(self._on("POST", key).key, "", secrets.token_hex(16), checksum, origin)
+        upload_id = yield from self.client.send(
             self._dialect.create_call(upload),
             lambda response: self._dialect.parse_field(bytes(response.body), "UploadId"),
         )
@@ -132,7 +141,7 @@ class RemoteStore(Store):
     def put_part(self, upload: Upload, number: int, offset: int, data: Bytes) -> Op[Part]:
         checksum = self._checksum(data, upload.checksum)
         call = _on_part(upload, number)._replace(headers=checksum, body=data)
-        etag = yield from self._client.send(call, lambda response: response.header("etag"))
+        etag = yield from self.client.send(call, lambda response: response.header("etag"))
         return Part(number, bare_etag(etag), checksum.get("x-amz-checksum-crc32", ""))
 
     def copy_part(
@@ -143,7 +152,7 @@ class RemoteStore(Store):
 
     def complete_upload(self, upload: Upload, parts: Sequence[Part]) -> Op[None]:
         try:
-            yield from self._client.send(self._dialect.complete_call(upload, parts), self._etag_in)
+            yield from self.client.send(self._dialect.complete_call(upload, parts), self._etag_in)
         except StoreError as error:
             # An attempt whose reply was lost may have completed it.
             if error.code != "NoSuchUpload" or not (yield from self._was_completed(upload)):
@@ -155,7 +164,7 @@ class RemoteStore(Store):
     def list_uploads(self, prefix: str) -> Op[list[Upload]]:
         uploads: list[Upload] = []
         while True:
-            found, has_more = yield from self._client.send(
+            found, has_more = yield from self.client.send(
                 self._dialect.list_uploads_call(prefix, uploads[-1] if uploads else None),
                 lambda response: self._dialect.parse_uploads(bytes(response.body)),
             )
@@ -172,7 +181,7 @@ class RemoteStore(Store):
         for first in range(0, len(keys), _MOST_DELETES):
             batch = keys[first : first + _MOST_DELETES]
             try:
-                codes = yield from self._client.send(
+                codes = yield from self.client.send(
                     self._dialect.delete_call(batch),
                     lambda response: self._dialect.parse_undeleted(bytes(response.body)),
                 )
@@ -190,7 +199,7 @@ class RemoteStore(Store):
     def list_page(
         self, prefix: str, delimiter: str, after: str, token: str, limit: int
     ) -> Op[Listed]:
-        client = self._client
+        client = self.client
         while True:
             call = self._dialect.list_call(client.endpoint, prefix, delimiter, after, token, limit)
             listed = yield from client.send(
@@ -240,7 +249,7 @@ class RemoteStore(Store):
         headers[f"{name}-if-match"] = f'"{info.etag}"'
         call = call._replace(headers=headers, body=b"", is_slow=True)
         try:
-            return (yield from self._client.send(call, self._etag_in))
+            return (yield from self.client.send(call, self._etag_in))
         except ChangedError:
             raise source.changed(info, "another version") from None
         except NotFoundError as error:
@@ -254,14 +263,14 @@ class RemoteStore(Store):
     def _was_completed(self, upload: Upload) -> Op[bool]:
         name = f"{self._dialect.prefix}meta-{MARK}"
         try:
-            mark = yield from self._client.send(Call("HEAD", upload.key), lambda r: r.header(name))
+            mark = yield from self.client.send(Call("HEAD", upload.key), lambda r: r.header(name))
         except (NotFoundError, AccessError, UnavailableError):
             return False
         return mark == upload.mark
 
     def _remove(self, call: Call) -> Op[None]:
         try:
-            yield from self._client.send(call, id)
+            yield from self.client.send(call, id)
         except NotFoundError as error:
             if error.code == "NoSuchBucket":
                 raise

@@ -13,7 +13,7 @@ from urllib.parse import unquote_plus
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from torchbucket.storage._config import Credentials
-from torchbucket.storage._dialect import MARK, Call, Dialect, Listed, Refusal, bare_etag, md5_header
+from torchbucket.storage._dialect import Call, Dialect, Listed, Refusal, bare_etag, md5_header
 from torchbucket.storage._endpoint import Endpoint
 from torchbucket.storage._signing import Signer, v4_signer
 from torchbucket.storage._store import Page, Part, Upload
@@ -68,19 +68,19 @@ class S3(Dialect):
         return Call("GET", query={name: value for name, value in query.items() if value})
 
     def parse_listing(self, body: bytes) -> Listed:
-        (keys, sizes, etags), rest = _take_rows(body.decode(), "Key", "Size", "ETag")
+        (keys, sizes, etags, times), rest = _take_rows(body.decode())
         root = _parse(rest.encode(), "ListBucketResult")
         folders = [row.findtext("Prefix", "") for row in root.findall("CommonPrefixes")]
         marker = root.findtext("NextMarker", "")
         if root.findtext("EncodingType") == "url":
             keys, folders, marker = _unquoted(keys), _unquoted(folders), unquote_plus(marker)
-        page = Page(keys, list(map(int, sizes)), list(map(bare_etag, etags)), folders)
+        page = Page(keys, list(map(int, sizes)), list(map(bare_etag, etags)), folders, times)
         token = root.findtext("NextContinuationToken", "")
         is_v2 = bool(token) or root.find("KeyCount") is not None
         return Listed(page, _is_truncated(root), token, is_v2, marker)
 
     def create_call(self, upload: Upload) -> Call:
-        headers = {f"x-amz-meta-{MARK}": upload.mark}
+        headers = self.metadata(upload.mark, upload.origin)
         if upload.checksum == "crc32":
             headers["x-amz-checksum-algorithm"] = "CRC32"
         return Call("POST", upload.key, {"uploads": ""}, headers, b"")
@@ -140,14 +140,14 @@ def _is_truncated(root: Element) -> bool:
     return root.findtext("IsTruncated", "").strip().lower() == "true"
 
 
-def _take_rows(text: str, *names: str) -> tuple[list[list[str]], str]:
+def _take_rows(text: str) -> tuple[list[list[str]], str]:
     """Cut a listing's `<Contents>` out, as columns. A tree of them is far slower."""
     start, stop = text.find("<Contents>"), text.rfind("</Contents>") + len("</Contents>")
     if start < 0:
-        return [[] for _ in names], text
+        return [[], [], [], []], text
     rows, columns = text[start:stop], []
     count = rows.count("<Contents>")
-    for name in names:
+    for name in ("Key", "Size", "ETag"):
         cells = re.findall(f"<{name}>([^<]*)</", rows)
         if len(cells) != count:
             raise ValueError(f"{count} objects, but {len(cells)} of <{name}>")
@@ -156,6 +156,8 @@ def _take_rows(text: str, *names: str) -> tuple[list[list[str]], str]:
         columns.append(_ENTITY.sub(_character, joined).split("\0"))
         if len(columns[-1]) != count:
             raise ValueError(f"a NUL in <{name}>")
+    times = re.findall("<LastModified>([^<]*)</", rows)
+    columns.append(times if len(times) == count else [""] * count)
     folders = re.findall("<CommonPrefixes>.*?</CommonPrefixes>", rows, re.DOTALL)
     return columns, "".join([text[:start], *folders, text[stop:]])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from torchbucket._errors import ChangedError
@@ -23,15 +24,35 @@ class ObjectInfo(NamedTuple):
 
 @dataclass
 class Page:
-    """A stretch of a listing, in columns because there may be millions of rows."""
+    """A stretch of a listing, in columns because there may be millions of rows.
+
+    `times` are as the store gave them, since few need them; see `seconds_of`.
+    """
 
     keys: list[str] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     etags: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
+    times: list[Any] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[ObjectInfo]:
         return map(ObjectInfo, self.keys, self.sizes, self.etags)
+
+
+def seconds_of(time: str | float) -> float:
+    """A time from a listing, since 1970; 0 if there was none that makes sense."""
+    if not isinstance(time, str):
+        return time
+    try:
+        return datetime.fromisoformat(time[:19] + "+00:00").timestamp()
+    except ValueError:
+        return 0.0
+
+
+class Details(NamedTuple):
+    info: ObjectInfo
+    modified_s: float
+    origin: str  # what a copy was made from; see _sameness.py
 
 
 class Upload(NamedTuple):
@@ -39,6 +60,7 @@ class Upload(NamedTuple):
     upload_id: str
     mark: str = ""  # stored with the object, to recognise it if the last reply is lost
     checksum: str = ""
+    origin: str = ""
 
 
 class Part(NamedTuple):
@@ -63,8 +85,15 @@ class Store(ABC):
     def uri(self, key: str) -> str:
         return str(Location(self.scheme, self.bucket, key))
 
+    def shares_endpoint(self, other: Store) -> bool:
+        """Whether the store itself might copy between the two."""
+        return False
+
+    def head(self, key: str) -> Op[ObjectInfo]:
+        return (yield from self.inspect(key)).info
+
     @abstractmethod
-    def head(self, key: str) -> Op[ObjectInfo]: ...
+    def inspect(self, key: str) -> Op[Details]: ...
 
     @abstractmethod
     def get(self, key: str, max_bytes: int) -> Op[tuple[ObjectInfo, bytes | None]]:
@@ -80,14 +109,16 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def put(self, key: str, data: Bytes) -> Op[None]: ...
+    def put(self, key: str, data: Bytes, *, origin: str = "") -> Op[None]: ...
 
     @abstractmethod
     def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
         """Copy up to 5 GiB from a bucket at the same endpoint, inside the store."""
 
     @abstractmethod
-    def create_upload(self, key: str, *, for_copy: bool = False) -> Op[Upload]: ...
+    def create_upload(
+        self, key: str, *, for_copy: bool = False, origin: str = ""
+    ) -> Op[Upload]: ...
 
     @abstractmethod
     def put_part(self, upload: Upload, number: int, offset: int, data: Bytes) -> Op[Part]: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import re
 import secrets
@@ -90,7 +91,9 @@ class Call:
 
     def put(self) -> Reply:
         chunks, _ = self._body()
-        blob = Blob(chunks, self._cased(md5_of(chunks).hex()), self._metadata())
+        verified = self.request.headers.get("content-md5")
+        digest = base64.b64decode(verified) if verified else md5_of(chunks)
+        blob = Blob(chunks, self._cased(digest.hex()), self._metadata())
         self.bucket.put(self.request.key, blob)
         return Reply(headers={"ETag": f'"{blob.etag}"'})
 

@@ -1,4 +1,4 @@
-"""Which objects under a folder are samples."""
+"""Which objects under a folder are wanted."""
 
 from __future__ import annotations
 

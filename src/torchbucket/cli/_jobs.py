@@ -1,0 +1,55 @@
+"""`torchbucket run`."""
+
+from typing import Annotated
+
+import typer
+
+Location = Annotated[str | None, typer.Option(metavar="URI", help="A folder, file or archive.")]
+
+
+def run(
+    command: Annotated[
+        list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="Or any program.")
+    ],
+    data: Location = None,
+    pretrained: Location = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="URI", help="Where the output goes.")
+    ] = None,
+    output_dir: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The folder that the script writes to.")
+    ] = None,
+    restore: Annotated[bool, typer.Option(help="Bring back earlier output.")] = True,
+    restore_only: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Just these files of it.")
+    ] = None,
+    keep_rotated: Annotated[
+        bool, typer.Option("--keep-rotated", help="Keep checkpoints that the script has removed.")
+    ] = False,
+    unpack: Annotated[
+        bool | None,
+        typer.Option(help="Archives in a folder too; or none at all.", show_default=False),
+    ] = None,
+    max_expansion: Annotated[float, typer.Option(help="How many times an archive may grow.")] = 100,
+    upload_every_s: Annotated[float, typer.Option(help="Seconds between uploads.")] = 30,
+) -> None:
+    """Stage a script's inputs, run it, and upload its output meanwhile and afterwards.
+
+    The script finds its folders in DATASET_PATH, PRETRAIN_MODEL_PATH and OUTPUT_PATH. In ARGS,
+    {dataset_path}, {pretrain_model_path} and {output_path} stand for them.
+    """
+    from torchbucket.job._inputs import Staging
+    from torchbucket.job._run import run_script
+
+    code = run_script(
+        command,
+        data=data,
+        pretrained=pretrained,
+        output=output,
+        output_dir=output_dir,
+        restore=restore and (restore_only or True),
+        keep_rotated=keep_rotated,
+        upload_every_s=upload_every_s,
+        staging=Staging(None, unpack, max_expansion),
+    )
+    raise typer.Exit(code)

@@ -1,0 +1,226 @@
+"""An fsspec file system over our storage, for pandas, PyArrow, Lightning and others.
+
+Installing torchbucket offers `bos://` and `obs://`. Storage options are `config`, or the settings
+of a `StoreConfig` by themselves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pkgutil
+import shutil
+from datetime import datetime, timezone
+from importlib.metadata import entry_points
+from typing import Any
+
+import fsspec
+
+from torchbucket import storage
+from torchbucket._errors import ConfigError, NotFoundError, StoreError, require_one_of
+from torchbucket.storage import Store, StoreConfig, Writer, as_folder
+from torchbucket.storage._selection import Selection
+from torchbucket.storage._store import seconds_of
+from torchbucket.storage._trees import file_at, remove_tree
+
+__all__ = ["register"]
+
+_default_config: list[StoreConfig | None] = [None]
+
+
+def register(config: StoreConfig | None = None) -> None:
+    """Serve those of `bos://`, `obs://` and `s3://` that no other package does, with `config`."""
+    _default_config[0] = config
+    for scheme, ours in _CLASSES.items():
+        with contextlib.suppress(ImportError, ValueError):
+            if fsspec.get_filesystem_class(scheme) is not ours:
+                continue
+        fsspec.register_implementation(scheme, ours, clobber=True)
+
+
+class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    protocol: str
+    cachable = False  # fsspec tells options apart by their text, in which keys are hidden
+
+    def __init__(self, config: StoreConfig | None = None, **settings: Any) -> None:
+        super().__init__()
+        for name in ("auto_mkdir", "use_listings_cache", "listings_expiry_time"):
+            settings.pop(name, None)
+        if config and settings:
+            raise ConfigError(f"give either config or the settings {list(settings)}")
+        try:
+            self._config = StoreConfig(**settings) if settings else config or _default_config[0]
+        except TypeError as error:
+            raise ConfigError(f"storage options are those of tb.StoreConfig: {error}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._config,)
+
+    def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
+        entries = self._entries(path, recursive=False)
+        if not entries and (own := self.info(path))["type"] == "file":
+            entries = [own]
+        return entries if detail else [entry["name"] for entry in entries]
+
+    def find(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        withdirs: bool = False,
+        detail: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """One parallel listing, where fsspec's own makes one for each folder."""
+        root = self._strip_protocol(path)
+        entries = self._entries(path, recursive=maxdepth != 1)
+        if not entries:
+            entries = [self.info(path)] if self.exists(path) else []
+        found = {entry["name"]: entry for entry in entries}
+        for name in list(found):
+            while len(name := name.rpartition("/")[0]) >= len(root) and name not in found:
+                found[name] = _folder(name)
+        names = sorted(
+            name
+            for name, entry in found.items()
+            if (withdirs or entry["type"] == "file")
+            and (maxdepth is None or name[len(root) :].count("/") <= maxdepth)
+        )
+        return {name: found[name] for name in names} if detail else names
+
+    def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
+        store, key = self._connect(path)
+        if details := file_at(store, key):
+            return _file(store, details.info, details.modified_s)
+        return _folder(self._strip_protocol(path))
+
+    # fsspec's own take any failure for "no", which would let an outage restart a run.
+    def exists(self, path: str, **kwargs: Any) -> bool:
+        return self._kind(path) is not None
+
+    def isfile(self, path: str) -> bool:
+        return self._kind(path) == "file"
+
+    def isdir(self, path: str) -> bool:
+        return self._kind(path) == "directory"
+
+    def modified(self, path: str) -> datetime:
+        return datetime.fromtimestamp(self.info(path).get("mtime", 0), timezone.utc)
+
+    def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
+        if not self.isdir(path1):
+            self._copy(self._uri(path1), self._uri(path2))
+
+    def get_file(self, rpath: str, lpath: Any, outfile: Any = None, **kwargs: Any) -> None:
+        if outfile is not None or hasattr(lpath, "write"):
+            super().get_file(rpath, lpath, outfile=outfile)
+        elif self.isdir(rpath):
+            os.makedirs(lpath, exist_ok=True)
+        else:
+            self._copy(self._uri(rpath), lpath)
+
+    def put_file(self, lpath: str, rpath: str, mode: str = "overwrite", **kwargs: Any) -> None:
+        if mode == "create" and self.exists(rpath):
+            raise FileExistsError(self._uri(rpath))
+        if not os.path.isdir(lpath):
+            self._copy(lpath, self._uri(rpath))
+
+    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
+        if maxdepth is not None:
+            super().rm(path, recursive, maxdepth)
+            return
+        for name in self.expand_path(path):
+            store, key = self._connect(name)
+            if file_at(store, key):
+                storage.run(store.delete, key)
+            elif not recursive:
+                raise StoreError(f"{store.uri(key)} is a folder; pass recursive=True")
+            else:
+                list(remove_tree(store, as_folder(key), Selection(hidden=True), dry_run=False))
+
+    def rm_file(self, path: str) -> None:
+        store, key = self._connect(path)
+        storage.run(store.delete, key)
+
+    def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> Any:
+        require_one_of(("rb", "wb", "xb", "ab"), mode=mode)
+        if mode == "rb":
+            return storage.open(self._uri(path), config=self._config)
+        if mode == "xb" and self.exists(path):
+            raise FileExistsError(self._uri(path))
+        writer = (Writer if autocommit else _InTransaction)(*self._connect(path))
+        if mode == "ab" and self.exists(path):  # an object cannot grow, so it is written anew
+            with self._open(path) as old:
+                shutil.copyfileobj(old, writer)
+        return writer
+
+    def _entries(self, path: str, *, recursive: bool) -> list[dict[str, Any]]:
+        store, key = self._connect(path)
+        entries = []
+        for page in store.scan(as_folder(key), recursive=recursive):
+            for info, modified in zip(page, page.times, strict=True):
+                if not info.key.endswith("/"):
+                    entries.append(_file(store, info, seconds_of(modified)))
+                elif info.key != as_folder(key):
+                    page.folders.append(info.key)
+            entries += [_folder(f"{store.bucket}/{folder}") for folder in page.folders]
+        return sorted(entries, key=lambda entry: entry["name"])
+
+    def _kind(self, path: str) -> str | None:
+        try:
+            return str(self.info(path)["type"])
+        except NotFoundError:
+            return None
+
+    def _copy(self, source: str, target: str) -> None:
+        storage.copy(source, target, config=self._config, progress=False)
+
+    def _connect(self, path: str) -> tuple[Store, str]:
+        return storage.connect(self._uri(path), self._config)
+
+    def _uri(self, path: str) -> str:
+        return f"{self.protocol}://{self._strip_protocol(path)}"
+
+
+class _BosFileSystem(_FileSystem):
+    protocol = "bos"
+
+
+class _ObsFileSystem(_FileSystem):
+    protocol = "obs"
+
+
+class _S3FileSystem(_FileSystem):
+    protocol = "s3"
+
+
+_CLASSES = {ours.protocol: ours for ours in (_BosFileSystem, _ObsFileSystem, _S3FileSystem)}
+
+
+class _InTransaction(Writer):
+    def close(self) -> None:
+        """The object appears when the transaction ends well."""
+
+    def commit(self) -> None:
+        super().close()
+
+    def discard(self) -> None:
+        self.abort()
+
+
+def _file(store: Store, info: storage.ObjectInfo, modified_s: float) -> dict[str, Any]:
+    name = f"{store.bucket}/{info.key}"
+    return {"name": name, "size": info.size, "type": "file", "mtime": modified_s, "ETag": info.etag}
+
+
+def _folder(name: str) -> dict[str, Any]:
+    return {"name": name.rstrip("/"), "size": 0, "type": "directory"}
+
+
+def __getattr__(name: str) -> Any:
+    """What our entry points name. fsspec takes the first for a scheme, so ours gives way."""
+    if name not in ("_bos", "_obs"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    for entry in entry_points(group="fsspec.specs", name=name[1:]):
+        if not entry.value.startswith("torchbucket."):
+            return pkgutil.resolve_name(entry.value)
+    return _CLASSES[name[1:]]

@@ -1,0 +1,210 @@
+"""Unpacking zip and tar archives, which are never trusted."""
+
+from __future__ import annotations
+
+import contextlib
+import lzma
+import os
+import re
+import stat
+import struct
+import tarfile
+import time
+import zipfile
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import IO, NamedTuple
+
+from torchbucket._errors import DataError, Error, StoreError
+from torchbucket._progress import Progress, format_bytes
+from torchbucket.storage._local import translated
+from torchbucket.storage._partial import Destination, safe_name
+
+_SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
+_LEAST_LIMIT = 1 << 30
+_COST_OF_A_MEMBER = 4096
+_PIECE = 1 << 20
+_UTF8_FLAG, _UNICODE_PATH = 0x800, 0x7075
+
+
+class _Member(NamedTuple):
+    name: str
+    kind: str  # "file", "folder", "link" or "hard link"
+    modified_s: float
+    mode: int
+    open: Callable[[], IO[bytes] | None]
+    link: str = ""
+
+
+def archive_stem(name: str) -> str | None:
+    """The name without its suffix, if that is an archive's."""
+    return (
+        match.string[: match.start()] if (match := _SUFFIX.search(name)) and match.start() else None
+    )
+
+
+def is_saved_by_torch(path: str) -> bool:
+    """PyTorch's tutorials end a checkpoint's name in .tar, though it is a zip or a pickle."""
+    with open(path, "rb") as file:
+        return path.lower().endswith(".tar") and file.read(4).startswith((b"PK\3\4", b"\x80"))
+
+
+def unpack(path: str, folder: str, max_expansion: float, title: str, tops: set[str]) -> None:
+    """`tops` gets the names at the top of the archive, even if unpacking fails.
+
+    It may grow to `max_expansion` times its size or to 1 GiB, whichever is more.
+    """
+    limit = room = max(_LEAST_LIMIT, max_expansion * os.path.getsize(path))
+    destination, links = Destination(folder), list[tuple[str, _Member]]()
+
+    def spend(size: int) -> None:
+        nonlocal room
+        if (room := room - size) < 0:
+            raise DataError(
+                f"{title} grows beyond {format_bytes(limit)}; if that is right, raise max_expansion"
+            )
+
+    try:
+        destination.make_folder(folder)
+        with Progress(f"Unpacking {title}") as bar, contextlib.closing(_members(path)) as members:
+            for member in members:
+                if member.name.startswith("/"):
+                    raise StoreError(f"{member.name!r} would be written outside the destination")
+                spend(_COST_OF_A_MEMBER)
+                name = safe_name(member.name)
+                if not name or "__MACOSX" in name.split("/"):
+                    continue
+                tops.add(name.partition("/")[0])
+                target = f"{folder}/{name}"
+                if member.kind == "folder":
+                    destination.make_folder(target)
+                elif member.kind == "file":
+                    _write(member, destination, target, spend)
+                else:
+                    links.append((target, member))  # last, so that no file is written through one
+                bar.advance()
+        _make_links(links, destination, folder)
+    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError) as error:
+        raise DataError(f"{title} is damaged, or no archive: {error}") from error
+    except (RuntimeError, UnicodeError, struct.error) as error:  # such as a password
+        raise DataError(f"cannot unpack {title}: {error}") from error
+    except OSError as error:
+        cause = error if isinstance(error, Error) or not error.errno else translated(error, folder)
+        raise (StoreError if error.errno else DataError)(
+            f"cannot unpack {title}: {cause}"
+        ) from error
+
+
+def _write(
+    member: _Member, destination: Destination, path: str, spend: Callable[[int], None]
+) -> None:
+    source, offset = member.open(), 0
+    assert source
+    with source, destination.create(path) as file:
+        while piece := source.read(_PIECE):
+            spend(len(piece))  # counted as it comes, since a header may lie
+            file.write(piece, offset)
+            offset += len(piece)
+        modified_ns = int(min(max(member.modified_s, 0), 1 << 32) * 1e9)
+        file.commit(modified_ns, 0o755 if member.mode & stat.S_IXUSR else None)
+
+
+def _make_links(links: list[tuple[str, _Member]], destination: Destination, folder: str) -> None:
+    made = []
+    try:
+        for path, member in links:
+            parent = os.path.dirname(path)
+            original = os.path.join(folder if member.kind == "hard link" else parent, member.link)
+            if not destination.holds(original) or not destination.holds(parent):
+                raise StoreError(f"the link {member.name!r} leads outside the destination")
+            destination.make_folder(parent)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+            os.symlink(member.link, path) if member.kind == "link" else os.link(original, path)
+            made.append(path)
+        for path in made:  # a later link can change where an earlier one leads
+            if not destination.holds(path):
+                raise StoreError(f"the link {path} leads outside the destination")
+    except BaseException:
+        for path in reversed(made):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        raise
+
+
+def _members(path: str) -> Generator[_Member, None, None]:
+    """By content, since browsers unpack a download and keep its name."""
+    with open(path, "rb") as file:
+        is_zip = file.read(4) in (b"PK\3\4", b"PK\5\6")
+    yield from _zip_members(path) if is_zip else _tar_members(path)
+
+
+def _zip_members(path: str) -> Iterator[_Member]:
+    with zipfile.ZipFile(path) as archive:
+        entries = archive.infolist()
+        unmarked = [
+            e.orig_filename.encode("cp437") for e in entries if not e.flag_bits & _UTF8_FLAG
+        ]
+        encoding = _encoding_of(b"\n".join(unmarked))
+        for entry in entries:
+            name, mode = _zip_name(entry, encoding), entry.external_attr >> 16
+            if entry.create_system != 3:  # not Unix; some Windows tools write backslashes
+                name, mode = name.replace("\\", "/"), 0
+            modified_s, opener = (
+                time.mktime((*entry.date_time, 0, 0, -1)),
+                partial(archive.open, entry),
+            )
+            if stat.S_ISLNK(mode):
+                with opener() as file:
+                    yield _Member(name, "link", 0, 0, opener, os.fsdecode(file.read(4096)))
+            else:
+                yield _Member(
+                    name, "folder" if name.endswith("/") else "file", modified_s, mode, opener
+                )
+
+
+def _zip_name(entry: zipfile.ZipInfo, encoding: str) -> str:
+    if entry.flag_bits & _UTF8_FLAG:
+        return entry.orig_filename
+    raw, extra = entry.orig_filename.encode("cp437"), entry.extra
+    while len(extra) >= 4:
+        tag, size = struct.unpack("<HH", extra[:4])
+        if tag == _UNICODE_PATH and extra[5:9] == struct.pack("<I", zlib.crc32(raw)):
+            return extra[9 : 4 + size].decode()
+        extra = extra[4 + size :]
+    return raw.decode(encoding)
+
+
+def _encoding_of(names: bytes) -> str:
+    """Windows writes names in its own code page, and does not say which."""
+    for encoding in ("utf-8", "gb18030"):
+        with contextlib.suppress(UnicodeDecodeError):
+            names.decode(encoding)
+            return encoding
+    return "cp437"
+
+
+def _tar_members(path: str) -> Iterator[_Member]:
+    def text(name: str) -> str:
+        raw = name.encode(errors="surrogateescape")
+        return raw.decode(_encoding_of(raw))
+
+    with tarfile.open(path, "r:*", encoding="utf-8") as archive:
+        while entry := archive.next():
+            kinds = {"file": entry.isreg(), "folder": entry.isdir(), "link": entry.issym()}
+            kind = next((kind for kind in kinds if kinds[kind]), "hard link" * entry.islnk())
+            if not kind:
+                raise StoreError(f"{entry.name!r} is a device or a pipe")
+            opener = partial(archive.extractfile, entry)
+            yield _Member(
+                text(entry.name), kind, entry.mtime, entry.mode, opener, text(entry.linkname)
+            )
+            archive.members.clear()  # type: ignore[attr-defined]
+        # tarfile takes a cut or a damaged header for the end, and never reaches gzip's checksum.
+        stream = archive.fileobj
+        stream.seek(archive.offset)
+        if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it breaks off before its end")
+        for _ in range(64):
+            stream.read(_PIECE)

@@ -1,0 +1,68 @@
+"""What this machine has sent of an output folder, and what follows from that. No I/O."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from zlib_ng import zlib_ng
+
+from torchbucket.job._writing import is_checkpoint
+from torchbucket.storage import ObjectInfo
+
+_NUMBER = re.compile(r"(?<![a-z])[0-9a-f]{8,}(?![a-z])|\d+(?:\.\d+)?(?:e-?\d+)?")
+
+
+@dataclass
+class Ledger:
+    """
+    Attributes:
+        copies: By name, oldest first: the local version that was sent or fetched, its size, and
+            for a log its checksum.
+        torn: By name, a version that may be half written.
+    """
+
+    copies: dict[str, tuple[str, int, int | None]] = field(default_factory=dict)
+    torn: dict[str, str] = field(default_factory=dict)
+    uploads: int = 0
+
+    def record(self, name: str, version: str, size: int, log: bytes | None) -> None:
+        self.copies.pop(name, None)
+        self.torn.pop(name, None)
+        self.copies[name] = version, size, None if log is None else zlib_ng.crc32(log)
+
+    def has(self, name: str, info: ObjectInfo) -> bool:
+        return name in self.copies and self.copies[name][0] == info.etag
+
+    def size_of(self, name: str) -> int:
+        return self.copies[name][1] if name in self.copies else 0
+
+    def is_extended_by(self, name: str, log: bytes) -> bool:
+        _, size, checksum = self.copies.get(name, ("", 0, 0))
+        return len(log) >= size and zlib_ng.crc32(log[:size]) == checksum
+
+    def is_too_small(self, name: str, size: int) -> bool:
+        """Whether a checkpoint is clearly smaller than its copy, or than all of its series."""
+        if not is_checkpoint(name):
+            return False
+        if name in self.copies:
+            return size < 0.99 * self.size_of(name)
+        sizes = [self.size_of(other) for other in self.copies if _series(other) == _series(name)]
+        return size < 0.9 * min(sizes, default=0)
+
+    def rotated_out(self, present: Collection[str], waiting: Collection[str]) -> list[str]:
+        """Checkpoints that are gone, where one that differs only in numbers was sent later."""
+        if any(is_checkpoint(name) and _series(name) != name for name in waiting):
+            return []  # a checkpoint of several files may be only partly there
+        continued, gone = set(), []
+        for name in filter(is_checkpoint, reversed(self.copies)):
+            if name in present:
+                continued.add(_series(name))
+            elif _series(name) in continued:
+                gone.append(name)
+        return gone
+
+
+def _series(name: str) -> str:
+    return _NUMBER.sub("/", name)

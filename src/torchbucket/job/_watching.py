@@ -1,0 +1,139 @@
+"""Uploading the output while a job runs, and when it ends in any way that can be noticed."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from torchbucket._progress import warn
+from torchbucket._ranks import find_ranks
+from torchbucket.job._output import Output
+from torchbucket.job._places import OUTPUT_VARIABLE
+from torchbucket.job._writing import flush_own_files, open_for_writing
+
+_SETTLE_S = 2.0
+
+
+class Watch:
+    """A thread that uploads every so often."""
+
+    def __init__(self, output: Output, every_s: float) -> None:
+        self.output, self._every_s = output, every_s
+        self._has_ended = threading.Event()
+        threading.Thread(target=self._repeat, name="torchbucket-output", daemon=True).start()
+
+    def end(self, torn: Callable[[str], bool] | None) -> bool:
+        """Upload for the last time, and tell whether that worked."""
+        self._has_ended.set()
+        try:
+            if not self.output.upload(torn=torn, is_end=True) and self._is_parent():
+                warn(f"nothing was uploaded, since nothing new was written to {self.output.folder}")
+        except (OSError, ValueError) as error:
+            warn(f"the upload failed, so the output is only in {self.output.folder}: {error}")
+            return False
+        return True
+
+    def _is_parent(self) -> bool:
+        return not os.environ.get(OUTPUT_VARIABLE) and find_ranks().rank == 0 and not _is_worker()
+
+    def _repeat(self) -> None:
+        while not self._has_ended.wait(self._every_s):
+            try:
+                self.output.upload(settle_s=min(_SETTLE_S, self._every_s))
+            except (OSError, ValueError) as error:
+                warn(f"uploading the output failed, and will be tried again: {error}")
+
+
+class OwnWatch(Watch):
+    """In the job's own process, which it ends with an error if the last upload fails."""
+
+    def __init__(self, output: Output, every_s: float) -> None:
+        super().__init__(output, every_s)
+        self._pid = os.getpid()
+        self._torn: set[str] = set()
+        self._is_uploading = (
+            False  # in the main thread, where a signal handler would wait for itself
+        )
+        self._put_off: list[int] = []
+        self._earlier: dict[int, Any] = {}
+        if _is_worker():  # multiprocessing's children skip the usual exit handlers
+            sys.modules["multiprocessing.util"].Finalize(None, self._at_exit, exitpriority=0)
+        atexit.register(self._at_exit)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._earlier[number] = signal.signal(number, self._on_signal)
+
+    def upload(self) -> None:
+        if self._is_uploading and threading.current_thread() is threading.main_thread():
+            return  # from a signal handler; what it has saved goes with the next upload
+        with self._uploading():
+            self.output.upload()
+
+    @contextlib.contextmanager
+    def _uploading(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        self._is_uploading |= is_main
+        try:
+            yield
+        finally:
+            if is_main:
+                self._is_uploading = False
+                while self._put_off:
+                    signal.raise_signal(self._put_off.pop())
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._pid or self._has_ended.is_set():
+            return
+        with self._uploading():
+            if self._own_open_files():
+                flush_own_files()
+            has_failed = self._torn or hasattr(sys, "last_value")  # an exception ended the script
+            has_worked = self.end(self._torn.__contains__ if has_failed else None)
+        if not has_worked:
+            _flush_streams()
+            os._exit(1)  # an exit handler has no other way to set the status
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        earlier, is_ours = self._earlier[number], os.getpid() == self._pid
+        if is_ours and self._is_uploading and number == signal.SIGTERM:
+            self._put_off.append(number)
+            return
+        if callable(earlier):
+            open_files = self._own_open_files() if is_ours else set()
+            try:
+                earlier(number, frame)
+            except BaseException:  # which will close these files, finished or not
+                self._torn |= open_files
+                raise
+            return
+        # Here and now, while files that are half written can still be seen to be open.
+        if is_ours and not self._has_ended.is_set():
+            self._is_uploading = True
+            self.end((self._torn | set(open_for_writing(self.output.folder))).__contains__)
+            _flush_streams()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        os._exit(128 + number)  # a container's first process does not die of its own signal
+
+    def _own_open_files(self) -> set[str]:
+        writers = open_for_writing(self.output.folder)
+        return {name for name, pids in writers.items() if self._pid in pids}
+
+
+def _is_worker() -> bool:
+    module = sys.modules.get("multiprocessing")
+    return bool(module and module.parent_process())
+
+
+def _flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

@@ -1,0 +1,313 @@
+import os
+import shutil
+import signal
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from archives import zipped
+from support import (
+    TESTS,
+    make_tree,
+    objects_under,
+    run_python,
+    script,
+    started,
+    tree_of,
+    wait_until,
+)
+from torchbucket.job._output import Output
+from torchbucket.storage._selection import Selection
+from torchbucket.testing import Fault
+
+PREPARE = """
+import os, pathlib, sys, time, torchbucket as tb
+job = tb.prepare(output="obs://bucket/out", upload_every_s=float(os.environ.get("EVERY", 999)))
+out = pathlib.Path(job.output_path)
+"""
+PLAIN = "import os, pathlib, sys, time\nout = pathlib.Path('results')\n"
+RUN = ["-m", "torchbucket", "run", "--output", "obs://bucket/out", "--output-dir", "results"]
+
+
+@pytest.fixture(params=["prepare", "run"])
+def job(request):
+    """From a script's body, with `out` for its folder, the arguments that run it as a job."""
+
+    def make(body, every_s=999):
+        if request.param == "prepare":
+            return ["-c", PREPARE.replace("999", str(every_s)) + textwrap.dedent(body)]
+        Path("job.py").write_text(PLAIN + textwrap.dedent(body))
+        return [*RUN, "--upload-every-s", every_s, "job.py"]
+
+    return make
+
+
+def wait_for(process, word):
+    lines = iter(process.stdout.readline, "")
+    assert any(line.strip() == word for line in lines), "the job ended early"
+
+
+def move_to_a_new_machine(tmp_path):
+    for folder in ("work", "tmp"):
+        for path in (tmp_path / folder).iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@pytest.mark.parametrize(("ending", "code"), [("", 0), ("sys.exit(7)", 7), ("1 / 0", 1)])
+def test_however_it_ends(server, job, ending, code):
+    body = f"""
+        (out / "done.bin").write_text("done")
+        forgotten = open(out / "never_closed.bin", "w")
+        forgotten.write("buffered")
+        {ending}
+    """
+    with started(job(body), server) as process:
+        assert process.wait(60) == code
+    assert objects_under(server, "out/") == {"done.bin": b"done", "never_closed.bin": b"buffered"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_stopped_job_goes_on_in_an_empty_folder(server, job, tmp_path, number):
+    body = """
+        first = max((int(path.stem[5:]) for path in out.glob("epoch*.pt")), default=0) + 1
+        log = open(out / "train.log", "a")
+        for epoch in range(first, first + 3):
+            (out / f"epoch{epoch}.pt").write_text(str(epoch))
+            (out / f"epoch{epoch - 1}.pt").unlink(missing_ok=True)
+            print(epoch, file=log, flush=True)
+        with open(out / "last.pt", "w") as file:
+            print("half", file=file, flush=True)
+            print("ready", flush=True)
+            time.sleep(99)
+    """
+    server.put({"out/last.pt": b"good"})
+    for last, log in [(3, b"1\n2\n3\n"), (6, b"1\n2\n3\n4\n5\n6\n")]:
+        with started(job(body), server, start_new_session=True) as process:
+            wait_for(process, "ready")
+            process.send_signal(number)
+            assert process.wait(60) in (-number, 128 + number)
+        expected = {f"epoch{last}.pt": b"%d" % last, "train.log": log, "last.pt": b"good"}
+        assert objects_under(server, "out/") == expected | {"last.pt.unfinished": b"half\n"}
+        move_to_a_new_machine(tmp_path)
+
+
+def test_output_arrives_while_the_job_runs(server, job):
+    body = """
+        half = open(out / "half.pt", "w")
+        log = open(out / "train.log", "w")
+        print("begun", file=half, flush=True)
+        print("line", file=log, flush=True)
+        (out / "done.pt").write_text("done")
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+    """
+    server.inject(Fault("error", "put", key="done", times=1))
+    with started(job(body, every_s=0.1), server) as process:
+        try:
+            wait_until(lambda: {"out/done.pt", "out/train.log"} <= set(server.keys()))
+            assert objects_under(server, "out/") == {"done.pt": b"done", "train.log": b"line\n"}
+        finally:
+            Path("go").touch()
+        assert process.wait(60) == 0
+    assert server.get("out/half.pt") == b"begun\n"
+
+
+def test_a_failed_upload_fails_the_job(server, job):
+    body = "(out / 'fine').write_text('a'); open(bytes(out) + b'/\\xff', 'w').close()"
+    with started(job(body), server) as process:
+        assert "the upload failed, so the output is only in" in process.communicate()[0]
+    assert (process.returncode, server.keys()) == (1, ["out/fine"])
+    with started(job("print('trained')"), server, OBS_SECRET_ACCESS_KEY="wrong") as process:
+        assert "trained" not in process.communicate()[0].splitlines()  # it does not even begin
+    assert process.returncode == 1
+
+
+def test_a_job_that_uploads_nothing_is_told_so(server, job):
+    assert "nothing was uploaded" in run_python(job("pass"), server)
+
+
+def test_a_script_that_handles_the_signal_itself(server, job):
+    handler = "signal.signal(15, lambda *_: [(out / 'saved').write_text('s'), sys.exit(75)])"
+    with started(
+        job(f"import signal; {handler}; print('ready', flush=True); time.sleep(99)"), server
+    ) as process:
+        wait_for(process, "ready")
+        process.terminate()
+        assert process.wait(60) == 75
+    assert objects_under(server, "out/") == {"saved": b"s"}
+
+
+def test_run_saves_what_it_can_of_a_script_that_is_killed_outright(server):
+    server.put({"out/last.pt": b"good"})
+    body = "(out / 'old').write_text('o'); os.utime(out / 'old', (1, 1))\n"
+    body += "time.sleep(0.1); file = open(out / 'last.pt', 'wb', 0); file.write(b'half')\n"
+    body += "os.kill(os.getpid(), 9)"
+    Path("job.py").write_text(PLAIN + body)
+    with started([*RUN, "job.py"], server) as process:
+        assert process.wait(60) == 137
+    assert objects_under(server, "out/") == {
+        "old": b"o",
+        "last.pt": b"good",
+        "last.pt.unfinished": b"half",
+    }
+
+
+def test_a_save_that_an_exception_breaks_off(server, job):
+    server.put({"out/last.ckpt": b"the whole state"})
+    broken = "with open(out / 'last.ckpt', 'w') as file: file.write('the wh'); raise MemoryError"
+    again = "assert (out / 'last.ckpt').read_text() == 'the whole state'; exit(3)"
+    for body in (broken, again):  # the second in the same folder
+        with started(job(body), server) as process:
+            assert process.wait(60) == (3 if "exit" in body else 1)
+        assert objects_under(server, "out/") == {
+            "last.ckpt": b"the whole state",
+            "last.ckpt.unfinished": b"the wh",
+        }
+
+
+def test_a_signal_reaches_what_a_shell_script_started(server):
+    save = "lambda *_: [time.sleep(0.3), (out / 'saved').write_text('s'), sys.exit()]"
+    body = f"import signal; signal.signal(15, {save}); print('ready', flush=True); time.sleep(30)"
+    Path("job.py").write_text(PLAIN + body)
+    Path("job.sh").write_text(f"{sys.executable} job.py\necho never")
+    with started([*RUN, "job.sh"], server) as process:
+        wait_for(process, "ready")
+        process.terminate()
+        assert process.wait(60) == 143
+    assert objects_under(server, "out/") == {"saved": b"s"}
+
+
+def test_run_gives_the_script_its_folders_and_its_own_arguments(server):
+    server.put({"data.zip": zipped({"x": b"1"}), "w.pt": b"2", "out/a.pt": b"", "out/b.bin": b""})
+    source = """
+        import os, sys, torchbucket as tb
+        assert sys.argv[1:] == ["--output", "--help", os.environ["DATASET_PATH"] + "/x"]
+        job = tb.prepare()
+        print(*map(os.listdir, (job.dataset_path, job.pretrain_model_path, job.output_path)))
+        open(job.output_path + "/early", "w").close()
+        job.upload()
+        tb.open("s3://bucket/out/early")
+    """
+    Path("job.py").write_text(textwrap.dedent(source))
+    options = "--data s3://bucket/data.zip --pretrained bos://bucket/w.pt --output s3://bucket/out"
+    line = f"-m torchbucket run {options} --restore-only *.pt job.py --output --help "
+    assert "['x'] ['w.pt'] ['a.pt']\n" in run_python([*line.split(), "{dataset_path}/x"], server)
+
+
+def test_an_executor_inside_a_job(server, tmp_path):
+    source = """
+        import signal, sys, torchbucket as tb, training
+        job = tb.prepare(output="bos://bucket/out")
+        stop = tb.Callback(lambda e: e.step == 9 and signal.raise_signal(15), every_steps=1)
+        training.build(job.output_path, callbacks=[stop]).train()
+    """
+    with started(script(source), server) as process:
+        assert process.wait(100) == 75
+    move_to_a_new_machine(tmp_path)
+    assert "Resuming from step 10 " in run_python(script(source), server)
+    assert len(objects_under(server, "out/checkpoints/")) == 3 * 2
+
+
+class TestOneMachine:
+    @pytest.fixture
+    def start(self, config, tmp_path):
+        def start(name="out", restore=True):
+            output = Output(str(folder := tmp_path / name), "s3://bucket/out", config)
+            folder.mkdir(exist_ok=True)
+            output.start(Selection(hidden=True) if restore else None)
+            return output, folder
+
+        return start
+
+    def test_only_what_was_rotated_out_is_deleted(self, server, start):
+        output, folder = start()
+        kept = {"best.pt": b"", "run1/only.pt": b"", "shard1.npz": b""}
+        make_tree(folder, kept | {"acc0.91-1.pt": b"", "ckpt-9/a": b"", "ckpt-9/b": b""})
+        output.upload()
+        shutil.rmtree(folder)
+        output.upload()
+        assert len(server.keys()) == 6
+        make_tree(
+            folder,
+            new := {"shard2.npz": b"", "acc0.93-12.pt": b"", "ckpt-10/a": b"", "ckpt-10/b": b""},
+        )
+        with open(folder / "ckpt-10/b", "w"):
+            output.upload()
+        assert len(server.keys()) == 9
+        output.upload()
+        assert objects_under(server, "out/") == kept | new
+
+    def test_a_second_machine_does_not_put_back_what_it_brought(self, server, start):
+        server.put({"out/last.pt": b"old"})
+        (first, folder), (second, _) = start("a"), start("b")
+        make_tree(folder, {"last.pt": b"newer"})
+        first.upload()
+        second.upload(is_end=True)
+        assert server.get("out/last.pt") == b"newer"
+
+    def test_another_rank_does_not_upload_what_one_left_half_written(self, server, start):
+        output, folder = start()
+        make_tree(folder, {"last.npy": b"half"})
+        output.upload(torn=lambda name: True)
+        output.upload(is_end=True)
+        assert server.keys() == ["out/last.npy.unfinished"]
+
+    def test_an_open_table_that_is_being_rewritten_waits(self, server, start):
+        server.put({"out/scores.csv": b"a,1\n"})
+        output, folder = start()
+        for mode, expected in [("ab", b"a,1\nb,2222\n"), ("wb", b"a,1\nb,2222\n")]:
+            with open(folder / "scores.csv", mode, 0) as file:
+                file.write(b"b,2222\n" * (1 if mode == "ab" else 3))
+                output.upload()
+            assert server.get("out/scores.csv") == expected
+
+    def test_a_checkpoint_that_a_full_disk_cut_short(self, server, start):
+        server.put({"out/last.pt": (whole := zipped({"data.pkl": b"1"}))})
+        output, folder = start()
+        make_tree(folder, {"last.pt": whole[:40]})
+        output.upload(is_end=True)
+        assert objects_under(server, "out/") == {"last.pt": whole, "last.pt.unfinished": whole[:40]}
+        assert tree_of(start()[1]) == {"last.pt": whole}
+
+    def test_files_come_back_with_their_times_or_not_at_all(self, start):
+        output, folder = start()
+        os.utime(make_tree(folder, {"a": b"1"}) / "a", (1e9, 1e9))
+        output.upload()
+        assert int((start("again")[1] / "a").stat().st_mtime) == 1e9
+        assert tree_of(start("bare", restore=False)[1]) == {}
+
+
+def test_without_keys_a_platforms_job_copies_through_moxing(server, tmp_path):
+    """Against a stand-in, made from MoXing's documentation."""
+    files = {"d/sub/a": b"1", "w.zip": zipped({"w": b"2"}), "out/epoch1.pt": b"3"}
+    bucket = make_tree(tmp_path / "obs/bucket", files)
+    source = """
+        import os, pathlib, torchbucket as tb
+        flags = "--data_url s3://bucket/d --ckpt_url obs://bucket/w.zip"
+        flags += " --train_url obs://bucket/out/"
+        job = tb.prepare(argv=flags.split())
+        out = pathlib.Path(job.output_path)
+        parts = [job.dataset_path + "/sub/a", job.pretrain_model_path + "/w", out / "epoch1.pt"]
+        (out / "epoch2.pt").write_text("".join(open(part).read() for part in parts))
+        (out / "epoch1.pt").unlink()
+        assert tb.copy("obs://bucket/d", job.dataset_path).unchanged == 1
+        try:
+            tb.open("obs://bucket/d/sub/a")
+        except tb.AccessError as error:
+            print(error)
+    """
+    variables = {
+        "OBS_ACCESS_KEY_ID": "",
+        "OBS_SECRET_ACCESS_KEY": "",
+        "STAND_IN_ROOT": str(bucket.parent),
+    }
+    variables["PYTHONPATH"] = str(TESTS / "stand_ins")
+    with started(script(source), server, **variables) as process:  # not in a platform's job
+        assert "no credentials found" in process.communicate()[0]
+    output = run_python(script(source), server, MA_JOB_DIR="/nowhere", **variables)
+    assert "copies go through MoXing" in output
+    assert "streaming needs keys" in output
+    assert tree_of(bucket / "out") == {"epoch2.pt": b"123"}
+    assert server.take_log() == []

@@ -1,0 +1,1 @@
+from moxing import file as file
