@@ -2,10 +2,13 @@
 
 A plan is a generator that yields a list of steps, and is sent their results once all have ended.
 If one fails, the rest of its list is dropped, and the error is raised inside the plan.
+Writing to disk takes as long as downloading, so a step can leave that to a second thread.
 """
 
 from __future__ import annotations
 
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +23,12 @@ T = TypeVar("T")
 class Step(NamedTuple):
     operation: Callable[[], Op[Any]]
     size: int = 0  # of the memory that it holds
+
+
+class Aside(NamedTuple):
+    """Returned by a step's operation: blocking work that ends the step, and gives its result."""
+
+    work: Callable[[], Any]
 
 
 Plan = Generator[list[Step], list[Any], T]
@@ -57,6 +66,11 @@ class _Crowd:
         self._waiting: deque[tuple[_Running, int, Step]] = deque()
         self._jobs: dict[tuple[_Running, int], Job[None]] = {}
         self._ended: deque[tuple[_Running, int, int]] = deque()
+        self._aside: queue.SimpleQueue[tuple[_Running, int, int, Aside] | None] = (
+            queue.SimpleQueue()
+        )
+        self._thread: threading.Thread | None = None
+        self._is_closed = False
 
     def begin(self, plan: Plan[None]) -> None:
         self._running.add(running := _Running(plan))
@@ -81,7 +95,7 @@ class _Crowd:
         """Tell whether anything was under way."""
         if not self._jobs:
             return False
-        next(iter(self._jobs.values())).advance(0.0 if self._ended else 0.01)
+        next(iter(self._jobs.values())).advance(0.0 if self._ended else 0.002)
         while self._ended:
             running, number, size = self._ended.popleft()
             del self._jobs[running, number]
@@ -92,18 +106,48 @@ class _Crowd:
     def close(self) -> None:
         for job in self._jobs.values():
             job.cancel()
+        # Nothing may write to a file that its plan has closed.
         if self._jobs:
-            settle()  # nothing may write to a file that its plan has closed
+            settle()
+        self._is_closed = True
+        if self._thread:
+            self._aside.put(None)
+            self._thread.join()
         self._share.add(-self._share.held)
         for running in list(self._running):
             running.plan.close()
 
     def _work(self, running: _Running, number: int, step: Step) -> Op[None]:
         try:
-            running.results[number] = yield from step.operation()
+            result = yield from step.operation()
+            if isinstance(result, Aside):
+                if self._has_thread():
+                    self._aside.put((running, number, step.size, result))
+                    return
+                result = result.work()
+            running.results[number] = result
         except Exception as error:
             running.error = running.error or error
         self._ended.append((running, number, step.size))
+
+    def _has_thread(self) -> bool:
+        if self._thread is None:
+            thread = threading.Thread(target=self._work_aside, name="torchbucket-disk", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # the interpreter is exiting
+                return False
+            self._thread = thread
+        return True
+
+    def _work_aside(self) -> None:
+        while (entry := self._aside.get()) and not self._is_closed:
+            running, number, size, aside = entry
+            try:
+                running.results[number] = aside.work()
+            except Exception as error:
+                running.error = running.error or error
+            self._ended.append((running, number, size))
 
     def _count_down(self, running: _Running) -> None:
         running.left -= 1

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from torchbucket._errors import AccessError, NotFoundError, StoreError
 from torchbucket.storage._buffers import allocate
-from torchbucket.storage._crowd import Plan, Step
+from torchbucket.storage._crowd import Aside, Plan, Step
 from torchbucket.storage._http import Op, Pause
 from torchbucket.storage._moxing import MoxingStore, copy_by_moxing
 from torchbucket.storage._partial import Destination, PartialFile
@@ -131,26 +130,33 @@ class Transfer:
         except (NotFoundError, AccessError):  # some keys may write, but not read
             return None
 
-    def _whole(self, file: File, in_store: bool) -> Op[bool]:
+    def _whole(self, file: File, in_store: bool) -> Op[bool | Aside]:
         mark = yield from self._prepare(file)
         if mark is None or self._dry_run:
             return mark is not None
         source, info, target = self._source, file.info, self._target
         if in_store:
             yield from target.copy(source, info, file.key)
-        elif target.is_local:
-            data = b"" if self.by_moxing else (yield from source.read(info, 0, info.size))
+        elif target.is_local and self.by_moxing:
             with self.destination.create(file.key) as local:
-                if self.by_moxing:
-                    yield from copy_by_moxing(source, info, target, local.path)
-                local.write(data, 0)
+                yield from copy_by_moxing(source, info, target, local.path)
                 local.commit(stamped_time_ns(*mark))
+        elif target.is_local:
+            data = yield from source.read(info, 0, info.size)
+            return Aside(partial(self._write, file.key, data, stamped_time_ns(*mark)))
         elif self.by_moxing:
             yield from copy_by_moxing(source, info, target, file.key)
         else:
             data = yield from source.read(info, 0, info.size)
             yield from target.put(file.key, data, origin=origin_text(*mark))
         self._moved(info.size)
+        return True
+
+    def _write(self, path: str, data: bytes, modified_ns: int) -> bool:
+        with self.destination.create(path) as local:
+            local.write(data, 0)
+            local.commit(modified_ns)
+        self._moved(len(data))
         return True
 
     def _upload(self, file: File, origin: str, in_store: bool) -> Plan[None]:
@@ -176,19 +182,23 @@ class Transfer:
 
     def _part_to(
         self, local: PartialFile, info: ObjectInfo, number: int, start: int, stop: int
-    ) -> Op[None]:
-        with self._buffer(stop - start) as buffer:
-            yield from self._source.read(info, start, stop, buffer)
-            local.write(buffer, start)
-        self._moved(stop - start)
+    ) -> Op[Aside]:
+        buffer = self._take_buffer(stop - start)
+        yield from self._source.read(info, start, stop, buffer[: stop - start])
+
+        def write() -> None:
+            local.write(buffer[: stop - start], start)
+            self._part_moved(buffer, stop - start)
+
+        return Aside(write)
 
     def _part_up(
         self, upload: Upload, info: ObjectInfo, number: int, start: int, stop: int
     ) -> Op[Part]:
-        with self._buffer(stop - start) as buffer:
-            yield from self._source.read(info, start, stop, buffer)
-            part = yield from self._target.put_part(upload, number, start, buffer)
-        self._moved(stop - start)
+        buffer = self._take_buffer(stop - start)
+        yield from self._source.read(info, start, stop, buffer[: stop - start])
+        part = yield from self._target.put_part(upload, number, start, buffer[: stop - start])
+        self._part_moved(buffer, stop - start)
         return part
 
     def _part_in_store(
@@ -198,15 +208,16 @@ class Transfer:
         self._moved(stop - start)
         return part
 
-    @contextlib.contextmanager
-    def _buffer(self, size: int) -> Iterator[memoryview]:
+    def _take_buffer(self, size: int) -> memoryview:
         """Fresh memory costs more than filling it, so buffers of the usual size are kept."""
-        if size > self._part_size:
-            yield allocate(size, will_be_filled=True)
-            return
-        whole = self._spare.pop() if self._spare else allocate(self._part_size, will_be_filled=True)
-        yield whole[:size]
-        self._spare.append(whole)
+        if size <= self._part_size and self._spare:
+            return self._spare.pop()
+        return allocate(max(size, self._part_size), will_be_filled=True)
+
+    def _part_moved(self, buffer: memoryview, size: int) -> None:
+        self._moved(size)
+        if len(buffer) == self._part_size:
+            self._spare.append(buffer)
 
 
 def _listed(target: Store, root: str) -> dict[str, str] | None:
