@@ -101,7 +101,14 @@ class LocalStore(Store):
         return Upload(key, partial)
 
     @_operation
-    def put_part(self, upload: Upload, number: int, offset: int, data: Bytes) -> Part:
+    def put_part(
+        self,
+        upload: Upload,
+        number: int,
+        offset: int,
+        data: Bytes,
+        checksum: dict[str, str] | None = None,
+    ) -> Part:
         with open(upload.upload_id, "r+b") as file:
             file.seek(offset)
             file.write(data)

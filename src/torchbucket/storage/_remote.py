@@ -122,7 +122,7 @@ class RemoteStore(Store):
         return b"".join(pieces)
 
     def put(self, key: str, data: Bytes, *, origin: str = "") -> Op[None]:
-        headers = self._checksum(data, self.client.endpoint.checksum)
+        headers = self.checksum(data, self.client.endpoint.checksum)
         headers |= self._dialect.metadata("", origin)
         yield from self.client.send(self._on("PUT", key)._replace(headers=headers, body=data), id)
 
@@ -138,8 +138,15 @@ class RemoteStore(Store):
         )
         return upload._replace(upload_id=upload_id)
 
-    def put_part(self, upload: Upload, number: int, offset: int, data: Bytes) -> Op[Part]:
-        checksum = self._checksum(data, upload.checksum)
+    def put_part(
+        self,
+        upload: Upload,
+        number: int,
+        offset: int,
+        data: Bytes,
+        checksum: dict[str, str] | None = None,
+    ) -> Op[Part]:
+        checksum = checksum or self.checksum(data, upload.checksum)
         call = _on_part(upload, number)._replace(headers=checksum, body=data)
         etag = yield from self.client.send(call, lambda response: response.header("etag"))
         return Part(number, bare_etag(etag), checksum.get("x-amz-checksum-crc32", ""))
@@ -236,7 +243,7 @@ class RemoteStore(Store):
             return body if response.failure is not Failure.TOO_LONG else None
         return None if response.failure else bytes(body[at:stop])
 
-    def _checksum(self, data: Bytes, kind: str) -> dict[str, str]:
+    def checksum(self, data: Bytes, kind: str) -> dict[str, str]:
         if kind == "crc32":
             return self._dialect.crc32_header(zlib_ng.crc32(data))
         return md5_header(data)

@@ -89,6 +89,10 @@ class Store(ABC):
         """Whether the store itself might copy between the two."""
         return False
 
+    def checksum(self, data: Bytes, kind: str) -> dict[str, str]:
+        """What `put_part` sends along. Any thread may work it out beforehand."""
+        return {}
+
     def head(self, key: str) -> Op[ObjectInfo]:
         return (yield from self.inspect(key)).info
 
@@ -121,7 +125,14 @@ class Store(ABC):
     ) -> Op[Upload]: ...
 
     @abstractmethod
-    def put_part(self, upload: Upload, number: int, offset: int, data: Bytes) -> Op[Part]: ...
+    def put_part(
+        self,
+        upload: Upload,
+        number: int,
+        offset: int,
+        data: Bytes,
+        checksum: dict[str, str] | None = None,
+    ) -> Op[Part]: ...
 
     @abstractmethod
     def copy_part(

@@ -194,12 +194,16 @@ class Transfer:
 
     def _part_up(
         self, upload: Upload, info: ObjectInfo, number: int, start: int, stop: int
-    ) -> Op[Part]:
+    ) -> Op[Aside]:
         buffer = self._take_buffer(stop - start)
-        yield from self._source.read(info, start, stop, buffer[: stop - start])
-        part = yield from self._target.put_part(upload, number, start, buffer[: stop - start])
-        self._part_moved(buffer, stop - start)
-        return part
+        yield from self._source.read(info, start, stop, data := buffer[: stop - start])
+
+        def send(checksum: dict[str, str]) -> Op[Part]:
+            part = yield from self._target.put_part(upload, number, start, data, checksum)
+            self._part_moved(buffer, stop - start)
+            return part
+
+        return Aside(partial(self._target.checksum, data, upload.checksum), send)
 
     def _part_in_store(
         self, upload: Upload, info: ObjectInfo, number: int, start: int, stop: int
