@@ -1,3 +1,4 @@
+import json
 from itertools import islice
 
 import pytest
@@ -6,7 +7,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchbucket as tb
 from samples import number, number_with_draws, numbered
-from support import logged
+from support import FIXTURES, logged
 
 
 @pytest.fixture
@@ -114,3 +115,9 @@ def test_state_that_is_loaded_outside_the_workers_is_refused(make):
     stream.load_state_dict(stream.state_dict())
     with pytest.raises(tb.ConfigError, match="StatefulDataLoader"):
         list(DataLoader(stream, num_workers=1))
+
+
+def test_version_1_of_the_state(make):
+    stream = make(shuffle=True, seed=3)
+    stream.load_state_dict(json.loads((FIXTURES / "stream-state-v1.json").read_text()))
+    assert list(stream) == [22, 11, 18, 16, 8]

@@ -193,3 +193,13 @@ def test_into_itself_and_from_nowhere(backend, tmp_path):
             tb.copy(root + name, root, config=config)
     with pytest.raises(tb.NotFoundError, match="no file or folder"):
         tb.copy(root + "back", tmp_path / "out", config=config)
+
+
+def test_version_1_of_the_stamp(server, config, tmp_path):
+    server.put({"a": b"one"})
+    tb.copy("s3://bucket/a", tmp_path, config=config)
+    assert (tmp_path / "a").stat().st_mtime_ns % 10**9 == 362567540
+    with Server() as second:
+        tb.copy("s3://bucket/a", "s3://bucket/", src_config=config, dst_config=config_for(second))
+        origin = second.take_log()[-1].headers["x-amz-meta-torchbucket-origin"]
+    assert origin.startswith("78de014849718574-")
