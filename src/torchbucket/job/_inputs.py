@@ -80,11 +80,12 @@ class Staging:
             for entry in note["own"] if intact else ():  # or the old version's files would mix in
                 _remove(os.path.join(folder, entry))
             os.makedirs(folder, exist_ok=True)
-            before, entries, ready = set(os.listdir(folder)), set[str](), None
+            before, entries = set(os.listdir(folder)), set[str]()
+            ready: int | None = None
 
             def write_note() -> None:
                 own = sorted(entries - before)
-                identities = _identities(folder, entries) if ready else {}
+                identities = _identities(folder, entries if ready else ())
                 board.write({"version": ready, "entries": identities, "own": own})
 
             write_note()
