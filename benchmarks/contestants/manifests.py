@@ -12,7 +12,7 @@ import torchbucket as tb
 from torchbucket import storage
 from torchbucket.data._indexing import _Builder
 from torchbucket.data._order import Order
-from torchbucket.data._selection import Selection
+from torchbucket.storage._selection import Selection
 
 CONTENT = b"content"
 
