@@ -30,11 +30,11 @@ def prepare(*argv, **options):
 def test_on_a_laptop(tmp_path):
     job = prepare("--epochs", "3", "--model_url", "https://example.org/w.pt")
     paths = [job.dataset_path, job.pretrain_model_path, job.output_path]
-    assert paths == [f"{tmp_path}/work/{name}" for name in ("dataset", "pretrainmodel", "output")]
+    assert paths == [f"{tmp_path}/cwd/{name}" for name in ("dataset", "pretrainmodel", "output")]
     assert all(map(os.path.isdir, [*paths, job.code_path]))
     job.upload()
     job = prepare(f"--data_url={make_tree(tmp_path / 'mine', FILES)}/", output="runs/1")
-    assert (job.dataset_path, job.output_path) == (f"{tmp_path}/mine", f"{tmp_path}/work/runs/1")
+    assert (job.dataset_path, job.output_path) == (f"{tmp_path}/mine", f"{tmp_path}/cwd/runs/1")
     with pytest.raises(tb.NotFoundError, match="missing"):
         prepare(data="missing")
 
@@ -179,7 +179,7 @@ def test_bad_archives(tmp_path, monkeypatch, data, message):
     for _ in range(2):
         with pytest.raises(tb.Error, match=message):
             prepare(data=make_tree(tmp_path, {"a.zip": data}) / "a.zip")
-    assert sorted(os.listdir(tmp_path)) == ["a.zip", "tmp", "work"]
+    assert sorted(os.listdir(tmp_path)) == ["a.zip", "cwd", "tmp"]
     assert not any(path.is_symlink() for path in Path().rglob("*"))
 
 

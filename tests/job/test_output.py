@@ -50,7 +50,7 @@ def wait_for(process, word):
 
 
 def move_to_a_new_machine(tmp_path):
-    for folder in ("work", "tmp"):
+    for folder in ("cwd", "tmp"):
         for path in (tmp_path / folder).iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
@@ -213,8 +213,8 @@ def test_an_executor_inside_a_job(server, tmp_path):
 class TestOneMachine:
     @pytest.fixture
     def start(self, config, tmp_path):
-        def start(name="out", restore=True):
-            output = Output(str(folder := tmp_path / name), "s3://bucket/out", config)
+        def start(name="out", restore=True, **options):
+            output = Output(str(folder := tmp_path / name), "s3://bucket/out", config, **options)
             folder.mkdir(exist_ok=True)
             output.start(Selection(hidden=True) if restore else None)
             return output, folder
@@ -238,6 +238,13 @@ class TestOneMachine:
         assert len(server.keys()) == 9
         output.upload()
         assert objects_under(server, "out/") == kept | new
+
+    def test_rotated_checkpoints_can_be_kept(self, server, start):
+        server.put({"out/1.pt": b""})
+        output, folder = start(keep_rotated=True)
+        (folder / "1.pt").rename(folder / "2.pt")
+        output.upload()
+        assert server.keys() == ["out/1.pt", "out/2.pt"]
 
     def test_a_second_machine_does_not_put_back_what_it_brought(self, server, start):
         server.put({"out/last.pt": b"old"})

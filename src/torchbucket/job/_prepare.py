@@ -84,10 +84,10 @@ def prepare(
     )
     if not code.is_named:
         script = getattr(sys.modules.get("__main__"), "__file__", None) or "script"
-        code = Place(os.path.dirname(os.path.abspath(script)), [])
-    os.makedirs(code.folder, exist_ok=True)
+        code = Place(os.path.dirname(os.path.abspath(script)), [], is_named=False)
     staging = Staging(config, unpack, max_expansion)
-    places = [*inputs, code] if code.sources or code.unpack else inputs
+    # The script's own folder is no input: `unpack=True` must not open the archives in it.
+    places = [*inputs, code] if code.is_named else inputs
     if started := stage(places, out, staging, restore, keep_rotated):
         key = os.getpid(), started.folder, started.uri
         if key not in _watches:
