@@ -25,7 +25,9 @@ KEYS = tb.Credentials(Server.access_key_id, Server.secret_access_key)
 
 
 def config_for(server, **settings):
-    return tb.StoreConfig(**{"endpoint": server.endpoint, "credentials": KEYS, **settings})
+    # Duplicates depend on timing, so a test that counts requests would fail on a busy machine.
+    defaults = {"endpoint": server.endpoint, "credentials": KEYS, "duplicate_slow_requests": False}
+    return tb.StoreConfig(**defaults | settings)
 
 
 def random_bytes(size, seed=0):
