@@ -147,16 +147,7 @@ class Loader:
             self._place(self._epoch + 1, 0, 0)
         self._has_begun, self._is_placed = True, False
         self._passes += 1
-        position, ranks = self._position, self._ranks
-        # Nothing here may refer back to us, or workers would outlive the loader until a collection.
-        batches: Callable[[], Iterable[Batch]]
-        if self._batch_order:
-            batches = partial(self._order_of(self._epoch).batches, position, ranks, self._tail)
-        else:
-            order = Order(len(self.dataset), self._shuffle, self._seed, self._epoch)
-            size = self._global_size(ranks)
-            batches = partial(even_batches, order, position, size, ranks, self._tail)
-        self._tickets.plan(self._passes, self._epoch, batches)
+        self._tickets.plan(self._passes, self._epoch, self._batches(self._epoch, self._position))
         if self._loader.num_workers or self._loader.pin_memory:
             return self._consume(self._passes, iter(self._loader))
         return self._consume(self._passes, map(self._worker.__getitem__, self._tickets))
@@ -190,6 +181,14 @@ class Loader:
         if size < ranks.world_size:
             raise ConfigError(f"a global batch of {size} is too small for {ranks.world_size} ranks")
         return size
+
+    def _batches(self, epoch: int, position: int) -> Callable[[], Iterable[Batch]]:
+        # Nothing here may refer back to us, or workers would outlive the loader until a collection.
+        ranks = self._ranks
+        if self._batch_order:
+            return partial(self._order_of(epoch).batches, position, ranks, self._tail)
+        order = Order(len(self.dataset), self._shuffle, self._seed, epoch)
+        return partial(even_batches, order, position, self._global_size(ranks), ranks, self._tail)
 
     def _order_of(self, epoch: int) -> GivenOrder:
         assert self._batch_order
@@ -244,8 +243,7 @@ class Loader:
 
 def read_again(loader: Loader, epoch: int, position: int, collate: Callable[..., Any]) -> Any:
     """This rank's batch at a position, read in this process and collated in another way."""
-    order, ranks = Order(len(loader.dataset), loader._shuffle, loader._seed, epoch), loader._ranks
-    batch = next(even_batches(order, position, loader._global_size(ranks), ranks, loader._tail))
+    batch = next(iter(loader._batches(epoch, position)()))
     reader = SampleReader(loader.dataset, loader._seed, epoch, **loader._worker.options)
     with contextlib.closing(reader):
         return reader.read(batch, collate)[0]
