@@ -6,6 +6,7 @@ import hashlib
 import io
 import os
 import random
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from torchbucket.testing import Fault, Server
 
 OBJECTS, OBJECT_SIZE = 30_000, 110_000
 RATE = {"per_s": ("Objects/s", "{:,.0f}")}
+SAMPLES = {"per_s": ("Samples/s", "{:,.0f}"), "index_s": ("Index, s", "{:.1f}")}
 SECONDS = {"seconds": ("Seconds", "{:.2f}")}
 
 
@@ -73,6 +75,47 @@ def loader(options):
                 title = f"1% late, {workers} workers"
                 table.add(title, "ours.loader", workers=workers, faults=late, against=plain)
             compare("Shuffled", table, options.rounds, RATE)
+
+
+def shards(options):
+    """Tar shards of 110 KB samples, shuffled, against webdataset."""
+    contents, count, each = [os.urandom(OBJECT_SIZE) for _ in range(2000)], 32, 1000
+    with Server(**STANDARD_PROFILE, public=True) as server:
+        for shard in range(count):
+            with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+                for n in range(shard * each, (shard + 1) * each):
+                    for name, data in {f"{n}.bin": contents[n % 2000], f"{n}.cls": b"7"}.items():
+                        (member := tarfile.TarInfo(name)).size = len(data)
+                        archive.addfile(member, io.BytesIO(data))
+            server.put({f"shards/{shard:03}.tar": file.getvalue()})
+        table = Table(server)
+        peers = {f"webdataset, {workers} workers": workers for workers in (2, 8)}
+        for block_size in (16, 1):
+            settings = {"block_size": block_size, "workers": 2, "batch_size": 64}
+            title = f"Loader, 2 workers, blocks of {block_size}"
+            table.add(
+                title, "shapes.ours", shape="shards", size=OBJECT_SIZE, against=peers, **settings
+            )
+        for title, workers in peers.items():
+            table.add(title, "shapes.webdataset", shards=count, workers=workers, is_peer=True)
+        compare("Tar shards", table, options.rounds, SAMPLES)
+
+
+def lines(options):
+    """Lines of 1 KB, shuffled, against streaming the files in order through s3torchconnector."""
+    files, each, size = 4, 300_000, 1000
+    with Server(**STANDARD_PROFILE) as server:
+        for number in range(files):
+            text = (b'{"text": "%s"}\n' % os.urandom(494).hex().encode() for _ in range(each))
+            server.put({f"lines/{number}.jsonl": b"".join(text)})
+        table, shared = Table(server), {"batch_size": 256, "size": size}
+        baseline = "s3torchconnector, in order"
+        for block_size, workers in [(64, 2), (64, 0), (1, 2)]:
+            settings = {"block_size": block_size, "workers": workers, **shared}
+            title = f"Loader, {workers} workers, blocks of {block_size}"
+            table.add(title, "shapes.ours", shape="lines", against=[baseline], **settings)
+        table.add(baseline, "shapes.streamed_lines", files=files, is_peer=True, **shared)
+        compare("Lines", table, options.rounds, SAMPLES)
 
 
 @contextlib.contextmanager
@@ -282,6 +325,8 @@ SUITES = {
     for suite in (
         reading,
         loader,
+        shards,
+        lines,
         listing,
         manifest,
         *NEED_IMAGES,

@@ -10,12 +10,12 @@ def read_all(file):
     return len(file.read())
 
 
-def time_epoch(loader):
+def time_epoch(loader, size=OBJECT_SIZE):
     """Objects a second from starting the loader. Each sample is the count of its bytes read."""
     count, start = 0, time.perf_counter()
     for number, batch in enumerate(loader, start=1):
         seconds = time.perf_counter() - start
-        assert batch.tolist() == [OBJECT_SIZE] * len(batch)
+        assert batch.tolist() == [size] * len(batch)
         count += len(batch)
         if seconds > LONGEST_RUN_S and number % 2 == 0:  # once both workers have delivered
             break

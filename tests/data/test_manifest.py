@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 import torchbucket as tb
 from samples import number, numbered
 from support import FIXTURES, logged, read, run_python, write
-from torchbucket.data._manifest import Manifest, Rows
+from torchbucket.data._columns import pack
+from torchbucket.data._manifest import Manifest
 
 hex32 = st.binary(min_size=16, max_size=16).map(bytes.hex)
 etags = st.one_of(
@@ -24,7 +25,8 @@ rows = st.lists(st.tuples(st.text(), st.integers(0, 2**60), etags, st.integers(-
 
 @given(st.lists(rows, min_size=1, max_size=3))
 def test_rows_come_back_as_they_went_in(pieces):
-    packed = [Rows.pack(*zip(*piece, strict=True)) for piece in pieces]
+    names = ["keys", "sizes", "etags", "labels"]
+    packed = [pack(**dict(zip(names, zip(*p, strict=True), strict=True))) for p in pieces]
     manifest = Manifest.parse(bytes(Manifest.build("s3://b/", packed, ["x", "y"]).view), "test")
     found = [
         (manifest.key(row), manifest.sizes[row], manifest.etag(row), manifest.labels[row])
@@ -59,7 +61,7 @@ def test_index_command_then_no_listing(server, config, tmp_path, in_bucket):
     uri = "bos://bucket/d/.torchbucket-manifest" if in_bucket else str(tmp_path / "m")
     command = ["-m", "torchbucket", "index", "bos://bucket/d", "--exclude", "*.TXT"]
     output = run_python(command + ([] if in_bucket else ["-o", uri]), server)
-    assert output == f"20 objects, 0 classes, 1 skipped\nManifest: {uri}\n"
+    assert output == f"20 samples, 0 classes, 1 skipped\nManifest: {uri}\n"
     server.take_log()
     assert list(tb.ObjectDataset.from_manifest(uri, transform=number, config=config)) == [
         *range(20)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchbucket._seeds import derive
-from torchbucket.data._order import Order, permute
+from torchbucket.data._order import Hand, Order, permute
 
 
 def shuffled(size, seed=0, epoch=0):
@@ -39,3 +39,36 @@ def test_neighbours_are_unrelated():
     order = np.array(shuffled(100_000))
     assert abs(np.corrcoef(order[:-1], order[1:])[0, 1]) < 0.02
     assert abs(np.corrcoef(order, np.arange(len(order)))[0, 1]) < 0.02
+
+
+@given(st.integers(1, 300), st.integers(2, 40), st.integers(0, 5))
+def test_a_block_shuffle_has_each_sample_once_in_runs(size, block_size, epoch):
+    order = list(Order(size, True, 0, epoch, block_size).at(range(size)))
+    assert sorted(order) == list(range(size))
+    assert all(order[p] == (order[p - 1] + 1) % size for p in range(size) if p % block_size)
+
+
+def test_the_block_shuffle_is_pinned():
+    assert list(Order(14, True, 1, 2, 3).at(range(14))) == [
+        6,
+        7,
+        8,
+        9,
+        10,
+        11,
+        12,
+        13,
+        0,
+        3,
+        4,
+        5,
+        1,
+        2,
+    ]
+
+
+@given(st.integers(0, 200), st.integers(1, 9), st.integers(1, 7))
+def test_hands_hold_each_card_once(total, run, players):
+    hands = [Hand(total, run, player, players) for player in range(players)]
+    cards = [card for hand in hands for card in hand.cards(np.arange(hand.size)).tolist()]
+    assert sorted(cards) == list(range(total))

@@ -1,6 +1,6 @@
 """Commands for what torchbucket itself stores: manifests, caches and checkpoints."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,24 +10,36 @@ from torchbucket.cli._common import Anonymous, Endpoint, Exclude, Include, show
 
 
 def index(
-    uri: Annotated[str, typer.Argument(help="The folder to list.")],
+    uri: Annotated[str, typer.Argument(help="The folder to list, or the files to look into.")],
     output: Annotated[
         str | None, typer.Option("--output", "-o", help="[default: URI/.torchbucket-manifest]")
     ] = None,
+    archives: Annotated[
+        bool, typer.Option("--archives", help="The samples are in zip or tar files.")
+    ] = False,
+    lines: Annotated[bool, typer.Option("--lines", help="Each line is a sample.")] = False,
     include: Include = None,
     exclude: Exclude = None,
     hidden: Annotated[bool, typer.Option("--hidden", help="Keep hidden files.")] = False,
     endpoint: Endpoint = None,
     anonymous: Anonymous = False,
 ) -> None:
-    """List a folder once and save its manifest, so that jobs start without listing."""
+    """Find a dataset's samples once and save its manifest, so that jobs start at once."""
     config = tb.StoreConfig(endpoint=endpoint, anonymous=anonymous)
-    dataset = tb.ObjectDataset.from_prefix(
-        uri, include=include, exclude=exclude, hidden=hidden, config=config
-    )
-    output = output or f"{uri.rstrip('/')}/.torchbucket-manifest"
-    dataset.save_manifest(output)
-    show(f"{len(dataset):,} objects, {len(dataset.classes):,} classes, {dataset.skipped:,} skipped")
+    if lines and (archives or include or exclude or hidden):
+        raise tb.ConfigError("--lines goes with no other choice of samples; put a * in the URI")
+    if (lines or archives) and not output:
+        raise tb.ConfigError("say where the manifest goes, with --output")
+    if lines:
+        dataset = tb.ObjectDataset.from_lines(uri, manifest=output, config=config)
+    else:
+        options: dict[str, Any] = {"include": include, "exclude": exclude, "hidden": hidden}
+        if archives:
+            dataset = tb.ObjectDataset.from_archive(uri, manifest=output, config=config, **options)
+        else:
+            dataset = tb.ObjectDataset.from_prefix(uri, config=config, **options)
+            dataset.save_manifest(output := output or f"{uri.rstrip('/')}/.torchbucket-manifest")
+    show(f"{len(dataset):,} samples, {len(dataset.classes):,} classes, {dataset.skipped:,} skipped")
     show(f"Manifest: {output}")
 
 

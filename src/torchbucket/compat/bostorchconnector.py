@@ -102,7 +102,7 @@ class _BosDataset:
         self, objects: ObjectDataset, endpoint: str | None, transform: Callable[[BosReader], Any]
     ) -> None:
         self._objects, self.endpoint, self._transform = objects, endpoint, transform
-        objects._is_pinned = False
+        objects._files.is_pinned = False
 
     @classmethod
     def from_prefix(

@@ -7,43 +7,56 @@ import hashlib
 import json
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Dataset
 
-from torchbucket import storage
 from torchbucket._counters import FamilyTie, is_first_notice
 from torchbucket._errors import ConfigError, Error, SampleError
-from torchbucket.data._indexing import from_first_rank, index_folder, index_objects, load_manifest
-from torchbucket.data._item import Item, LargeItem, whole_item
+from torchbucket._ranks import find_ranks
+from torchbucket.data._archives import index_archives
+from torchbucket.data._files import Files
+from torchbucket.data._indexing import (
+    from_first_rank,
+    index_folder,
+    index_objects,
+    load_manifest,
+    save_manifest,
+)
+from torchbucket.data._item import Item
+from torchbucket.data._lines import index_lines
 from torchbucket.data._manifest import Manifest
-from torchbucket.data._order import Batch, Order, split_rows
-from torchbucket.data._read_ahead import ReadAhead, read_together
+from torchbucket.data._order import Batch, Order, in_arrays, split_rows
+from torchbucket.data._pairs import index_pairs
+from torchbucket.data._read_ahead import read_together
 from torchbucket.data._samples import read_in_order
-from torchbucket.storage import Job, ObjectInfo, Store, StoreConfig, Uri
+from torchbucket.data._tables import index_table
+from torchbucket.storage import StoreConfig, Uri
 from torchbucket.storage._selection import Patterns, Selection
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-Transform = Callable[[Item], Any]
+Transform = Callable[[Any], Any]
 
-_LARGEST_WHOLE = 16 << 20
-_LARGEST_OF_UNKNOWN_SIZE = 4 << 20
 _SMALL_BATCH, _SMALL_BATCH_BYTES = 16, 2 << 20
+_NEIGHBOURS = 256
 _SERIAL_READS_TO_WARN = 100
 
 
 class ObjectDataset(Dataset[Any]):
-    """Objects in a bucket or files in a folder, read as they are.
+    """Samples in a bucket or a folder, read as they are. Make one with a `from_` method.
 
-    Make one with `from_prefix`, `from_objects` or `from_manifest`. A sample is `transform(item)`,
-    or the `Item` itself. Every read is of the version that was listed, or an error.
+    `transform` gets an `Item`, or a dict of them where a sample has several files. Every read is
+    of the version that was listed, or an error.
 
     Attributes:
-        classes: The names of the class folders; an item's `label` is an index into them.
-        skipped: How many objects were left out as hidden, or by the patterns.
+        classes: The names of the classes; an item's `label` is an index into them.
+        skipped: How many files were left out: hidden ones, orphans, and by the patterns.
     """
 
     def __init__(
@@ -54,19 +67,14 @@ class ObjectDataset(Dataset[Any]):
         classes: Sequence[str] | None = None,
     ) -> None:
         if not isinstance(manifest, Manifest):
-            raise ConfigError("make a dataset with from_prefix, from_objects or from_manifest")
+            raise ConfigError("make a dataset with from_prefix, or another of the from_ methods")
         if transform is not None and not callable(transform):
             raise ConfigError(f"transform must be callable, not {type(transform).__name__}")
         self.transform = transform
         self.classes = list(manifest.classes if classes is None else classes)
         self.skipped = manifest.skipped
-        self._manifest, self._config = manifest, config
+        self._manifest, self._files = manifest, Files(manifest, config)
         self._labels = _label_table(manifest, self.classes)
-        self._root = storage.connect(manifest.root, config) if manifest.root else None
-        self._stores: dict[tuple[str, str], Store] = {}
-        self._typical_size = 1 << 20
-        self._is_pinned = True  # the replaced connectors read whichever version is there
-        self._serial_reads = 0
         self._family = FamilyTie()
 
     @classmethod
@@ -113,6 +121,105 @@ class ObjectDataset(Dataset[Any]):
         return cls(manifest, transform, config)
 
     @classmethod
+    def from_archive(
+        cls,
+        uris: Uri | Iterable[Uri],
+        *,
+        transform: Transform | None = None,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        hidden: bool = False,
+        by_stem: bool | None = None,
+        classes: Sequence[str] | None = None,
+        manifest: Uri | None = None,
+        config: StoreConfig | None = None,
+        group: ProcessGroup | None = None,
+    ) -> ObjectDataset:
+        """The members of zip files or uncompressed tar files, without unpacking them.
+
+        Args:
+            uris: Archives, folders of them, or patterns: "train-*.tar", "train-{000..127}.tar".
+            include: As for `from_prefix`, for the members' names; so are `exclude` and `hidden`.
+            by_stem: Make `a.jpg` and `a.cls` one sample, `{"jpg": item, "cls": item}`. By default
+                that is done for tar files and not for zip files.
+            manifest: Where to keep the index for other machines. It is renewed when out of date.
+        """
+        selection = Selection(include, exclude, hidden)
+        found = from_first_rank(
+            lambda: index_archives(uris, selection, by_stem, manifest, config), group
+        )
+        return cls(found, transform, config, classes)
+
+    @classmethod
+    def from_lines(
+        cls,
+        uris: Uri | Iterable[Uri],
+        *,
+        transform: Transform | None = None,
+        manifest: Uri | None = None,
+        config: StoreConfig | None = None,
+        group: ProcessGroup | None = None,
+    ) -> ObjectDataset:
+        """Each line that is not blank, as UTF-8 without its end. See `from_archive`'s arguments."""
+        found = from_first_rank(lambda: index_lines(uris, manifest, config), group)
+        return cls(found, transform, config)
+
+    @classmethod
+    def from_pairs(
+        cls,
+        uri: Uri,
+        patterns: Mapping[str, str],
+        *,
+        transform: Transform | None = None,
+        classes: Sequence[str] | None = None,
+        config: StoreConfig | None = None,
+        group: ProcessGroup | None = None,
+    ) -> ObjectDataset:
+        """Files in a folder that belong together, as a dict of items. Warns of `orphans`.
+
+        Args:
+            patterns: Such as `{"image": "images/*", "mask": "masks/*_mask.png"}`, where `*` is the
+                stem that they share. One without an extension takes any.
+        """
+        manifest = from_first_rank(lambda: index_pairs(uri, patterns, config), group)
+        dataset = cls(manifest, transform, config, classes)
+        if (orphans := dataset.orphans) and not find_ranks().rank:
+            warnings.warn(
+                f"{manifest.root} has files without a partner, which are left out: {orphans[:5]}. "
+                f"The dataset's `orphans` lists them all ({len(orphans):,})",
+                stacklevel=2,
+            )
+        return dataset
+
+    @classmethod
+    def from_table(
+        cls,
+        uri: Uri,
+        *,
+        files: str | Sequence[str],
+        label: str | None = None,
+        root: Uri | None = None,
+        columns: Sequence[str] | None = None,
+        transform: Transform | None = None,
+        classes: Sequence[str] | None = None,
+        config: StoreConfig | None = None,
+        group: ProcessGroup | None = None,
+    ) -> ObjectDataset:
+        """The rows of a CSV, TSV or JSON Lines file, each as a dict.
+
+        Args:
+            files: The columns that name a file. Their cells become items.
+            label: The column with the class. Its cells become indices into `classes`.
+            root: The folder that paths count from; by default the table's.
+            columns: The columns' names, if the table has no header.
+        """
+        names = [files] if isinstance(files, str) else list(files)
+        manifest = from_first_rank(
+            lambda: index_table(uri, names, label, root, columns, config), group
+        )
+        return cls(manifest, transform, config, classes)
+
+    @classmethod
     def from_manifest(
         cls,
         uri: Uri,
@@ -125,9 +232,14 @@ class ObjectDataset(Dataset[Any]):
         return cls(load_manifest(uri, config), transform, config, classes)
 
     def save_manifest(self, uri: Uri, *, config: StoreConfig | None = None) -> None:
-        """Save the table of objects for `from_manifest`. `config` defaults to the dataset's."""
-        with storage.open(uri, "wb", config=config or self._config) as file:
-            file.write(self._manifest.view)
+        """Save the table of samples for `from_manifest`. `config` defaults to the dataset's."""
+        save_manifest(self._manifest, uri, config or self._files.config)
+
+    @property
+    def orphans(self) -> list[str]:
+        """The keys that `from_pairs` found no partner for."""
+        count = len(self._manifest.columns.get("orphan_ends", ()))
+        return [self._manifest.text("orphans", row) for row in range(count)]
 
     def split(self, *fractions: float, seed: int = 0) -> list[ObjectDataset]:
         """Deal the samples at random into disjoint datasets, the same way on every machine."""
@@ -135,6 +247,7 @@ class ObjectDataset(Dataset[Any]):
         for rows in split_rows(len(self), fractions, seed):
             parts.append(part := copy.copy(self))
             part._manifest = self._manifest.take(rows)
+            part._files = Files(part._manifest, self._files.config)
         return parts
 
     def __len__(self) -> int:
@@ -142,62 +255,77 @@ class ObjectDataset(Dataset[Any]):
 
     def __repr__(self) -> str:
         place = self._manifest.root or "several buckets"
-        return f"<{type(self).__name__} of {len(self):,} objects in {place}>"
+        return f"<{type(self).__name__} of {len(self):,} samples in {place}>"
 
     def __getitem__(self, index: int) -> Any:
-        item = self._item(self._row(index))
+        row, manifest = self._row(index), self._manifest
+        if manifest.field_names:
+            sample: Any = self._several_files(row)
+        else:
+            sample = self._files.item(row, self._labels[manifest.labels[row]])
+        if self._files.serial_reads >= _SERIAL_READS_TO_WARN:
+            self._warn_of_serial_reads()
         if self.transform is None:
-            return item
+            return sample
+        # Named now, since the transform may empty a dict.
+        items = (
+            [v for v in sample.values() if isinstance(v, Item)] if type(sample) is dict else None
+        )
         try:
-            return self.transform(item)
+            return self.transform(sample)
         except (Error, MemoryError):
             raise
         except Exception as error:
-            raise SampleError(f"{item.uri}: {type(error).__name__}: {error}") from error
+            name = " and ".join(item.uri for item in items or [sample])
+            raise SampleError(f"{name}: {type(error).__name__}: {error}") from error
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         return read_together(self, indices)
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._in_small_batches(Order(len(self), False, 0, 0), range(len(self)))
-        return read_in_order(self, batches)
+        order = Order(len(self), False, 0, 0, _NEIGHBOURS if self._files.are_ranges else 1)
+        return read_in_order(self, self._in_small_batches(order, in_arrays(range(len(self)))))
 
     def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
         return _Concatenation([self, other])
 
     def prefetch(self, indices: Iterable[int]) -> None:
         """Start fetching samples that will be asked for soon."""
-        read_ahead = ReadAhead.current()
-        for row in map(self._row, indices):
-            store, info = self._locate(row)
-            if not store.is_local and info.size <= _LARGEST_WHOLE:
-                size = self._typical_size if info.size < 0 else info.size
-                read_ahead.expect(
-                    (self, row), Job(_fetch, store, info, self._is_pinned), size, store.budget
-                )
+        rows: Iterable[int] = map(self._row, indices)
+        if self._manifest.field_names:
+            rows = chain.from_iterable(map(self._manifest.files_of, rows))
+        self._files.prefetch(rows)
 
     def sample_id(self, index: int) -> str:
-        """A string that changes whenever the sample's object or label does."""
-        row = self._row(index)
-        store, info = self._locate(row)
-        return f"{store.uri(info.key)} {info.etag} 0-{info.size} {self._label(row)}"
+        """A string that changes whenever the sample's files, fields or label do."""
+        row, manifest = self._row(index), self._manifest
+        parts = [*map(self._files.identity, manifest.files_of(row)), str(self._label(row))]
+        if manifest.field_names:
+            parts += (self._field_of(file) for file in manifest.files_of(row))
+        if "values" in manifest.columns:
+            parts += manifest.text("values", row), manifest.metadata.get("label", "")
+        return " ".join(parts)
 
     def fingerprint(self) -> str:
         """A digest of keys, sizes and labels; a copy of the data elsewhere has the same."""
         text = json.dumps([self._manifest.fingerprint, self.classes])
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
-    def _in_small_batches(self, order: Order, positions: range) -> Iterator[Batch]:
+    def _in_small_batches(
+        self, order: Order, positions: Iterable[NDArray[np.int64]]
+    ) -> Iterator[Batch]:
         """For streaming. A batch's upkeep costs as much as a GET, so small samples share it."""
-        sizes, first = self._manifest.sizes, 0
-        rows: list[int] = []
-        weight = 0
-        for count, row in enumerate(order.at(positions), start=1):
-            rows.append(row)
-            weight += self._typical_size if sizes[row] < 0 else sizes[row]
-            if len(rows) == _SMALL_BATCH or weight >= _SMALL_BATCH_BYTES or count == len(positions):
-                yield Batch(positions[first:count], rows, count)
-                first, rows, weight = count, [], 0
+        most = _SMALL_BATCH + -_SMALL_BATCH % order.block_size
+        files_of, size_of, count = self._manifest.files_of, self._files.size, 0
+        for some in positions:
+            places, rows, first, weight = some.tolist(), order.of(some).tolist(), 0, 0
+            for stop, row in enumerate(rows, start=1):
+                for file in files_of(row):
+                    weight += size_of(file)
+                if not (count + stop) % most or weight >= _SMALL_BATCH_BYTES or stop == len(rows):
+                    yield Batch(places[first:stop], rows[first:stop], count + stop)
+                    first, weight = stop, 0
+            count += len(rows)
 
     def _row(self, index: int) -> int:
         row, size = operator.index(index), len(self._manifest)
@@ -208,44 +336,28 @@ class ObjectDataset(Dataset[Any]):
     def _label(self, row: int) -> int | None:
         return self._labels[self._manifest.labels[row]]
 
-    def _locate(self, row: int) -> tuple[Store, ObjectInfo]:
-        manifest = self._manifest
-        key = manifest.key(row)
-        if self._root:
-            store, key = self._root[0], self._root[1] + key
-        else:
-            uri = key
-            scheme, bucket, key = storage.parse_uri(uri)
-            if (scheme, bucket) not in self._stores:
-                self._stores[scheme, bucket] = storage.connect(uri, self._config)[0]
-            store = self._stores[scheme, bucket]
-        return store, ObjectInfo(key, manifest.sizes[row], manifest.etag(row))
+    def _field_of(self, file: int) -> str:
+        return self._manifest.field_names[self._manifest.columns["fields"][file]]
 
-    def _item(self, row: int) -> Item:
-        read_ahead = ReadAhead.current()
-        if read_ahead.has((self, row)):
-            self._serial_reads = 0
-            store, info, data = read_ahead.take((self, row))
-        else:
-            store, info = self._locate(row)
-            if not store.is_local and info.size <= _LARGEST_WHOLE:
-                self._note_serial_read()
-            store, info, data = storage.run(_fetch, store, info, self._is_pinned)
-        label = self._label(row)
-        if data is None:
-            return LargeItem(store, info, label)
-        self._typical_size += (info.size - self._typical_size) // 8
-        return whole_item(data, store.bucket, info.key, store.uri(info.key), label)
+    def _several_files(self, row: int) -> dict[str, Any]:
+        manifest, label = self._manifest, self._label(row)
+        files = manifest.files_of(row)
+        sample: dict[str, Any] = {self._field_of(f): self._files.item(f, label) for f in files}
+        if "label" in manifest.metadata:
+            sample[manifest.metadata["label"]] = label
+        if "values" in manifest.columns and (values := manifest.text("values", row)):
+            sample |= json.loads(values)
+        return sample
 
-    def _note_serial_read(self) -> None:
-        self._serial_reads += 1
-        if self._serial_reads == _SERIAL_READS_TO_WARN and is_first_notice("serial reads"):
+    def _warn_of_serial_reads(self) -> None:
+        self._files.serial_reads = 0
+        if is_first_notice("serial reads"):
             warnings.warn(
                 f"{self!r} is being read one object at a time, which is many times slower. If "
                 "your own class wraps it, add `def prefetch(self, indices): "
                 "self.dataset.prefetch(indices)` and use tb.Loader, or forward `__getitems__` for "
                 "torch's DataLoader. For ConcatDataset, use tb.Loader or write `a + b`",
-                stacklevel=4,
+                stacklevel=3,
             )
 
 
@@ -258,18 +370,6 @@ class _Concatenation(ConcatDataset[Any]):
         return _Concatenation([self, other])
 
 
-def _fetch(
-    store: Store, info: ObjectInfo, is_pinned: bool
-) -> storage.Op[tuple[Store, ObjectInfo, bytes | None]]:
-    """Read an object whole; of a large one, only find the version."""
-    if not is_pinned:
-        largest = _LARGEST_OF_UNKNOWN_SIZE if info.size < 0 else _LARGEST_WHOLE
-        return store, *(yield from store.get(info.key, largest))
-    if info.size > _LARGEST_WHOLE:
-        return store, info, None
-    return store, info, (yield from store.read(info, 0, info.size))
-
-
 def _label_table(manifest: Manifest, classes: list[str]) -> list[int | None]:
     """The label for each of the manifest's own, followed by None for its -1."""
     label_of = {name: label for label, name in enumerate(classes)}
@@ -277,7 +377,7 @@ def _label_table(manifest: Manifest, classes: list[str]) -> list[int | None]:
         raise ConfigError("classes names a class twice")
     if unknown := [name for name in manifest.classes if name not in label_of]:
         raise ConfigError(
-            f"{manifest.root} has folders that are not among the classes: {unknown[:10]}. Add "
+            f"{manifest.root} has classes that are not among those given: {unknown[:10]}. Add "
             "them to classes, or exclude them"
         )
     return [*(label_of[name] for name in manifest.classes), None]

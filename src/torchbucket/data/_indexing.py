@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress, pairwise
 from typing import Any
 
@@ -11,14 +12,17 @@ import numpy as np
 import torch.distributed as dist
 
 from torchbucket import storage
-from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
+from torchbucket._errors import AccessError, ConfigError, DataError, Error, NotFoundError
 from torchbucket._progress import Progress
 from torchbucket._shared_memory import SharedMemory
-from torchbucket.data._manifest import Manifest, Rows, compact
-from torchbucket.storage import Job, Location, Page, StoreConfig, Uri
+from torchbucket.data._columns import Piece, pack
+from torchbucket.data._manifest import Manifest, compact
+from torchbucket.storage import Job, Location, ObjectInfo, Page, Store, StoreConfig, Uri
 from torchbucket.storage._selection import Selection, is_folder_marker
 
 _BROADCAST_BYTES = 64 << 20
+_MOST_ASKED_SINGLY = 5000  # more are found sooner by listing their folder
+_LISTED_PER_KEY = 20  # unless it turns out to hold far more than is wanted
 
 
 def index_folder(uri: Uri, config: StoreConfig | None, selection: Selection) -> Manifest:
@@ -36,7 +40,7 @@ def index_string_prefix(uri: Uri, config: StoreConfig | None) -> Manifest:
     """Everything whose key starts so, as the vendors' connectors list."""
     store, prefix = storage.connect(uri, config)
     pages = sorted((page for page in store.scan(prefix) if page.keys), key=lambda p: p.keys[0])
-    pieces = [Rows.pack(p.keys, p.sizes, p.etags, [-1] * len(p.keys)) for p in pages]
+    pieces = [unlabelled(page.keys, page.sizes, page.etags) for page in pages]
     return Manifest.build(store.uri(""), pieces or [_unknown([])])
 
 
@@ -46,25 +50,50 @@ def index_objects(uris: Uri | Iterable[Uri], config: StoreConfig | None, *, pin:
     locations = list(map(storage.parse_uri, given))
     if pin and not locations:
         raise ConfigError("from_objects was given no URIs")
-    buckets = {location._replace(key="") for location in locations}
-    root = ""
-    if len(buckets) == 1:
-        keys = [location.key for location in locations]
-        shared = os.path.commonprefix([min(keys), max(keys)])  # noqa: RUF071 - cut at "/" below
-        root = str(locations[0]._replace(key=shared[: shared.rfind("/") + 1]))
-    keys = [str(location)[len(root) :] for location in locations]
+    root, keys = relative_to_root(locations)
     if not pin:
         return Manifest.build(root, [_unknown(keys)])
+    infos = look_up(locations, config)
+    return Manifest.build(
+        root, [unlabelled(keys, [i.size for i in infos], [i.etag for i in infos])]
+    )
 
-    stores = {b: storage.connect(str(b) or "/", config)[0] for b in buckets}
-    jobs = (Job(stores[Location(scheme, b, "")].head, key) for scheme, b, key in locations)
-    sizes, etags = [], []
-    with Progress("Checking objects", total=len(keys)) as progress:
-        for info in storage.run_all(jobs):
-            sizes.append(info.size)
-            etags.append(info.etag)
-            progress.advance()
-    return Manifest.build(root, [Rows.pack(keys, sizes, etags, [-1] * len(keys))])
+
+def relative_to_root(locations: Sequence[Location]) -> tuple[str, list[str]]:
+    """The deepest folder that holds them all, or "" if there is none, and the rest of each."""
+    root = ""
+    if len({location[:2] for location in locations}) == 1:
+        root = str(locations[0]._replace(key=_common_folder([each.key for each in locations])))
+    return root, [str(location)[len(root) :] for location in locations]
+
+
+def look_up(locations: Sequence[Location], config: StoreConfig | None) -> list[ObjectInfo]:
+    infos = find_existing(locations, config)
+    if missing := [location for location in locations if location not in infos]:
+        others = f", and {len(missing) - 1:,} more are missing" * (len(missing) > 1)
+        raise NotFoundError(f"there is no object {missing[0]}{others}")
+    return [infos[location] for location in locations]
+
+
+def find_existing(
+    locations: Sequence[Location], config: StoreConfig | None
+) -> dict[Location, ObjectInfo]:
+    """The current version of each of these that is there."""
+    buckets: dict[Location, dict[str, None]] = {}
+    for scheme, bucket, key in locations:
+        buckets.setdefault(Location(scheme, bucket, ""), {})[key] = None
+    found = {}
+    with Progress("Checking objects", total=len(locations)) as progress:
+        for top, keys in buckets.items():
+            store = storage.connect(str(top) or "/", config)[0]
+            for info in _find_in(store, keys):
+                found[Location(top.scheme, top.bucket, info.key)] = info
+                progress.advance()
+    return found
+
+
+def unlabelled(keys: Sequence[str], sizes: Sequence[int], etags: Sequence[str]) -> Piece:
+    return pack(keys=keys, sizes=sizes, etags=etags, labels=np.full(len(keys), -1))
 
 
 def load_manifest(uri: Uri, config: StoreConfig | None) -> Manifest:
@@ -79,6 +108,11 @@ def load_manifest(uri: Uri, config: StoreConfig | None) -> Manifest:
             file.seek(0)
             file.readinto(memory.view)
         return Manifest.parse(compact(memory), file.uri)
+
+
+def save_manifest(manifest: Manifest, uri: Uri, config: StoreConfig | None) -> None:
+    with storage.open(uri, "wb", config=config) as file:
+        file.write(manifest.view)
 
 
 def from_first_rank(make: Callable[[], Manifest], group: dist.ProcessGroup | None) -> Manifest:
@@ -110,8 +144,35 @@ def from_first_rank(make: Callable[[], Manifest], group: dist.ProcessGroup | Non
     return Manifest(compact(memory))
 
 
-def _unknown(keys: list[str]) -> Rows:
-    return Rows.pack(keys, [-1] * len(keys), [""] * len(keys), [-1] * len(keys))
+def _find_in(store: Store, keys: dict[str, None]) -> Iterator[ObjectInfo]:
+    def head(key: str) -> storage.Op[ObjectInfo | None]:
+        try:
+            return (yield from store.head(key))
+        except NotFoundError:
+            return None
+
+    left = dict(keys)
+    if len(keys) > _MOST_ASKED_SINGLY and not store.is_local:
+        with contextlib.suppress(AccessError):  # keys may be good for reading alone
+            listed = 0
+            for page in store.scan(_common_folder(list(keys))):
+                for info in page:
+                    if left.pop(info.key, "absent") is None:
+                        yield info
+                if not left or (listed := listed + len(page.keys)) > _LISTED_PER_KEY * len(keys):
+                    break
+            else:
+                return
+    yield from filter(None, storage.run_all(Job(head, key) for key in left))
+
+
+def _common_folder(keys: list[str]) -> str:
+    shared = os.path.commonprefix([min(keys), max(keys)])  # noqa: RUF071 - cut at "/" below
+    return shared[: shared.rfind("/") + 1]
+
+
+def _unknown(keys: list[str]) -> Piece:
+    return unlabelled(keys, [-1] * len(keys), [""] * len(keys))
 
 
 class _Builder:
@@ -119,7 +180,7 @@ class _Builder:
 
     def __init__(self, root: str, prefix_length: int, selection: Selection) -> None:
         self.root, self._prefix_length, self._selection = root, prefix_length, selection
-        self._pieces: list[tuple[str, str, Rows]] = []
+        self._pieces: list[tuple[str, str, Piece]] = []
         self._folders: dict[str, int] = {"": -1}
         self._skipped = 0
         self._a_skipped_key = ""
@@ -140,7 +201,8 @@ class _Builder:
         folders = self._folders
         labels = [folders.setdefault(key[: key.find("/") + 1], len(folders) - 1) for key in keys]
         self._is_sorted = self._is_sorted and keys == sorted(keys)
-        self._pieces.append((keys[0], keys[-1], Rows.pack(keys, sizes, etags, labels)))
+        piece = pack(keys=keys, sizes=sizes, etags=etags, labels=labels)
+        self._pieces.append((keys[0], keys[-1], piece))
 
     def finish(self) -> Manifest:
         if self._skipped and not self._pieces:
@@ -158,7 +220,7 @@ class _Builder:
         for label, name in enumerate(classes):
             label_of[self._folders[f"{name}/"]] = label
         self._pieces.sort(key=lambda piece: piece[0])
-        pieces = [rows._replace(labels=label_of[rows.labels]) for _, _, rows in self._pieces]
+        pieces = [piece | {"labels": label_of[piece["labels"]]} for _, _, piece in self._pieces]
         manifest = Manifest.build(self.root, pieces, classes, self._skipped)
         if self._is_sorted and all(a[1] < b[0] for a, b in pairwise(self._pieces)):
             return manifest

@@ -9,13 +9,13 @@ from typing import Any
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from torchbucket._errors import Error
-from torchbucket.storage import ObjectInfo, Reader, Store
+from torchbucket.storage import Job, ObjectInfo, Reader, Store
 
 
 class Item(io.BufferedIOBase):
-    """One object as a seekable binary file. It pickles with its bytes and without credentials.
+    """An object, a member of an archive or a line, as a seekable binary file.
 
-    `label` is the index of its class folder, or None.
+    It pickles with its bytes and without credentials. `label` is its class's index, or None.
     """
 
     bucket: str
@@ -46,11 +46,24 @@ class _WholeItem(io.BytesIO, Item):
 
 
 class LargeItem(Item, Reader):
-    """An object that is too large to hold many of, and so is fetched as it is read."""
+    """A file that is too large to hold many of, and so is fetched as it is read."""
 
-    def __init__(self, store: Store, info: ObjectInfo, label: int | None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        info: ObjectInfo,
+        label: int | None,
+        member: tuple[str, int, int] | None = None,
+    ) -> None:
+        """`member` is the name, offset and size of a file inside the object."""
         Reader.__init__(self, store, info)
-        self.label = label
+        self.label, self._offset = label, 0
+        if member:
+            name, self._offset, self.size = member
+            self.key, self.uri = f"{self.key}/{name}", f"{self.uri}/{name}"
+
+    def fetch(self, start: int, into: memoryview) -> Job[bytes]:
+        return super().fetch(self._offset + start, into)
 
 
 def _raise(error: Exception) -> None:

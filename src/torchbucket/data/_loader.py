@@ -50,6 +50,8 @@ class Loader:
         batch_size: This rank's. Give either this, `global_batch_size` or `batch_order`.
         global_batch_size: Over all ranks; keeps the steps the same when their number changes.
         batch_order: A function of (seed, epoch) that returns that epoch's global batches.
+        block_size: Shuffle runs of this many neighbours, which in an archive or a file of lines
+            are then fetched with one request.
         tail: For a last, short batch. "pad" repeats a few samples so that all ranks have equal
             parts, "drop" leaves it out, and "exact", for evaluation, has each sample once.
         max_bad_samples: How many samples an epoch may fail on this rank and be replaced.
@@ -68,6 +70,7 @@ class Loader:
         global_batch_size: int | None = None,
         batch_order: Callable[[int, int], Iterable[Iterable[int]]] | None = None,
         shuffle: bool = False,
+        block_size: int = 1,
         seed: int = 0,
         tail: Tail = "pad",
         max_bad_samples: int = 0,
@@ -91,14 +94,16 @@ class Loader:
             raise ConfigError("give exactly one of batch_size, global_batch_size and batch_order")
         if batch_order and shuffle:
             raise ConfigError("batch_order makes the order itself; leave shuffle out")
-        require_at_least(1, **sizes)
+        require_at_least(1, block_size=block_size, **sizes)
+        if block_size > 1 and not shuffle:
+            raise ConfigError("block_size is a way to shuffle; pass shuffle=True too")
         require_at_least(0, seed=seed, max_bad_samples=max_bad_samples, num_workers=num_workers)
         require_one_of(TAILS, tail=tail)
 
         self.dataset = dataset
         self._batch_size, self._global_batch_size = batch_size, global_batch_size
         self._batch_order, self._shuffle, self._seed = batch_order, bool(shuffle), int(seed)
-        self._tail, self._max_bad_samples = tail, max_bad_samples
+        self._tail, self._max_bad_samples, self._block_size = tail, max_bad_samples, int(block_size)
         self._given_ranks = given_ranks(rank, world_size)
         self._given_order: tuple[int, GivenOrder] | None = None
         self._fingerprint = ""
@@ -106,7 +111,7 @@ class Loader:
         self._is_finished = self._is_placed = self._has_begun = False
         self._global_size(self._ranks)
 
-        self._tickets = _Tickets(num_workers)
+        self._tickets = _Tickets(num_workers, samples_ahead(num_workers, block_size))
         options = {"replace_bad": max_bad_samples > 0, "restore": self._restores_generators}
         self._worker = _Worker(dataset, collate_fn or default_collate, seed, options)
         self._loader: DataLoader[Any] = DataLoader(
@@ -187,8 +192,11 @@ class Loader:
         ranks = self._ranks
         if self._batch_order:
             return partial(self._order_of(epoch).batches, position, ranks, self._tail)
-        order = Order(len(self.dataset), self._shuffle, self._seed, epoch)
-        return partial(even_batches, order, position, self._global_size(ranks), ranks, self._tail)
+        size = self._global_size(ranks)
+        return partial(even_batches, self._order(epoch), position, size, ranks, self._tail)
+
+    def _order(self, epoch: int) -> Order:
+        return Order(len(self.dataset), self._shuffle, self._seed, epoch, self._block_size)
 
     def _order_of(self, epoch: int) -> GivenOrder:
         assert self._batch_order
@@ -204,7 +212,7 @@ class Loader:
 
     def _identity(self, epoch: int) -> dict[str, Any]:
         self._fingerprint = self._fingerprint or fingerprint(self.dataset)
-        order = "shuffled" if self._shuffle else "sequential"
+        order = self._order(epoch).name
         if self._batch_order:
             order = f"batch_order {self._order_of(epoch).digest}"
         return {"fingerprint": self._fingerprint, "seed": self._seed, "order": order}
@@ -259,8 +267,8 @@ class _Ticket(NamedTuple):
 class _Tickets:
     """The DataLoader's sampler. Should it ever stop dealing in turn, only speed would suffer."""
 
-    def __init__(self, num_workers: int) -> None:
-        self._workers = max(1, num_workers)
+    def __init__(self, num_workers: int, ahead: int) -> None:
+        self._workers, self._ahead = max(1, num_workers), ahead
 
     def plan(self, number: int, epoch: int, batches: Callable[[], Iterable[Batch]]) -> None:
         self._plan = number, epoch, batches
@@ -271,7 +279,7 @@ class _Tickets:
         window = deque(islice(batches, 1))
         if not window:
             return
-        depth = max(1, samples_ahead(workers) // len(window[0].indices))
+        depth = max(1, self._ahead // len(window[0].indices))
         window.extend(islice(batches, depth * workers))
         step = 0
         while window:

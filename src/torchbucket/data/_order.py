@@ -25,7 +25,7 @@ TAILS = ("pad", "drop", "exact")
 
 _ROUNDS = 8
 _SPLIT_EPOCH = -1  # so that a split is unrelated to any epoch's shuffle
-_BLOCK = 8192  # positions permuted at once, to spread NumPy's overhead
+_AT_ONCE = 8192  # positions permuted at once, to spread NumPy's overhead
 
 
 def permute(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> NDArray[np.int64]:
@@ -61,28 +61,77 @@ def split_rows(size: int, fractions: Sequence[float], seed: int) -> list[NDArray
 
 
 class Order(NamedTuple):
-    """One epoch's order. Positions past the end, which pad it, start over from the beginning."""
+    """One epoch's order. Positions past the end, which pad it, start over from the beginning.
+
+    With a `block_size`, runs of that many neighbours are shuffled as wholes. Each epoch cuts them
+    at other places.
+    """
 
     size: int
     shuffle: bool
     seed: int
     epoch: int
+    block_size: int = 1
 
     def at(self, positions: range) -> Iterator[int]:
-        for first in range(0, len(positions), _BLOCK):
-            block = positions[first : first + _BLOCK]
-            indices = np.arange(block.start, block.stop, block.step, dtype=np.int64) % self.size
-            if self.shuffle:
-                indices = permute(indices, self.size, self.seed, self.epoch)
-            yield from indices.tolist()
+        for some in in_arrays(positions):
+            yield from self.of(some).tolist()
+
+    def of(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        indices = positions % self.size
+        if not self.shuffle:
+            return indices
+        if self.block_size == 1:
+            return permute(indices, self.size, self.seed, self.epoch)
+        blocks, inside = np.divmod(indices, self.block_size)
+        count = self.size // self.block_size
+        is_whole = blocks < count  # a short one comes last
+        blocks[is_whole] = permute(blocks[is_whole], count, self.seed, self.epoch)
+        shift = derive(self.seed, self.epoch, _ROUNDS) % self.size
+        return np.asarray((blocks * self.block_size + inside + shift) % self.size)
+
+    @property
+    def name(self) -> str:
+        """For a saved state."""
+        kind = "shuffled" if self.shuffle else "sequential"
+        return kind if self.block_size == 1 else f"{kind} in blocks of {self.block_size}"
 
 
 class Batch(NamedTuple):
     """One rank's part of a step."""
 
-    positions: range
+    positions: Sequence[int]
     indices: list[int]
     next_position: int  # where the epoch stands once every rank has had its part
+
+
+def in_arrays(numbers: range) -> Iterator[NDArray[np.int64]]:
+    for first in range(0, len(numbers), _AT_ONCE):
+        block = numbers[first : first + _AT_ONCE]
+        yield np.arange(block.start, block.stop, block.step, dtype=np.int64)
+
+
+class Hand(NamedTuple):
+    """What one of several players gets when `total` cards are dealt `run` at a time.
+
+    What is too few for a whole round is dealt singly, so hands differ by one card at most.
+    """
+
+    total: int
+    run: int
+    player: int
+    players: int
+
+    @property
+    def size(self) -> int:
+        return len(range(self.player, self.total, self.players))
+
+    def cards(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The cards at these places in the hand."""
+        rounds, inside = np.divmod(places, self.run)
+        in_runs = (rounds * self.players + self.player) * self.run + inside
+        is_in_run = rounds < self.total // (self.run * self.players)
+        return np.where(is_in_run, in_runs, places * self.players + self.player)
 
 
 def padded_length(length: int, world_size: int, tail: Tail) -> int:

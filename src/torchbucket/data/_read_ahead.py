@@ -34,8 +34,9 @@ _thread = threading.local()
 os.register_at_fork(after_in_child=lambda: _thread.__dict__.clear())
 
 
-def samples_ahead(num_workers: int) -> int:
-    return _SAMPLES_AHEAD // max(1, num_workers)
+def samples_ahead(num_workers: int, block_size: int = 1) -> int:
+    """A block is one request, so more samples are needed to keep as many in flight."""
+    return _SAMPLES_AHEAD * min(block_size, 4) // max(1, num_workers)
 
 
 def offers(dataset: object, method: str) -> bool:
@@ -109,12 +110,13 @@ def fingerprint(dataset: Any) -> str:
 
 
 class _Download:
-    __slots__ = ("job", "last_announcement", "wanted")
-    last_announcement: list[Hashable]
+    """It serves one or more keys, and lives until each has been taken as often as expected."""
 
-    def __init__(self, job: Job[Any]) -> None:
-        self.job = job
-        self.wanted = 0
+    __slots__ = ("job", "keys", "last_announcement", "wanted")
+    last_announcement: list[_Download] | None
+
+    def __init__(self, job: Job[Any], keys: Sequence[Hashable]) -> None:
+        self.job, self.keys, self.wanted = job, keys, len(keys)
 
 
 class ReadAhead:
@@ -123,7 +125,7 @@ class ReadAhead:
     def __init__(self) -> None:
         self._lane = Lane()
         self._downloads: dict[Hashable, _Download] = {}
-        self._announcement: list[Hashable] = []
+        self._announcement: list[_Download] = []
         self._outer: list[ReadAhead | None] = []
         self._after_batch: set[Callable[[], None]] = set()
 
@@ -151,16 +153,19 @@ class ReadAhead:
         finally:
             self._announcement = outer
 
-    def expect(self, key: Hashable, job: Job[Any], size: int, budget: int) -> None:
-        """For leaves: start `job` when the budget allows, unless `key` is on its way already."""
-        download = self._downloads.get(key)
-        if download is None:
-            download = self._downloads[key] = _Download(job)
-            self._lane.add(job, size, budget)
-        download.wanted += 1
-        download.last_announcement = self._announcement
-        if self._outer:
-            self._announcement.append(key)
+    def expect(self, keys: Sequence[Hashable], job: Job[Any], size: int, budget: int) -> None:
+        """For leaves: start `job`, which fetches all of `keys`, when the budget allows."""
+        download = _Download(job, keys)
+        self._downloads.update(dict.fromkeys(keys, download))
+        self._lane.add(job, size, budget)
+        self._note(download)
+
+    def expect_again(self, key: Hashable) -> bool:
+        """For leaves: if `key` is on its way already, keep it for one more `take`."""
+        if download := self._downloads.get(key):
+            download.wanted += 1
+            self._note(download)
+        return download is not None
 
     def has(self, key: Hashable) -> bool:
         return key in self._downloads
@@ -177,7 +182,7 @@ class ReadAhead:
                 counts.store_wait_s += time.perf_counter() - started_at
             download.wanted -= 1
             if not download.wanted:
-                self._lane.remove(self._downloads.pop(key).job)
+                self._drop(download)
 
     def after_batch(self, action: Callable[[], None]) -> None:
         """For leaves: do something once when this batch has been read, or now if there is none."""
@@ -186,25 +191,39 @@ class ReadAhead:
         else:
             action()
 
-    def release(self, announcement: list[Hashable]) -> None:
-        for key in announcement:
-            download = self._downloads.get(key)
-            if download and download.last_announcement is announcement:
-                self._lane.remove(self._downloads.pop(key).job)
+    def release(self, announcement: list[_Download]) -> None:
+        for download in announcement:
+            if download.last_announcement is announcement:
+                self._drop(download)
         while self._after_batch:
             self._after_batch.pop()()
         publish()
 
     def close(self) -> None:
+        for download in self._downloads.values():
+            download.last_announcement = None
         self._downloads.clear()
         self._lane.clear()
+
+    def _note(self, download: _Download) -> None:
+        download.last_announcement = self._announcement
+        if self._outer:
+            self._announcement.append(download)
+
+    def _drop(self, download: _Download) -> None:
+        for key in download.keys:
+            if self._downloads.get(key) is download:
+                del self._downloads[key]
+        self._lane.remove(download.job)
+        download.last_announcement = None
+        del download.job  # or its bytes would live as long as the announcement
 
 
 class Announced:
     """Samples that are on their way. Read them inside `with`; what is left unread is dropped."""
 
-    def __init__(self, owner: ReadAhead, samples: list[tuple[Any, int]], keys: list[Hashable]):
-        self.samples, self._owner, self._keys = samples, owner, keys
+    def __init__(self, owner: ReadAhead, samples: list[tuple[Any, int]], own: list[_Download]):
+        self.samples, self._owner, self._downloads = samples, owner, own
 
     def __enter__(self) -> list[tuple[Any, int]]:
         self._owner.__enter__()
@@ -212,7 +231,7 @@ class Announced:
 
     def __exit__(self, *exc_info: object) -> None:
         self._owner.__exit__()
-        self._owner.release(self._keys)
+        self._owner.release(self._downloads)
 
 
 def read_together(dataset: Any, indices: Sequence[int]) -> list[Any]:

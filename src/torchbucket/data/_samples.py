@@ -68,7 +68,7 @@ class SampleReader:
                     samples[place] = self._read_one(*resolved[place], position, bad, place)
                     self._draws = self._draws or were_drawn_from(self._seed_at(position, _SAMPLE))
             if len(samples) == len(resolved):
-                self._seed_for(batch.positions.start, _COLLATE)
+                self._seed_for(batch.positions[0], _COLLATE)
                 return collate([samples[place] for place in range(len(resolved))]), dict(bad)
         return self.read(batch, collate)
 

@@ -13,7 +13,15 @@ from torchbucket._ranks import Ranks, find_ranks, given_ranks
 from torchbucket._shared_memory import SharedMemory, is_spawning
 from torchbucket.data._bad_samples import report_bad_samples
 from torchbucket.data._dataset import ObjectDataset, Transform
-from torchbucket.data._order import ORDER_VERSION, TAILS, Order, Tail, padded_length
+from torchbucket.data._order import (
+    ORDER_VERSION,
+    TAILS,
+    Hand,
+    Order,
+    Tail,
+    in_arrays,
+    padded_length,
+)
 from torchbucket.data._read_ahead import samples_ahead
 from torchbucket.data._samples import SampleReader
 from torchbucket.data._state import check_state
@@ -23,14 +31,18 @@ from torchbucket.storage._selection import Patterns
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+_NEIGHBOURS = 64  # that one worker reads in a row from an archive or a file of lines
+
 
 class ObjectStream(IterableDataset[Any]):
     """An `ObjectDataset` as a stream that reads ahead and splits itself over ranks and workers.
 
-    The constructors take the arguments of `ObjectDataset`'s, and these.
+    The constructors take the arguments of `ObjectDataset`'s, and these. To stream archives, lines,
+    pairs or a table, pass the dataset.
 
     Args:
         shuffle: In the same global order as `Loader`. Call `set_epoch` before each epoch.
+        block_size: Shuffle runs of this many neighbours, and give each whole to one worker.
         tail: "pad" repeats a few samples so that all ranks have equally many, "drop" leaves a few
             out, and "exact" has each sample once.
         max_bad_samples: How many samples an epoch may fail in one worker and be replaced.
@@ -42,6 +54,7 @@ class ObjectStream(IterableDataset[Any]):
         dataset: ObjectDataset,
         *,
         shuffle: bool = False,
+        block_size: int | None = None,
         seed: int = 0,
         tail: Tail = "pad",
         max_bad_samples: int = 0,
@@ -51,10 +64,13 @@ class ObjectStream(IterableDataset[Any]):
         if not isinstance(dataset, ObjectDataset):
             raise ConfigError("ObjectStream takes an ObjectDataset; for a URI, use from_prefix")
         require_at_least(0, seed=seed, max_bad_samples=max_bad_samples)
+        if block_size is None:
+            block_size = _NEIGHBOURS if dataset._files.are_ranges and not shuffle else 1
+        require_at_least(1, block_size=block_size)
         require_one_of(TAILS, tail=tail)
         self.dataset = dataset
         self._shuffle, self._seed, self._tail = bool(shuffle), int(seed), tail
-        self._max_bad_samples = max_bad_samples
+        self._max_bad_samples, self._block_size = max_bad_samples, int(block_size)
         self._given_ranks = given_ranks(rank, world_size)
         self._parent_ranks: Ranks | None = None
         self._received_in: int | None = None
@@ -127,7 +143,7 @@ class ObjectStream(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """This rank's samples, over all of its workers."""
-        return len(self._rank_positions())
+        return self._rank_hand().size
 
     def __iter__(self) -> Iterator[Any]:
         if self._resuming_in not in (None, os.getpid()):
@@ -164,28 +180,34 @@ class ObjectStream(IterableDataset[Any]):
         inherited = self._parent_ranks if is_spawned_worker else None
         return self._given_ranks or inherited or find_ranks()
 
-    def _rank_positions(self) -> range:
+    def _rank_hand(self) -> Hand:
         rank, world_size = self._ranks
-        return range(rank, padded_length(len(self.dataset), world_size, self._tail), world_size)
+        length = padded_length(len(self.dataset), world_size, self._tail)
+        return Hand(length, self._block_size, rank, world_size)
+
+    def _order(self, epoch: int) -> Order:
+        return Order(len(self.dataset), self._shuffle, self._seed, epoch, self._block_size)
 
     def _identity(self) -> dict[str, Any]:
         return {
             "fingerprint": self.dataset.fingerprint(),
             "seed": self._seed,
-            "order": "shuffled" if self._shuffle else "sequential",
+            "order": self._order(0).name,
             "world_size": self._ranks.world_size,
             "num_workers": _workers()[1],
         }
 
     def _samples(self, place: dict[str, int]) -> Iterator[Any]:
         worker, num_workers = _workers()
-        positions = self._rank_positions()[worker::num_workers][place["consumed"] :]
-        order = Order(len(self.dataset), self._shuffle, self._seed, place["epoch"])
+        of_rank, order = self._rank_hand(), self._order(place["epoch"])
+        of_worker = Hand(of_rank.size, self._block_size, worker, num_workers)
+        places = in_arrays(range(place["consumed"], of_worker.size))
+        positions = (of_rank.cards(of_worker.cards(some)) for some in places)
         replace_bad = self._max_bad_samples > 0
         seed = self._seed if self.dataset.transform or replace_bad else None
         reader = SampleReader(self.dataset, seed, order.epoch, replace_bad=replace_bad)
         batches = self.dataset._in_small_batches(order, positions)
-        for samples, bad in reader.read_all(batches, samples_ahead(num_workers)):
+        for samples, bad in reader.read_all(batches, samples_ahead(num_workers, order.block_size)):
             for at, sample in enumerate(samples):
                 if reasons := bad.get(at):
                     earlier = place["bad_samples"]

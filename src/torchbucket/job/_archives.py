@@ -16,6 +16,7 @@ from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import IO, NamedTuple
 
+from torchbucket._archive_formats import ZIP_STARTS, tar_entries, zip_entries, zip_mode
 from torchbucket._errors import DataError, Error, StoreError
 from torchbucket._progress import Progress, format_bytes
 from torchbucket.storage._local import translated
@@ -25,7 +26,6 @@ _SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 _LEAST_LIMIT = 1 << 30
 _COST_OF_A_MEMBER = 4096
 _PIECE = 1 << 20
-_UTF8_FLAG, _UNICODE_PATH = 0x800, 0x7075
 
 
 class _Member(NamedTuple):
@@ -136,21 +136,14 @@ def _make_links(links: list[tuple[str, _Member]], destination: Destination, fold
 def _members(path: str) -> Generator[_Member, None, None]:
     """By content, since browsers unpack a download and keep its name."""
     with open(path, "rb") as file:
-        is_zip = file.read(4) in (b"PK\3\4", b"PK\5\6")
+        is_zip = file.read(4) in ZIP_STARTS
     yield from _zip_members(path) if is_zip else _tar_members(path)
 
 
 def _zip_members(path: str) -> Iterator[_Member]:
     with zipfile.ZipFile(path) as archive:
-        entries = archive.infolist()
-        unmarked = [
-            e.orig_filename.encode("cp437") for e in entries if not e.flag_bits & _UTF8_FLAG
-        ]
-        encoding = _encoding_of(b"\n".join(unmarked))
-        for entry in entries:
-            name, mode = _zip_name(entry, encoding), entry.external_attr >> 16
-            if entry.create_system != 3:  # not Unix; some Windows tools write backslashes
-                name, mode = name.replace("\\", "/"), 0
+        for entry, name in zip_entries(archive):
+            mode = zip_mode(entry)
             modified_s, opener = (
                 time.mktime((*entry.date_time, 0, 0, -1)),
                 partial(archive.open, entry),
@@ -164,47 +157,14 @@ def _zip_members(path: str) -> Iterator[_Member]:
                 )
 
 
-def _zip_name(entry: zipfile.ZipInfo, encoding: str) -> str:
-    if entry.flag_bits & _UTF8_FLAG:
-        return entry.orig_filename
-    raw, extra = entry.orig_filename.encode("cp437"), entry.extra
-    while len(extra) >= 4:
-        tag, size = struct.unpack("<HH", extra[:4])
-        if tag == _UNICODE_PATH and extra[5:9] == struct.pack("<I", zlib.crc32(raw)):
-            return extra[9 : 4 + size].decode()
-        extra = extra[4 + size :]
-    return raw.decode(encoding)
-
-
-def _encoding_of(names: bytes) -> str:
-    """Windows writes names in its own code page, and does not say which."""
-    for encoding in ("utf-8", "gb18030"):
-        with contextlib.suppress(UnicodeDecodeError):
-            names.decode(encoding)
-            return encoding
-    return "cp437"
-
-
 def _tar_members(path: str) -> Iterator[_Member]:
-    def text(name: str) -> str:
-        raw = name.encode(errors="surrogateescape")
-        return raw.decode(_encoding_of(raw))
-
     with tarfile.open(path, "r:*", encoding="utf-8") as archive:
-        while entry := archive.next():
+        for entry in tar_entries(archive):
             kinds = {"file": entry.isreg(), "folder": entry.isdir(), "link": entry.issym()}
             kind = next((kind for kind in kinds if kinds[kind]), "hard link" * entry.islnk())
             if not kind:
                 raise StoreError(f"{entry.name!r} is a device or a pipe")
             opener = partial(archive.extractfile, entry)
-            yield _Member(
-                text(entry.name), kind, entry.mtime, entry.mode, opener, text(entry.linkname)
-            )
-            archive.members.clear()  # type: ignore[attr-defined]
-        # tarfile takes a cut or a damaged header for the end, and never reaches gzip's checksum.
-        stream = archive.fileobj
-        stream.seek(archive.offset)
-        if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise tarfile.ReadError("it breaks off before its end")
-        for _ in range(64):
-            stream.read(_PIECE)
+            yield _Member(entry.name, kind, entry.mtime, entry.mode, opener, entry.linkname)
+        for _ in range(64):  # tarfile never reaches gzip's checksum
+            archive.fileobj.read(_PIECE)

@@ -20,6 +20,10 @@ class Selection:
         self._include, self._exclude = _compile("include", include), _compile("exclude", exclude)
         self._hidden = hidden
 
+    def __repr__(self) -> str:
+        patterns = [each and each.pattern for each in (self._include, self._exclude)]
+        return f"Selection({patterns}, hidden={self._hidden})"
+
     def accepts(self, key: str) -> bool:
         if not self._hidden and _JUNK.search(f"/{key}"):
             return False
@@ -39,5 +43,5 @@ def _compile(name: str, patterns: Patterns) -> re.Pattern[str] | None:
             raise ConfigError(f"{name} takes patterns such as '*.jpg', not {pattern!r}")
         pattern = pattern.removeprefix("./") + "*" * pattern.endswith("/")
         # As in other tools, "**/" may also stand for no folder at all.
-        expressions += map(fnmatch.translate, {pattern, pattern.replace("**/", "")})
+        expressions += map(fnmatch.translate, sorted({pattern, pattern.replace("**/", "")}))
     return re.compile("|".join(expressions), re.IGNORECASE) if expressions else None

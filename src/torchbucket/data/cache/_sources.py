@@ -21,10 +21,7 @@ from torchbucket.data.cache._digest import digest_of
 _NAMES_A_FOLDER = re.compile(r"root|dir|folder|path", re.IGNORECASE)
 _FILES_SAMPLED = 256
 _BYTES_SAMPLED = 64 << 10
-_OF_THE_MANIFEST = {
-    "classes", "skipped", "_config", "_family", "_is_pinned", "_labels", "_manifest", "_root",
-    "_serial_reads", "_stores", "_typical_size",
-}  # fmt: skip
+_OF_THE_MANIFEST = {"classes", "skipped", "_family", "_files", "_labels", "_manifest"}
 _OF_THE_LISTING = {"root", "samples", "imgs", "targets", "classes", "class_to_idx"}
 
 
@@ -59,7 +56,7 @@ class Source(NamedTuple):
         if any(len(dataset) and not dataset._manifest.etag(0) for dataset in datasets):
             unseen.add("objects whose versions were never looked up")
         is_local = getattr(type(leaf), "sample_id", None) is ObjectDataset.sample_id and (
-            leaf._manifest.root.startswith("/")
+            leaf._manifest.root.startswith("/") and leaf._manifest.has_plain_rows
         )
         recipe = hashlib.sha256(recipe.encode()).hexdigest()
         return cls(leaf, recipe, has_ids, is_local or (is_folder and not has_ids), listings, unseen)
@@ -67,7 +64,7 @@ class Source(NamedTuple):
     def file_of(self, index: int) -> tuple[str, object]:
         """The path of a sample's file, and what beside its content the sample depends on."""
         if isinstance(self.leaf, ObjectDataset):
-            path = self.leaf._locate(index)[1].key
+            path = self.leaf._files.locate(index)[1].key
             return path, (path, self.leaf._label(index))
         path, label = self.leaf.samples[index]
         path = os.fspath(path)

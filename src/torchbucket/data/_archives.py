@@ -1,0 +1,235 @@
+"""Indexing the members of zip files and uncompressed tar files."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import re
+import stat
+import struct
+import tarfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from torchbucket._archive_formats import ZIP_STARTS, tar_entries, zip_entries, zip_mode
+from torchbucket._errors import DataError, Error
+from torchbucket._progress import format_bytes
+from torchbucket.data._columns import Piece, pack
+from torchbucket.data._manifest import Manifest
+from torchbucket.data._scanning import (
+    Note,
+    find_objects,
+    indexed_once,
+    refuse_compressed,
+    scan_objects,
+)
+from torchbucket.storage import BLOCK, Reader, StoreConfig, Uri
+from torchbucket.storage._selection import Selection
+
+_ARCHIVES = Selection(["*.zip", "*.tar", "*.tgz", "*.tar.*z", "*.tar.bz2", "*.tar.zst"])
+_WEBDATASET_NOTES = re.compile(r"__[^/]*__(/|$)")
+_LARGEST_UNZIPPED = 2 << 30
+_LONGEST_ZIP_HEADER = 30 + 2 * 0xFFFF
+_LONGEST_TAR_NOTE = 1 << 20
+_LONGEST_READ_THROUGH = 8 << 20  # beyond it, another request is quicker
+
+
+class _Member(NamedTuple):
+    name: str
+    offset: int
+    length: int
+    unzipped_size: int = 0
+    crc32: int = 0
+
+
+class _Contents(NamedTuple):
+    """Of one archive. The piece's labels index `folders`, and its fields `fields`."""
+
+    is_zip: bool
+    piece: Piece
+    folders: list[str]
+    fields: list[str]
+    skipped: int
+
+
+def index_archives(
+    uris: Uri | Iterable[Uri],
+    selection: Selection,
+    by_stem: bool | None,
+    saved_at: Uri | None,
+    config: StoreConfig | None,
+) -> Manifest:
+    objects = find_objects(uris, config, _ARCHIVES)
+
+    def scan(file: Reader, note: Note) -> _Contents:
+        return _contents(file, note, selection, by_stem)
+
+    def index(notes: dict[str, str]) -> Manifest:
+        return _join(objects, scan_objects(objects, config, scan), notes)
+
+    return indexed_once(objects, ["archives", selection, by_stem], index, saved_at, config)
+
+
+def _join(objects: Manifest, archives: list[_Contents], notes: dict[str, str]) -> Manifest:
+    skipped = sum(archive.skipped for archive in archives)
+    if len({archive.is_zip for archive in archives}) > 1:
+        raise DataError(
+            f"{objects.root} has both zip and tar files; choose with '*.zip' or '*.tar'"
+        )
+    folders = {folder for archive in archives for folder in archive.folders}
+    if not folders:
+        raise DataError(
+            f"{objects.root}{objects.key(0)} has no samples; {skipped:,} members are hidden, links "
+            "or left out by the patterns"
+        )
+    class_of = _classes_of(folders)
+    classes = sorted(set(class_of.values()) - {""})
+    fields = sorted({field for archive in archives for field in archive.fields})
+    label_of = {"": -1} | {name: label for label, name in enumerate(classes)}
+    field_of = {name: number for number, name in enumerate(fields)}
+    pieces = list(objects.pieces("objects"))
+    for number, (_, piece, own_folders, own_fields, _) in enumerate(archives):
+        labels = np.array([label_of[class_of[folder]] for folder in own_folders], np.int32)
+        piece |= pack(
+            objects=np.full(len(piece["offsets"]), number), labels=labels[piece["labels"]]
+        )
+        if fields:
+            piece["fields"] = np.array([field_of[f] for f in own_fields], np.int32)[piece["fields"]]
+        pieces.append(piece)
+    notes = notes | ({"fields": json.dumps(fields)} if fields else {})
+    return Manifest.build(objects.root, pieces, classes, skipped, notes)
+
+
+def _classes_of(folders: set[str]) -> dict[str, str]:
+    """A folder's class is its first part below the folders that all share, if they differ."""
+    parts = {folder: folder.split("/") if folder else [] for folder in folders}
+    depth = len(os.path.commonprefix(list(parts.values())))  # noqa: RUF071 - lists of parts
+    if len(folders) == 1:
+        depth = max(0, depth - 1)
+    return {folder: "".join(names[depth : depth + 1]) for folder, names in parts.items()}
+
+
+def _contents(file: Reader, note: Note, selection: Selection, by_stem: bool | None) -> _Contents:
+    start = file.read(8)
+    refuse_compressed(file, start, ", or stage it on local disk with tb.prepare()")
+    is_zip = start.startswith(ZIP_STARTS) or file.key.lower().endswith(".zip")
+    by_stem = not is_zip if by_stem is None else by_stem
+    try:
+        found = list(_zip_members(file) if is_zip else _tar_members(file, note))
+    except Error:
+        raise
+    except (zipfile.BadZipFile, tarfile.TarError, ValueError, RuntimeError, struct.error) as error:
+        if isinstance(error.__context__, Error):  # zipfile hides any OSError
+            raise error.__context__ from None
+        raise DataError(f"{file.uri} is damaged, or no zip or tar file: {error}") from error
+    members = [member for member in found if member and selection.accepts(member.name)]
+    folders: dict[str, int] = {}
+    fields: dict[str, int] = {}
+    piece: Piece = {}
+    firsts = members
+    if by_stem:
+        samples = _grouped(members)
+        members = [member for sample in samples for member in sample.values()]
+        firsts = [next(iter(sample.values())) for sample in samples]
+        numbers = [fields.setdefault(field, len(fields)) for sample in samples for field in sample]
+        piece |= pack(file_ends=list(map(len, samples)), fields=numbers)
+    names, offsets, lengths, sizes, crc32s = zip(*members, strict=True) if members else [()] * 5
+    labels = [folders.setdefault(m.name.rpartition("/")[0], len(folders)) for m in firsts]
+    piece |= pack(names=names, offsets=offsets, lengths=lengths, labels=labels)
+    if is_zip:
+        piece |= pack(unzipped_sizes=sizes, crc32s=crc32s)
+    return _Contents(is_zip, piece, list(folders), list(fields), len(found) - len(members))
+
+
+def _grouped(members: list[_Member]) -> list[dict[str, _Member]]:
+    """By WebDataset's rule: `a/b.seg.png` is the field `seg.png` of the sample `a/b`.
+
+    A sample's members need not be adjacent, since tar does not sort a folder.
+    """
+    samples: list[dict[str, _Member]] = []
+    latest: dict[str, dict[str, _Member]] = {}
+    for member in members:
+        dot = member.name.find(".", member.name.rfind("/") + 1)
+        if dot < 0 or _WEBDATASET_NOTES.match(member.name):
+            continue
+        stem, field = member.name[:dot], member.name[dot + 1 :].lower()
+        if stem not in latest or field in latest[stem]:
+            latest[stem] = {}
+            samples.append(latest[stem])
+        latest[stem][field] = member
+    return samples
+
+
+def _plain(name: str) -> str:
+    return posixpath.normpath(f"/{name}").lstrip("/")
+
+
+def _zip_members(file: Reader) -> Iterator[_Member | None]:
+    """None stands for a link. A range starts at the member's own header, of unknown length."""
+    with zipfile.ZipFile(file) as archive:
+        entries = list(zip_entries(archive))
+        ends = [*(entry.header_offset for entry, _ in entries[1:]), archive.start_dir]
+    for (entry, name), end in zip(entries, ends, strict=False):
+        if name.endswith("/"):
+            continue
+        is_stored = entry.compress_type == zipfile.ZIP_STORED
+        problem = ""
+        if entry.flag_bits & 1:
+            problem = "has a password"
+        elif not is_stored and entry.compress_type != zipfile.ZIP_DEFLATED:
+            problem = f"is compressed with method {entry.compress_type}, not with deflate"
+        elif not is_stored and entry.file_size > _LARGEST_UNZIPPED:
+            problem = f"is compressed and larger than {format_bytes(_LARGEST_UNZIPPED)}"
+        if problem:
+            raise DataError(f"{file.uri}/{name} {problem}. Pack it again with `zip -0 -r`")
+        if not 0 <= entry.header_offset < end - entry.compress_size <= file.size:
+            raise zipfile.BadZipFile(f"{name} lies outside it, or across another member")
+        length = min(end - entry.header_offset, _LONGEST_ZIP_HEADER + entry.compress_size)
+        member = _Member(_plain(name), entry.header_offset, length, entry.file_size, entry.CRC)
+        yield None if stat.S_ISLNK(zip_mode(entry)) else member
+
+
+def _tar_members(file: Reader, note: Note) -> Iterator[_Member | None]:
+    """None stands for a link to something outside, or a device."""
+    known: dict[str, _Member] = {}
+    file.seek(0)
+    with tarfile.TarFile(fileobj=_Headers(file), encoding="utf-8") as archive:  # type: ignore[arg-type]
+        for entry in tar_entries(archive):
+            note(entry.offset)
+            name = _plain(entry.name)
+            if entry.issparse():
+                raise DataError(f"{file.uri}/{name} is a sparse file; run tar without --sparse")
+            if entry.isreg():
+                if entry.size < 0:
+                    raise tarfile.ReadError(f"{name} has a negative size")
+                known[name] = _Member(name, entry.offset_data, entry.size)
+                yield known[name]
+            elif entry.islnk():  # how tar stores a second name for the same file
+                original = known.get(_plain(entry.linkname))
+                yield original and original._replace(name=name)
+            elif not entry.isdir():
+                yield None
+
+
+class _Headers:
+    """What tarfile reads from. It reads through short skips, so that reading ahead goes on."""
+
+    def __init__(self, file: Reader) -> None:
+        self._file, self.tell = file, file.tell
+
+    def seek(self, position: int) -> None:
+        file = self._file
+        if position - file.tell() < _LONGEST_READ_THROUGH:
+            for on_the_way in range(file.tell() + BLOCK, position, BLOCK):
+                file.seek(on_the_way)
+                file.read(1)
+        file.seek(position)
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _LONGEST_TAR_NOTE:
+            raise tarfile.ReadError(f"a header claims to have {size} bytes")
+        return self._file.read(size)

@@ -1,0 +1,99 @@
+"""The columns that a manifest may have, and packing values into them.
+
+A manifest has three tables. A *sample* is one or more *files*; a file is a whole *object*, a member
+of an archive or a line of text. A table that would only repeat the next is left out: without
+`file_ends` each sample is one file, and without `objects` each file is one object.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Some rows of some columns. Here a column of ends holds lengths, so that pieces can be joined.
+Piece = dict[str, NDArray[Any]]
+
+
+class Column(NamedTuple):
+    dtype: str
+    table: str
+    ends: str = ""  # for text: the column that says where each row's bytes end
+
+
+# In the order of the file, widest first, so that every column is aligned.
+COLUMNS = {
+    "key_ends": Column("<i8", "objects"),
+    "sizes": Column("<i8", "objects"),
+    "offsets": Column("<i8", "files"),
+    "lengths": Column("<i8", "files"),
+    "line_numbers": Column("<i8", "files"),
+    "unzipped_sizes": Column("<i8", "files"),
+    "name_ends": Column("<i8", "files"),
+    "file_ends": Column("<i8", "samples"),
+    "value_ends": Column("<i8", "samples"),
+    "orphan_ends": Column("<i8", "orphans"),
+    "labels": Column("<i4", "samples"),
+    "objects": Column("<i4", "files"),
+    "fields": Column("<i4", "files"),
+    "crc32s": Column("<i4", "files"),
+    "etags": Column("u1", "objects"),
+    "encodings": Column("u1", "objects"),
+    "keys": Column("u1", "objects", "key_ends"),
+    "names": Column("u1", "files", "name_ends"),
+    "values": Column("u1", "samples", "value_ends"),
+    "orphans": Column("u1", "orphans", "orphan_ends"),
+}
+
+_TEXT, _LOWER_HEX, _UPPER_HEX = 0, 1, 2
+_HEX_ETAG = re.compile(r"([0-9a-f]{32})|([0-9A-F]{32})")
+_ALL_LOWER_HEX = re.compile(r"[0-9a-f]*")
+
+
+def pack(**columns: Any) -> Piece:
+    """Each argument is a column's numbers, or its strings if it is text."""
+    piece = {}
+    for name, values in columns.items():
+        dtype, _, ends = COLUMNS[name]
+        if name == "etags":
+            piece[name] = _pack_etags(values)
+        elif ends:
+            encoded = [text.encode("utf-8", "surrogateescape") for text in values]
+            piece[ends] = np.fromiter(map(len, encoded), np.int64, len(encoded))
+            piece[name] = np.frombuffer(b"".join(encoded), np.uint8)
+        else:
+            piece[name] = np.asarray(values).astype(dtype, copy=False)
+    return piece
+
+
+def runs(ends: NDArray[np.int64], rows: NDArray[np.int64]) -> Iterable[tuple[int, int]]:
+    """The start and stop of each of `rows`, in a column of ends."""
+    return zip(np.where(rows, ends[rows - 1], 0).tolist(), ends[rows].tolist(), strict=True)
+
+
+def unpack_etag(packed: memoryview) -> str:
+    if packed[0] == _TEXT:
+        return str(packed[1:], "utf-8").rstrip("\0")
+    digits = packed[1:17].hex() if packed[0] == _LOWER_HEX else packed[1:17].hex().upper()
+    return digits + str(packed[17:], "utf-8").rstrip("\0") if len(packed) > 17 else digits
+
+
+def _pack_etags(etags: Sequence[str]) -> NDArray[np.uint8]:
+    """A form byte, then 32 hex digits as 16 bytes if it starts with such, then the rest as text."""
+    joined = "".join(etags)
+    if set(map(len, etags)) == {32} and _ALL_LOWER_HEX.fullmatch(joined):
+        table = np.full((len(etags), 17), _LOWER_HEX, np.uint8)
+        table[:, 1:] = np.frombuffer(bytes.fromhex(joined), np.uint8).reshape(-1, 16)
+        return table
+    rows = []
+    for etag in etags:
+        match = _HEX_ETAG.match(etag)
+        form = (_LOWER_HEX if match[1] else _UPPER_HEX) if match else _TEXT
+        rest = bytes.fromhex(etag[:32]) + etag[32:].encode() if match else etag.encode()
+        rows.append(bytes([form]) + rest)
+    width = max(map(len, rows), default=1)
+    padded = b"".join(row.ljust(width, b"\0") for row in rows)
+    return np.frombuffer(padded, np.uint8).reshape(-1, width)

@@ -1,0 +1,132 @@
+"""Indexing the lines of text objects."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterable
+
+import numpy as np
+
+from torchbucket._archive_formats import ZIP_STARTS
+from torchbucket._errors import DataError
+from torchbucket._progress import format_bytes
+from torchbucket.data._columns import Piece, pack
+from torchbucket.data._manifest import Manifest
+from torchbucket.data._scanning import (
+    Note,
+    find_objects,
+    indexed_once,
+    refuse_compressed,
+    scan_objects,
+)
+from torchbucket.storage import Reader, StoreConfig, Uri
+from torchbucket.storage._selection import Selection
+
+ENCODINGS = ("utf-8", "gb18030", "utf-16-le", "utf-16-be")  # a manifest stores the index
+
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    "\ufeff".encode("gb18030"): "gb18030",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_UNITS = {"utf-16-le": "<u2", "utf-16-be": ">u2"}
+_LF, _CR, _SPACE = b"\n\r "
+_CHUNK = 4 << 20
+_LONGEST_LINE = 64 << 20
+
+
+def index_lines(
+    uris: Uri | Iterable[Uri], saved_at: Uri | None, config: StoreConfig | None
+) -> Manifest:
+    # Spark and Hadoop leave _SUCCESS and the like beside their parts.
+    objects = find_objects(uris, config, Selection(exclude=["_*", "*/_*"]))
+
+    def index(notes: dict[str, str]) -> Manifest:
+        pieces = list(objects.pieces("objects"))
+        for number, (encoding, found) in enumerate(scan_objects(objects, config, _scan)):
+            pieces.append(pack(encodings=[ENCODINGS.index(encoding)]))
+            for piece in found:
+                shape = piece["offsets"].shape
+                same = {"objects": np.int32(number), "labels": np.int32(-1)}
+                pieces.append(piece | {n: np.broadcast_to(v, shape) for n, v in same.items()})
+        if not any(len(piece.get("offsets", ())) for piece in pieces):
+            raise DataError(f"there is no line of text in {objects.root}{objects.key(0)}")
+        return Manifest.build(objects.root, pieces, notes=notes)
+
+    return indexed_once(objects, ["lines"], index, saved_at, config)
+
+
+def _scan(file: Reader, note: Note) -> tuple[str, list[Piece]]:
+    """The file's encoding, and where its lines are."""
+    data = file.read(_CHUNK)
+    refuse_compressed(file, data, "")
+    mark = next(filter(data.startswith, _MARKS), b"")
+    encoding = _MARKS.get(mark, "")
+    unit = np.dtype(_UNITS.get(encoding, "u1"))
+    if data.startswith(ZIP_STARTS) or (unit.itemsize == 1 and b"\0" in data[:1024]):
+        raise DataError(f"{file.uri} is not text. For a zip or tar file, use from_archive")
+    data, offset, lines_before, pieces = data[len(mark) :], len(mark), 0, []
+    line_end = 0
+    while data:
+        is_last = file.tell() == file.size
+        units = np.frombuffer(data, unit, len(data) // unit.itemsize)
+        line_end = line_end or _line_end_in(units)
+        stops = np.flatnonzero(units == (line_end or _LF))
+        if is_last:
+            stops = np.append(stops, len(units))
+        used = 0
+        if len(stops):
+            used = min(len(data), (int(stops[-1]) + 1) * unit.itemsize)
+            encoding = encoding or _encoding_of(data[:used])
+            pieces.append(_lines_in(units, stops, offset, lines_before))
+        elif len(data) > _LONGEST_LINE:
+            raise DataError(
+                f"{file.uri}:{lines_before + 1} is longer than {format_bytes(_LONGEST_LINE)}"
+            )
+        if is_last:
+            break
+        note(file.tell())
+        data = data[used:] + file.read(_CHUNK)
+        offset, lines_before = offset + used, lines_before + len(stops)
+    return encoding or "utf-8", pieces
+
+
+def _line_end_in(units: np.ndarray) -> int:
+    """LF, or CR as old Macs wrote; 0 while that is open."""
+    if _LF in units:
+        return _LF
+    return _CR if ((units[:-1] == _CR) & (units[1:] != _CR)).any() else 0
+
+
+def _lines_in(units: np.ndarray, stops: np.ndarray, offset: int, lines_before: int) -> Piece:
+    """The lines that end at `stops`, without their ends and without the blank ones."""
+    starts = np.concatenate([[0], stops[:-1] + 1])
+    stops = stops.copy()
+    filled = np.flatnonzero(stops > starts)
+    while len(
+        filled := filled[(stops[filled] > starts[filled]) & (units[stops[filled] - 1] == _CR)]
+    ):
+        stops[filled] -= 1  # twice, where a program wrote CRLF through a text file on Windows
+    is_kept = stops > starts
+    for line in np.flatnonzero(is_kept)[units[starts[is_kept]] <= _SPACE].tolist():
+        is_kept[line] = units[starts[line] : stops[line]].max() > _SPACE
+    kept, width = np.flatnonzero(is_kept), units.itemsize
+    return pack(
+        offsets=offset + starts[kept] * width,
+        lengths=(stops - starts)[kept] * width,
+        line_numbers=lines_before + 1 + kept,
+    )
+
+
+def _encoding_of(lines: bytes) -> str:
+    """Empty while there is only ASCII. Bytes of no known encoding are handed on as they are."""
+    if lines.isascii():
+        return ""
+    for encoding in ("utf-8", "gb18030"):
+        try:
+            lines.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        return encoding
+    return "utf-8"

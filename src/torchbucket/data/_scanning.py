@@ -1,0 +1,200 @@
+"""Finding the samples inside objects: which objects, in parallel, and only once."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import fnmatch
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from torchbucket import storage
+from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
+from torchbucket._progress import Progress, format_bytes, warn
+from torchbucket.data._indexing import (
+    index_folder,
+    load_manifest,
+    look_up,
+    relative_to_root,
+    save_manifest,
+    unlabelled,
+)
+from torchbucket.data._manifest import Manifest
+from torchbucket.storage import Location, ObjectInfo, Reader, StoreConfig, Uri
+from torchbucket.storage._selection import Selection
+from torchbucket.storage._trees import file_at
+
+T = TypeVar("T")
+Note = Callable[[int], None]  # tells how far into its object a scan has come
+
+_THREADS = 8
+_NUMBERS = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+_MOST_NUMBERED = 1_000_000
+_COMPRESSORS = {
+    b"\x1f\x8b": "gzip",
+    b"BZh91AY": "bzip2",
+    b"\xfd7zXZ": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+}
+
+
+def find_objects(
+    uris: Uri | Iterable[Uri], config: StoreConfig | None, in_folders: Selection
+) -> Manifest:
+    """Each URI is an object, a folder, a pattern with `*`, or has numbers as in `{000..127}`."""
+    given = [uris] if isinstance(uris, str | os.PathLike) else list(uris)
+    found: list[tuple[Location, ObjectInfo | None]] = []
+    for location in map(storage.parse_uri, given):
+        store, key = storage.connect(str(location), config)
+        if _NUMBERS.search(key):
+            found += ((location._replace(key=each), None) for each in _numbered(key))
+        elif "*" in key:
+            found += _matching(location, config)
+        elif len(given) > 1 and os.path.splitext(key)[1] and not os.path.isdir(str(location)):
+            found.append((location, None))  # looked up together, below
+        elif details := file_at(store, key):
+            found.append((location._replace(key=details.info.key), details.info))
+        else:
+            found += _listed(location, config, in_folders)
+    if not found:
+        raise ConfigError("no URIs were given")
+    looked_up = iter(look_up([place for place, info in found if not info], config))
+    infos = [info or next(looked_up) for _, info in found]
+    root, keys = relative_to_root([place for place, _ in found])
+    sizes, etags = [info.size for info in infos], [info.etag for info in infos]
+    return Manifest.build(root, [unlabelled(keys, sizes, etags)])
+
+
+def scan_objects(
+    objects: Manifest, config: StoreConfig | None, scan: Callable[[Reader, Note], T]
+) -> list[T]:
+    """Call `scan` on each object, several at a time."""
+    count, total = len(objects), sum(objects.sizes)
+    reached, is_over = [0] * count, threading.Event()
+
+    def scan_one(number: int) -> T:
+        def note(position: int) -> None:
+            reached[number] = position
+            if is_over.is_set():
+                raise CancelledError
+
+        store, key = storage.connect(objects.root + objects.key(number), config)
+        with Reader(store, ObjectInfo(key, objects.sizes[number], objects.etag(number))) as file:
+            result = scan(file, note)
+        note(file.size)
+        return result
+
+    # Threads, because zipfile and tarfile block while they read.
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        with Progress(f"Indexing {objects.root}", total=total >> 20) as progress:
+            futures = [pool.submit(scan_one, number) for number in range(count)]
+            waiting = set(futures)
+            while waiting:
+                done, waiting = wait(waiting, 0.2, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                progress.move_to(sum(reached) >> 20, total >> 20, f"MiB of {format_bytes(total)}")
+        return [future.result() for future in futures]
+    finally:
+        is_over.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def refuse_compressed(file: Reader, start: bytes, remedy: str) -> None:
+    for magic, program in _COMPRESSORS.items():
+        if start.startswith(magic):
+            raise DataError(
+                f"{file.uri} is compressed with {program}, so it can only be read from its start. "
+                f"Decompress it (`{program} -d`) and upload the result{remedy}"
+            )
+
+
+def indexed_once(
+    objects: Manifest,
+    options: Sequence[object],
+    index: Callable[[dict[str, str]], Manifest],
+    saved_at: Uri | None,
+    config: StoreConfig | None,
+) -> Manifest:
+    """The saved manifest if it is of these very objects and options; else a new one, saved.
+
+    `index` takes the notes to put in the manifest.
+    """
+    source = hashlib.sha256(bytes(objects.view) + repr(options).encode()).hexdigest()[:32]
+
+    def is_current(manifest: Manifest | None) -> bool:
+        return manifest is not None and manifest.metadata.get("source") == source
+
+    with contextlib.suppress(NotFoundError):
+        # Any other file is an error here, so that a slip never overwrites it.
+        if saved_at is not None and is_current(manifest := load_manifest(saved_at, config)):
+            return manifest
+    keys = bytes(objects.columns["keys"])
+    name = hashlib.sha256(repr((objects.root, keys, options)).encode()).hexdigest()[:32]
+    with _kept_on_this_machine(name) as path:
+        kept = None
+        with contextlib.suppress(Error):
+            kept = load_manifest(path, None)
+        manifest = kept if kept is not None and is_current(kept) else index({"source": source})
+        if manifest is not kept:
+            try:
+                save_manifest(manifest, path, None)
+            except OSError as error:
+                warn(f"the index cannot be kept, and will be built again next time: {error}")
+    if saved_at is not None:
+        save_manifest(manifest, saved_at, config)
+    return manifest
+
+
+@contextlib.contextmanager
+def _kept_on_this_machine(name: str) -> Iterator[str]:
+    """Gives the path to one process at a time, so that a machine's ranks index once."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    path = os.path.join(home, "torchbucket", "manifests", name)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # then saving fails too, and says why
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            fcntl.lockf(stack.enter_context(open(f"{path}.lock", "w")), fcntl.LOCK_EX)
+        yield path
+
+
+def _numbered(key: str) -> list[str]:
+    if not (match := _NUMBERS.search(key)):
+        return [key]
+    first, last, rests = int(match[1]), int(match[2]), _numbered(key[match.end() :])
+    if not 0 < (last - first + 1) * len(rests) <= _MOST_NUMBERED:
+        raise ConfigError(f"{match[0]} must count upwards, to at most {_MOST_NUMBERED:,} objects")
+    numbers = (str(number).zfill(len(match[1])) for number in range(first, last + 1))
+    return [key[: match.start()] + number + rest for number in numbers for rest in rests]
+
+
+def _matching(pattern: Location, config: StoreConfig | None) -> list[tuple[Location, ObjectInfo]]:
+    store = storage.connect(str(pattern), config)[0]
+    prefix = pattern.key.partition("*")[0]
+    folder = prefix[: prefix.rfind("/") + 1]
+    expression = fnmatch.translate(re.sub(r"[?[]", r"[\g<0>]", pattern.key))  # only * is special
+    is_match, is_visible = re.compile(expression).match, Selection().accepts
+    infos = sorted(
+        info
+        for page in store.scan(prefix)
+        for info in page
+        if is_match(info.key) and is_visible(info.key[len(folder) :]) and info.key[-1] != "/"
+    )
+    if not infos:
+        raise NotFoundError(f"nothing matches {pattern}")
+    return [(pattern._replace(key=info.key), info) for info in infos]
+
+
+def _listed(
+    folder: Location, config: StoreConfig | None, selection: Selection
+) -> Iterator[tuple[Location, ObjectInfo]]:
+    listing = index_folder(str(folder), config, selection)
+    for row in range(len(listing)):
+        key = storage.as_folder(folder.key) + listing.key(row)
+        yield folder._replace(key=key), ObjectInfo(key, listing.sizes[row], listing.etag(row))

@@ -1,0 +1,91 @@
+"""Reading CSV, TSV and JSON Lines, as spreadsheets and scripts write them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torchbucket._errors import DataError
+
+Row = tuple[int, dict[str, Any]]  # with its line number
+
+_DELIMITERS = "\t,;|"
+_EXCEL_HINT = re.compile(r"sep=(.)\n", re.IGNORECASE)
+_QUOTED = re.compile(r'"[^"]*"')
+
+
+def read_rows(text: str, name: str, columns: Sequence[str] | None) -> Iterator[Row]:
+    """`columns` names the cells of a table that has no header."""
+    if text.lstrip().startswith(("{", "[")) and not name.lower().endswith((".csv", ".tsv")):
+        return _json_rows(text, name)
+    return _named(_cells(text, name, columns), name, columns)
+
+
+def _json_rows(text: str, name: str) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line.lstrip("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", error)
+            raise DataError(
+                f"{name}:{number}: expected one JSON object a line ({reason})"
+            ) from None
+        if not isinstance(row, dict):
+            raise DataError(f"{name}:{number}: expected one JSON object a line")
+        yield number, row
+
+
+def _cells(text: str, name: str, columns: Sequence[str] | None) -> list[tuple[int, list[str]]]:
+    if hint := _EXCEL_HINT.match(text):
+        delimiter, text = hint[1], text[hint.end() - 1 :]
+    else:
+        first = _QUOTED.sub("", text.lstrip("\n ").partition("\n")[0])
+        counts = {mark: first.count(mark) for mark in _DELIMITERS}
+        # With the number of columns known, a comma in a file's name cannot mislead.
+        fitting = [m for m in counts if counts[m] == len(columns) - 1] if columns else _DELIMITERS
+        delimiter = "\t" if counts["\t"] else max(fitting or " ", key=first.count)
+        if not any(counts.values()):
+            delimiter = "\t" if len(columns or [""]) == 1 else " "
+    lines = [(n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip()]
+    if delimiter == " ":  # as in "my cats/1.jpg 3", where only the first cell may have spaces
+        return [(n, line.strip().rsplit(maxsplit=len(columns or ()) - 1)) for n, line in lines]
+
+    # Scripts write tab-separated text without quoting, so there a quote may be only a quote.
+    is_grid = delimiter == "\t" and len({line.count("\t") for _, line in lines}) == 1
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows, number = [], 1
+    try:
+        for cells in reader:
+            if is_grid and reader.line_num > number:
+                raise csv.Error
+            rows.append((number, cells))
+            number = reader.line_num + 1
+    except csv.Error as error:
+        if is_grid:
+            return [(n, line.split("\t")) for n, line in lines]
+        raise DataError(f"{name}:{number}: {error}; check this row's quotes") from None
+    return rows
+
+
+def _named(
+    rows: list[tuple[int, list[str]]], name: str, columns: Sequence[str] | None
+) -> Iterator[Row]:
+    filled = (row for row in rows if "".join(row[1]).strip())
+    header = [cell.strip() for cell in columns or next(filled, (0, []))[1]]
+    named = [cell for cell in header if cell]  # pandas writes its index under no name
+    if twice := {cell for cell in named if named.count(cell) > 1}:
+        raise DataError(f"{name} has two columns named {min(twice)!r}")
+    least = header.index(named[-1]) + 1 if named else 0
+    for number, cells in filled:
+        if len(cells) < least or "".join(cells[len(header) :]).strip():
+            raise DataError(
+                f"{name}:{number}: expected {len(header)} cells, found {len(cells)}. A cell with "
+                "the separator in it needs quotes"
+            )
+        yield number, {column: cell for column, cell in zip(header, cells, strict=False) if column}
