@@ -8,12 +8,13 @@ from __future__ import annotations
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, islice
 from typing import Any
 
+import numpy as np
 from torch.utils.data import RandomSampler, SequentialSampler
 
 from torchbucket._errors import ConfigError, DataError
@@ -24,6 +25,7 @@ from torchbucket.data import Loader
 from torchbucket.data._loader import read_again, stop_workers
 from torchbucket.data._read_ahead import fingerprint
 from torchbucket.train._batches import NO_BATCH, Batch, InPieces, Piece, ready_made
+from torchbucket.train._by_length import batches_by_length
 from torchbucket.train._preemption import ignore_signals, workers_shielded
 from torchbucket.train._task import Task, is_loader
 
@@ -41,6 +43,7 @@ class Reading:
     shuffle: bool = False
     drop_last: bool = False
     max_bad_samples: int = 0
+    sample_lengths: Sequence[int] | None = None
 
     def feed(self, data: Any, collate: Callable[[list[Any]], Any] | None, what: str) -> Feed:
         feed = _LoaderFeed(data, self) if is_loader(data) else _DatasetFeed(data, collate, self)
@@ -53,7 +56,8 @@ class Reading:
     def for_task(self, task: Task, seed: int) -> Feed:
         """Seeded by its name, so that adding a task leaves the order of the others alone."""
         own = derive(seed, zlib.crc32(task.name.encode(errors="replace"))) >> 1
-        return replace(self, seed=own).feed(task.train, task.collate_fn, f"{task.name}/train")
+        reading = replace(self, seed=own, sample_lengths=task.lengths if self.shuffle else None)
+        return reading.feed(task.train, task.collate_fn, f"{task.name}/train")
 
 
 class Feed(ABC):
@@ -120,12 +124,11 @@ class _DatasetFeed(Feed):
         end = len(dataset) - (how.batch_size - 1 if how.drop_last else 0)
         super().__init__([max(0, math.ceil(end / how.batch_size))], how.batch_size, end)
         self._collate, self._rank = collate, how.team.rank
+        self._is_by_length = how.sample_lengths is not None
         self._loader = _Loader(
             dataset,
-            global_batch_size=how.batch_size,
-            shuffle=how.shuffle,
+            **_order(how),
             seed=how.seed,
-            tail="drop" if how.drop_last else "exact",
             max_bad_samples=how.max_bad_samples,
             rank=how.team.rank,
             world_size=how.team.size,
@@ -135,6 +138,10 @@ class _DatasetFeed(Feed):
             persistent_workers=True,
             worker_init_fn=ignore_signals,
         )
+
+    def place(self, epoch: int, position: int) -> None:
+        # After a change of batch_size, it may lie inside one of the ready-made batches.
+        super().place(epoch, position - position % self._stride * self._is_by_length)
 
     def close(self) -> None:
         self._batches = None
@@ -148,6 +155,7 @@ class _DatasetFeed(Feed):
 
     def _start(self) -> Iterator[Any]:
         place = {"epoch": self.epoch, "position": self.position, "bad_samples": 0}
+        self._loader.set_epoch(self.epoch)  # the state names the order, which may be that epoch's
         self._loader.load_state_dict(self._loader.state_dict() | place)
         with workers_shielded():
             return iter(self._loader)
@@ -162,6 +170,18 @@ class _DatasetFeed(Feed):
             return read_again(self._loader, epoch, position, collate)  # type: ignore[no-any-return]
 
         return Batch(next(batches), cut)
+
+
+def _order(how: Reading) -> dict[str, Any]:
+    """The Loader's arguments that decide its batches."""
+    size = how.batch_size
+    if how.sample_lengths is None:
+        tail = "drop" if how.drop_last else "exact"
+        return {"global_batch_size": size, "shuffle": how.shuffle, "tail": tail}
+    if size < how.team.size:
+        raise ConfigError(f"a global batch of {size} is too small for {how.team.size} ranks")
+    order = partial(batches_by_length, np.asarray(how.sample_lengths), size, how.drop_last)
+    return {"batch_order": order, "tail": "exact"}
 
 
 class _LoaderFeed(Feed):

@@ -201,6 +201,7 @@ class Run:
                 "valid": None if task.valid is None else identify(task.valid),
                 "labels": task.labels,
                 "weight": float(task.weight),
+                "lengths": task.lengths is not None,
                 "teacher": None if task.teacher is None else _checksum(task.teacher),
             }
             for task in self.tasks

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torchbucket.train._executor import Executor
 
 T = TypeVar("T")
-Loss = Tensor | tuple[Tensor, Tensor | int]
+Loss = Tensor | tuple[Tensor, Tensor | float]
 SPLITS = ("train", "valid", "test")
 
 
@@ -34,6 +34,7 @@ class Task:
         train: A map-style dataset, or a DataLoader of your own; so are `valid` and `test`.
         loss: From the model and a batch, the mean loss or (sum, count).
         weight: Multiplies the loss in training.
+        lengths: One for each sample of `train`. Samples of about one length then share a batch.
         metrics: torchmetrics by name, computed on `valid` and `test`.
         metric_inputs: From the model and a batch, the arguments of each metric's `update`.
         labels: The names of the classes, for `check` and `deploy`. By default `train.classes`.
@@ -53,6 +54,7 @@ class Task:
     test: Any = None
     weight: float = 1.0
     collate_fn: Callable[[list[Any]], Any] | None = None
+    lengths: Sequence[int] | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     metric_inputs: Callable[[Any, Any], tuple[Any, ...]] | None = None
     labels: Sequence[str] | None = None
@@ -68,6 +70,12 @@ class Task:
         for split in SPLITS:
             if split == "train" or getattr(self, split) is not None:
                 require_samples(getattr(self, split), f"{split} of task {self.name!r}")
+        if self.lengths is not None and (
+            is_loader(self.train) or len(self.lengths) != len(self.train)
+        ):
+            raise ConfigError(
+                f"task {self.name!r}: lengths needs a dataset, and one for each sample"
+            )
         if self.metrics and not self.metric_inputs:
             raise ConfigError(f"task {self.name!r} has metrics, so it needs metric_inputs")
         if "loss" in self.metrics:
