@@ -9,21 +9,22 @@ from typing import Any
 from torchbucket._errors import ConfigError
 from torchbucket._seeds import derive, generators_restored, seed_generators
 from torchbucket.recipes._deployed import load_teacher
-from torchbucket.recipes._images import ImageHead, image_shape, image_task
-from torchbucket.recipes._lenet import LeNet5
-from torchbucket.recipes._models import build_model, describe_model, find_model
+from torchbucket.recipes._images import ImageRecipes
+from torchbucket.recipes._models import build_model
 from torchbucket.recipes._optimizers import build_optimizer, choose_scheduler
 from torchbucket.recipes._plugins import call, find, taken_by
-from torchbucket.recipes._recipe import Head
+from torchbucket.recipes._recipe import Recipes
 from torchbucket.recipes._sections import (
     ExecutorSection,
     ImageTaskSection,
+    LanguageSection,
     OwnTaskSection,
     TrainingConfig,
 )
-from torchbucket.storage import StoreConfig
+from torchbucket.recipes.language._recipes import LanguageRecipes
+from torchbucket.storage import StoreConfig, as_folder
 from torchbucket.train import Executor, Task
-from torchbucket.train._task import choose_task
+from torchbucket.train._task import SPLITS, choose_task
 
 
 class Project:
@@ -36,13 +37,16 @@ class Project:
         allow_changes: Sequence[str] = (),
     ) -> None:
         self._config, self._store = config, store or config.store_config()
-        self._heads: dict[str, Head] = {}
+        self._recipes = _choose_recipes(config)(config, self._store)
         scheduler = choose_scheduler(config.scheduler)
         with generators_restored():
             tasks = [self._task(name) for name in config.tasks]
-            named = describe_model(config.model, self._facts(tasks))
+            for head in self._recipes.heads.values():
+                head.meet(self._recipes.heads.values())
+            named = self._recipes.describe_model(tasks)
             seed_generators(derive(config.seed))
             model = build_model(named)
+            self._recipes.initialize(model)
         self.executor = Executor(
             model,
             tasks,
@@ -58,26 +62,33 @@ class Project:
     def read_inputs(self, uri: str, task: str | None) -> Any:
         """A task of the user's own reads them as it would its test data."""
         name = choose_task({name: name for name in self._config.tasks}, task)
-        if isinstance(section := self._config.tasks[name], OwnTaskSection):
+        if isinstance(section := self._section(name), OwnTaskSection):
             return self._own_task(name, section.model_copy(update={"test": uri})).test
-        return self._heads[name].read_inputs(uri, self._store)
+        return self._recipes.heads[name].read_inputs(uri, self._store)
 
     def _task(self, name: str) -> Task:
-        section = self._config.tasks[name]
+        section = self._section(name)
         if isinstance(section, OwnTaskSection):
             task = self._own_task(name, section)
         else:
-            assert isinstance(section, ImageTaskSection)
             if section.valid and section.valid_fraction:
                 raise ConfigError(f"tasks.{name}: give valid or valid_fraction, not both")
             teacher = load_teacher(section.teacher, name, self._store) if section.teacher else None
-            shape = image_shape(name, section, find_model(self._config.model.name) is LeNet5)
-            first_output = sum(len(head.labels) for head in self._heads.values())
-            task, self._heads[name] = image_task(
-                name, section, shape, first_output, teacher, self._config, self._store
-            )
+            task = self._recipes.task(name, section, teacher)
         weight = task.weight if section.weight is None else section.weight
         return dataclasses.replace(task, name=name, weight=weight)
+
+    def _section(self, name: str) -> Any:
+        """The task's table, with its relative splits under the config's `data`."""
+        section, folder = self._config.tasks[name], self._config.data
+
+        def place(uri: Any) -> Any:
+            if isinstance(uri, list):
+                return [place(part) for part in uri]
+            is_relative = uri and "://" not in uri and not uri.startswith(("/", "~"))
+            return as_folder(folder) + uri.removeprefix("./") if folder and is_relative else uri
+
+        return section.model_copy(update={key: place(getattr(section, key)) for key in SPLITS})
 
     def _own_task(self, name: str, section: OwnTaskSection) -> Task:
         make = find(f"tasks.{name}.recipe", section.recipe, {})
@@ -90,22 +101,6 @@ class Project:
             raise ConfigError(f"tasks.{name}.recipe gave {type(task).__name__}, not a tb.Task")
         return task
 
-    def _facts(self, tasks: Sequence[Task]) -> dict[str, Any]:
-        """What a model may want to know of the data."""
-        facts: dict[str, Any] = {"labels": {task.name: task.labels for task in tasks}}
-        images = [head for head in self._heads.values() if isinstance(head, ImageHead)]
-        if count := sum(len(part.labels or ()) for part in images or tasks):
-            facts["num_classes"] = count
-        for key in ("channels", "image_size"):
-            values = {head.facts[key] for head in images}
-            if len(values) > 1 and taken_by(find_model(self._config.model.name), {key: 0}):
-                raise ConfigError(
-                    f"the tasks share a model, so need one {key}, not {sorted(values)}"
-                )
-            if values:
-                facts[key] = min(values)
-        return facts
-
     def _describe(self, model: dict[str, Any]) -> dict[str, Any]:
         """Defaults are left out of "training", so that a later release can add keys."""
         keys = {"recipe", "args", "augment", "label_smoothing", "temperature"}
@@ -114,5 +109,14 @@ class Project:
             name: section.model_dump(include=keys, exclude_defaults=True)
             for name, section in self._config.tasks.items()
         }
-        tasks = {name: dict(head.facts) for name, head in self._heads.items()}
+        tasks = {name: dict(head.facts) for name, head in self._recipes.heads.items()}
         return {"model": model, "tasks": tasks, "training": training}
+
+
+def _choose_recipes(config: TrainingConfig) -> type[Recipes]:
+    sections = config.tasks.values()
+    if not any(isinstance(section, LanguageSection) for section in sections):
+        return ImageRecipes
+    if any(isinstance(section, ImageTaskSection) for section in sections):
+        raise ConfigError("the tasks share a model, so cannot be for both images and language")
+    return LanguageRecipes

@@ -48,7 +48,7 @@ def parse_config(text: str, name: str, overrides: Iterable[str] = ()) -> Trainin
             _override(document, override)
         if isinstance(tasks := document.get("tasks"), dict):
             document["tasks"] = {key: _task(key, table) for key, table in tasks.items()}
-        config = _validated(TrainingConfig, document, [])
+        config = validated(TrainingConfig, document, [])
         for key in config.store.keys() - _STORE_KEYS:
             hint = "keys belong in the vendor's credentials file or variables"
             raise ConfigError(f"store.{key}: {_unknown(key, _STORE_KEYS, hint)}")
@@ -103,16 +103,16 @@ def _task(name: str, table: Any) -> TaskSection:
     recipe = str(table.get("recipe", "")).strip()
     if recipe.lower() in TASK_SECTIONS:
         table = {**table, "recipe": recipe.lower()}
-        return _validated(TASK_SECTIONS[recipe.lower()], table, ["tasks", name])
+        return validated(TASK_SECTIONS[recipe.lower()], table, ["tasks", name])
     if ":" in recipe:
-        return _validated(OwnTaskSection, table, ["tasks", name])
+        return validated(OwnTaskSection, table, ["tasks", name])
     close = difflib.get_close_matches(recipe.lower(), TASK_SECTIONS, n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"expected {', '.join(TASK_SECTIONS)}"
     problem = f"there is no {recipe!r}" if recipe else "is required"
     raise ConfigError(f"tasks.{name}.recipe: {problem}; {hint} (or 'package.module:function')")
 
 
-def _validated(section: type[S], table: dict[str, Any], above: list[str]) -> S:
+def validated(section: type[S], table: dict[str, Any], above: list[str]) -> S:
     try:
         return section.model_validate(table)
     except ValidationError as error:

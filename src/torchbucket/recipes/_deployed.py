@@ -15,7 +15,8 @@ from torchbucket._seeds import generators_restored
 from torchbucket._team import Team
 from torchbucket.recipes._images import ImageHead
 from torchbucket.recipes._models import BUILT_IN, build_model
-from torchbucket.recipes._recipe import Head
+from torchbucket.recipes._recipe import Head, Teacher
+from torchbucket.recipes.language._recipes import LANGUAGE_HEADS
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.train._deployment import read_deployment
 from torchbucket.train._devices import choose_device
@@ -25,7 +26,7 @@ from torchbucket.train._passes import Passes
 from torchbucket.train._replica import Replica
 from torchbucket.train._task import choose_task, first_field, require_samples
 
-_HEADS: dict[str, type[Head]] = {"image-classification": ImageHead}
+_HEADS: dict[str, type[Head]] = {"image-classification": ImageHead, **LANGUAGE_HEADS}
 _TORCHVISION = re.compile(r"torchvision\.models[:.]([a-z0-9_]+)")
 
 
@@ -44,6 +45,8 @@ class DeployedModel:
         self.description: dict[str, Any] = document["description"]
         self._replica, self._config = replica, config
         self._heads = {name: self._head(name) for name in self.labels}
+        for head in filter(None, self._heads.values()):
+            head.meet(filter(None, self._heads.values()))
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,14 +111,14 @@ def load_model(
         raise DataError(f"cannot load the model in {uri}: {error}") from error
 
 
-def load_teacher(uri: str, task: str, config: StoreConfig) -> tuple[nn.Module, Head]:
+def load_teacher(uri: str, task: str, config: StoreConfig) -> Teacher:
     """Its head of the same name, or its only one. The user's own config vouches for it."""
     deployed = load_model(uri, trust=True, config=config)
     heads = deployed._heads
     head = heads.get(task) or (next(iter(heads.values())) if len(heads) == 1 else None)
     if head is None:
         raise ConfigError(f"tasks.{task}.teacher: {uri} has no such recipe; it has {list(heads)}")
-    return deployed.model, head
+    return Teacher(deployed.model, head)
 
 
 def _named_model(description: Mapping[str, Any], uri: Uri, trust: bool) -> Mapping[str, Any]:

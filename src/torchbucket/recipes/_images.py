@@ -25,8 +25,11 @@ from torchbucket.recipes._image_files import (
     read_labelled,
     read_unlabelled,
 )
-from torchbucket.recipes._recipe import Head, soft_target_loss
+from torchbucket.recipes._models import describe_model, find_model, plain_name
+from torchbucket.recipes._plugins import taken_by
+from torchbucket.recipes._recipe import Head, Recipes, Teacher, soft_target_loss
 from torchbucket.recipes._sections import ImageTaskSection, TrainingConfig
+from torchbucket.recipes.language._model import LANGUAGE_MODELS
 from torchbucket.storage import StoreConfig
 from torchbucket.train import Task
 
@@ -89,48 +92,65 @@ class ImageHead(Head):
         return soft / len(scores), hard
 
 
-def image_shape(name: str, section: ImageTaskSection, is_lenet: bool) -> ImageShape:
+class ImageRecipes(Recipes):
+    """Also serves a config that has only tasks of the user's own."""
+
+    def __init__(self, config: TrainingConfig, store: StoreConfig) -> None:
+        super().__init__(config, store)
+        self._model = plain_name(config.model.name or "lenet5")
+        if self._model in LANGUAGE_MODELS:
+            raise ConfigError(f"model.name: {self._model} needs a task with a language recipe")
+
+    def task(self, name: str, section: ImageTaskSection, teacher: Teacher | None) -> Task:
+        shape = _image_shape(name, section, self._model == "lenet5")
+        splits, classes = _read_splits(name, section, shape, self.config, self.store)
+        count, shown = len(splits["train"]), ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
+        say(f"{name}: {count:,} images to train on, in {len(classes)} classes ({shown})")
+        facts = {
+            **section.model_dump(include={"recipe", "mean", "std"}),
+            "image_size": shape.size,
+            "channels": shape.channels,
+            "first_output": sum(len(head.labels) for head in self.heads.values()),
+        }
+        head = self.heads[name] = ImageHead(name, classes, facts)
+        other = teacher.head if teacher else head
+        if (other.labels, getattr(other, "shape", None)) != (classes, shape):
+            raise ConfigError(f"tasks.{name}.teacher must have the same classes, size and channels")
+        return Task(
+            name,
+            **splits,
+            loss=partial(head.loss, section),
+            metrics={"accuracy": MulticlassAccuracy(len(classes), average="micro")},
+            metric_inputs=head.metric_inputs,
+            labels=classes,
+            model_inputs=head.model_inputs,
+            predict=head.predict,
+            teacher=teacher.model if teacher else None,
+            distill=partial(head.distill, section, other) if teacher else None,
+        )
+
+    def describe_model(self, tasks: Sequence[Task]) -> dict[str, Any]:
+        facts: dict[str, Any] = {"labels": {task.name: task.labels for task in tasks}}
+        heads = list(self.heads.values())
+        if count := sum(len(part.labels or ()) for part in heads or tasks):
+            facts["num_classes"] = count
+        for key in ("channels", "image_size"):
+            values = {head.facts[key] for head in heads}
+            if len(values) > 1 and taken_by(find_model(self._model), {key: 0}):
+                raise ConfigError(
+                    f"the tasks share a model, so need one {key}, not {sorted(values)}"
+                )
+            if values:
+                facts[key] = min(values)
+        return describe_model(self._model, self.config.model.args, facts)
+
+
+def _image_shape(name: str, section: ImageTaskSection, is_lenet: bool) -> ImageShape:
     size, channels = (28, 1) if is_lenet else (224, 3)
     shape = ImageShape(section.image_size or size, section.channels or channels)
     if not {len(section.mean), len(section.std)} <= {1, shape.channels}:
         raise ConfigError(f"tasks.{name}: mean and std take one number, or one for each channel")
     return shape
-
-
-def image_task(
-    name: str,
-    section: ImageTaskSection,
-    shape: ImageShape,
-    first_output: int,
-    teacher: tuple[torch.nn.Module, Head] | None,
-    config: TrainingConfig,
-    store: StoreConfig,
-) -> tuple[Task, Head]:
-    splits, classes = _read_splits(name, section, shape, config, store)
-    shown = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
-    say(f"{name}: {len(splits['train']):,} images to train on, in {len(classes)} classes ({shown})")
-    facts = {
-        **section.model_dump(include={"recipe", "mean", "std"}),
-        "image_size": shape.size,
-        "channels": shape.channels,
-        "first_output": first_output,
-    }
-    head = ImageHead(name, classes, facts)
-    if teacher and (teacher[1].labels, getattr(teacher[1], "shape", None)) != (classes, shape):
-        raise ConfigError(f"tasks.{name}.teacher must have the same classes, size and channels")
-    task = Task(
-        name,
-        **splits,
-        loss=partial(head.loss, section),
-        metrics={"accuracy": MulticlassAccuracy(len(classes), average="micro")},
-        metric_inputs=head.metric_inputs,
-        labels=classes,
-        model_inputs=head.model_inputs,
-        predict=head.predict,
-        teacher=teacher[0] if teacher else None,
-        distill=partial(head.distill, section, teacher[1]) if teacher else None,
-    )
-    return task, head
 
 
 def _read_splits(

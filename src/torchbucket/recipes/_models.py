@@ -11,24 +11,29 @@ from torch import nn
 from torchbucket._errors import ConfigError
 from torchbucket.recipes._lenet import LeNet5
 from torchbucket.recipes._plugins import call, find, taken_by
-from torchbucket.recipes._sections import ModelSection
+from torchbucket.recipes.language._model import LANGUAGE_MODELS
 
-BUILT_IN = {"lenet5": LeNet5}
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {"lenet5": LeNet5, **LANGUAGE_MODELS}
 
 
 def find_model(name: str) -> Callable[..., Any]:
     return find("model.name", name, BUILT_IN)
 
 
-def describe_model(section: ModelSection, facts: Mapping[str, Any]) -> dict[str, Any]:
-    """Its name and all its arguments: the config's, and those facts of the data that it takes."""
-    make = find_model(section.name)
+def plain_name(name: str) -> str:
+    """A built-in model's name as we spell it."""
+    make = find_model(name)
+    return next((known for known, model in BUILT_IN.items() if model is make), name)
+
+
+def describe_model(name: str, args: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
+    """Its name and all its arguments: `args`, and those facts of the data that it takes."""
+    make = find_model(name)
     arguments = taken_by(make, facts)
     parameters = inspect.signature(make).parameters.values()
     if "num_classes" in facts and any(p.kind is p.VAR_KEYWORD for p in parameters):
         arguments["num_classes"] = facts["num_classes"]  # as torchvision's and timm's builders do
-    name = next((name for name, known in BUILT_IN.items() if known is make), section.name)
-    return {"name": name, "args": arguments | section.args}
+    return {"name": name, "args": {**arguments, **args}}
 
 
 def build_model(description: Mapping[str, Any]) -> nn.Module:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from torchbucket.recipes._sections import TrainingConfig
 from torchbucket.storage import StoreConfig
+from torchbucket.train import Task
 
 
 class Head(ABC):
@@ -25,6 +27,9 @@ class Head(ABC):
     def __init__(self, name: str, labels: Sequence[str], facts: Mapping[str, Any]) -> None:
         self.name, self.labels, self.facts = name, list(labels), facts
         self._last: tuple[Any, Any] | None = None
+
+    def meet(self, heads: Iterable[Head]) -> None:  # noqa: B027 - most need no other
+        """Called with all the model's heads, once they are made."""
 
     @abstractmethod
     def read_inputs(self, source: Any, config: StoreConfig | None) -> Any:
@@ -45,6 +50,33 @@ class Head(ABC):
         if not torch.is_grad_enabled():
             self._last = batch, outputs
         return outputs
+
+
+class Teacher(NamedTuple):
+    model: nn.Module
+    head: Head
+
+
+class Recipes(ABC):
+    """Makes one config's ready tasks, and then the model that they share.
+
+    Attributes:
+        heads: Those of the tasks made so far.
+    """
+
+    def __init__(self, config: TrainingConfig, store: StoreConfig) -> None:
+        self.config, self.store = config, store
+        self.heads: dict[str, Head] = {}
+
+    @abstractmethod
+    def task(self, name: str, section: Any, teacher: Teacher | None) -> Task: ...
+
+    @abstractmethod
+    def describe_model(self, tasks: Sequence[Task]) -> dict[str, Any]:
+        """Its name and all its arguments, as plain data. `tasks` includes the user's own."""
+
+    def initialize(self, model: nn.Module) -> None:  # noqa: B027 - most have nothing to do
+        """Give a new model what its description does not hold."""
 
 
 def soft_target_loss(scores: Tensor, teachers: Tensor, temperature: float) -> Tensor:

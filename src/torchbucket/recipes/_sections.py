@@ -29,8 +29,20 @@ class Section(BaseModel):
 
 
 class ModelSection(Section):
-    name: Text = "lenet5"
+    name: Text | None = None
     args: dict[str, Any] = {}
+
+
+class BiLstmArguments(Section):
+    embedding_size: PositiveInt = 64
+    hidden_size: PositiveInt = 128
+    layers: PositiveInt = 2
+    dropout: float = Field(0.25, ge=0, lt=1)
+
+
+class HuggingFaceArguments(Section):
+    encoder: Text
+    dropout: float = Field(0.1, ge=0, lt=1)
 
 
 class GroupSection(Section):
@@ -71,15 +83,15 @@ class OwnTaskSection(TaskSection):
 
 
 class RecipeSection(TaskSection):
-    train: Text
-    valid: Text | None = None
     valid_fraction: float | None = Field(None, gt=0, lt=1)
-    test: Text | None = None
     teacher: Text | None = None
     temperature: PositiveFloat = 2.0
 
 
 class ImageTaskSection(RecipeSection):
+    train: Text
+    valid: Text | None = None
+    test: Text | None = None
     image_size: PositiveInt | None = None
     channels: Literal[1, 3] | None = None
     mean: Annotated[list[float], _Listed] = [0.5]
@@ -88,7 +100,28 @@ class ImageTaskSection(RecipeSection):
     label_smoothing: float = Field(0, ge=0, lt=1)
 
 
-TASK_SECTIONS: dict[str, type[TaskSection]] = {"image-classification": ImageTaskSection}
+class LanguageSection(RecipeSection):
+    train: Annotated[list[Text], _Listed] = Field(min_length=1)
+    valid: Annotated[list[Text], _Listed] = []
+    test: Annotated[list[Text], _Listed] = []
+    word_column: PositiveInt | None = None
+
+
+class TaggingSection(LanguageSection):
+    tag_column: PositiveInt | None = None
+
+
+class EntitySection(TaggingSection):
+    unit: Literal["word", "character"] | None = None
+
+
+TASK_SECTIONS: dict[str, type[TaskSection]] = {
+    "image-classification": ImageTaskSection,
+    "tagging": TaggingSection,
+    "word-segmentation": TaggingSection,
+    "named-entities": EntitySection,
+    "dependency-parsing": LanguageSection,
+}
 
 
 class ExecutorSection(Section):
@@ -119,6 +152,7 @@ class ExecutorSection(Section):
 
 
 class TrainingConfig(ExecutorSection):
+    data: Text | None = None
     cache: Text | None = None
     store: dict[str, Any] = Field({}, repr=False)
     model: Annotated[ModelSection, _Named] = ModelSection()

@@ -1,0 +1,1 @@
+"""Tagging, word segmentation, named entities and dependency parsing over one encoder."""

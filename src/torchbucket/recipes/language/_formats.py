@@ -1,0 +1,158 @@
+"""A file's text as sentences of rows. Nothing here knows what the columns are used for.
+
+There are four layouts, told apart by content:
+
+- CoNLL-U: ten columns, of which the first numbers the words;
+- numbered: any other count of columns, numbered likewise, as in Universal NER;
+- columns: a word on each line, without a number;
+- text: a sentence on each line.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchbucket._errors import DataError
+from torchbucket.recipes.language._files import TextFile
+
+Layout = Literal["conllu", "numbered", "columns", "text"]
+
+_COLUMN_SUFFIX = re.compile(r"\.(conll\w*|iob\w*|bio\w*|bmes|tsv)$", re.IGNORECASE)
+_ID = re.compile(r"[0-9]{1,9}([-.][0-9]+)?")
+_METADATA = re.compile(r"# ?(newdoc|newpar|[\w.:-]+ ?=)( |$)")
+_SPACES = re.compile(" +")
+_MOST = 0.8  # of the lines decide the layout, so that a few bad ones can be named as such
+
+
+@dataclass
+class Block:
+    """A sentence, with the number of each row's line. In text, the one row is the whole line."""
+
+    uri: str
+    layout: Layout
+    rows: list[list[str]] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    problem: DataError | None = None
+
+    def error(self, row: int, problem: str) -> DataError:
+        return DataError(f"{self.uri}, line {self.lines[row]}: {problem}")
+
+    def words(self, column: int | None) -> list[str]:
+        if self.layout == "text":
+            return self.rows[0][0].split()
+        return self.column(column or (1 if self.layout == "columns" else 2), "word")
+
+    def tags(self, column: int | None) -> list[str]:
+        width = len(self.rows[0])
+        usual = {"conllu": 4, "numbered": 3}.get(self.layout, max(2, width))
+        tags = self.column(column or usual, "tag")
+        if self.layout == "conllu" and "_" in tags and (column or usual) == 4:
+            raise self.error(tags.index("_"), "expected a tag in column 4, found '_'")
+        return tags
+
+    def column(self, number: int, what: str) -> list[str]:
+        """Columns count from 1."""
+        values = [row[number - 1] if number <= len(row) else "" for row in self.rows]
+        if "" in values:
+            raise self.error(values.index(""), f"expected a {what} in column {number}")
+        return values
+
+
+def read_blocks(
+    file: TextFile, *, may_be_text: bool, labels: Collection[str] = ()
+) -> Iterator[Block]:
+    """A sentence with a bad line has a `problem`. `labels` help to tell columns from text."""
+    lines = file.text.replace("\n\ufeff", "\n").split("\n")  # joined files keep their marks
+    rows = [_fields(line) for line in lines if line.strip() and not _is_aside(line)]
+    if may_be_text and not (_COLUMN_SUFFIX.search(file.uri) or _are_columns(lines, rows, labels)):
+        for number, line in enumerate(lines, start=1):
+            if line.strip():
+                yield Block(file.uri, "text", [[line.strip()]], [number])
+        return
+    width = _usual_width(rows)
+    layout, has_tabs = _layout(rows, width), "\t" in file.text
+    block = Block(file.uri, layout)
+    for number, line in enumerate([*lines, ""], start=1):
+        if not line.strip() or line.startswith("-DOCSTART-"):
+            if block.rows:
+                yield block
+                block = Block(file.uri, layout)
+            continue
+        row = _fields(line)
+        if line.startswith("#") and (
+            layout != "columns" or (not block.rows and _is_comment(line, row, width, has_tabs))
+        ):
+            continue
+        if layout != "columns" and (match := _ID.fullmatch(row[0])) and match[1]:
+            continue  # a token of several words, or an empty node
+        block.rows.append(row)
+        block.lines.append(number)
+        if not block.problem and (problem := _problem(block, width)):
+            block.problem = block.error(-1, problem)
+
+
+def _fields(line: str) -> list[str]:
+    """Only tabs and plain spaces separate: a wide or no-break space can be a token."""
+    line = line.rstrip(" \t")
+    if "\t" in line:
+        return [part.strip(" ") for part in line.split("\t")]
+    return _SPACES.split(line.lstrip(" "))
+
+
+def _is_aside(line: str) -> bool:
+    return line.startswith(("#", "-DOCSTART-"))
+
+
+def _is_comment(line: str, row: list[str], width: int, has_tabs: bool) -> bool:
+    """Before a sentence's first word, where "#" could also be that word."""
+    if has_tabs and "\t" not in line and width > 1:
+        return True
+    return len(row) != width or bool(_METADATA.match(line))
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    return Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+
+
+def _layout(rows: list[list[str]], width: int) -> Layout:
+    ids = [row[0] for row in rows if _ID.fullmatch(row[0])]
+    counts = "1" in ids and (width > 2 or "2" in ids)
+    if width < 2 or not counts or len(ids) < _MOST * len(rows):
+        return "columns"
+    return "conllu" if width == 10 else "numbered"
+
+
+def _are_columns(lines: list[str], rows: list[list[str]], labels: Collection[str]) -> bool:
+    width = _usual_width(rows)
+    if width < 2 or sum(len(row) == width for row in rows) < _MOST * len(rows):
+        return False
+    has_blocks = "xx " in "".join("x" if line.strip() else " " for line in lines[:-1])
+    return (
+        sum("\t" in line.strip() for line in lines) >= _MOST * len(rows)
+        or sum(row[-1] in labels for row in rows) >= _MOST * len(rows)
+        or (_layout(rows, width) != "columns" and (has_blocks or width == 10))
+        or (has_blocks and 2 * sum(map(_ends_in_tag, rows)) > len(rows))
+    )
+
+
+def _ends_in_tag(row: list[str]) -> bool:
+    """Tags are in capitals, or else in Latin letters beside words that are not."""
+    return row[-1].isascii() and (row[-1].isupper() or (row[-1].isalpha() and not row[0].isascii()))
+
+
+def _problem(block: Block, width: int) -> str:
+    """What is wrong with the newest row."""
+    row = block.rows[-1]
+    if len(row) != width:
+        return f"expected {width} columns like the other lines, found {len(row)}"
+    if block.layout == "columns":
+        return ""
+    from_zero = block.layout == "numbered" and block.rows[0][0] == "0"
+    if row[0] != str(expected := len(block.rows) - from_zero):
+        hint = "; is a blank line missing?" * (row[0] == "1")
+        return f"expected word number {expected}, found {row[0][:20]!r}{hint}"
+    return ""

@@ -1,0 +1,147 @@
+"""What the four language tasks have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from torchbucket.recipes._recipe import Head
+from torchbucket.recipes.language._formats import Block
+from torchbucket.recipes.language._sentences import Batch, Sentence, Sentences, read_unlabelled
+from torchbucket.recipes.language._words import characters, split_words
+from torchbucket.storage import StoreConfig
+
+SEGMENTATION = "word-segmentation"
+Tallies = dict[str, tuple[int, int]]  # for each metric, how many were right and out of how many
+
+
+class Share(Metric):
+    """One of the tallies, added up over a split."""
+
+    higher_is_better, full_state_update = True, False
+    counts: Tensor
+
+    def __init__(self, key: str) -> None:
+        super().__init__()
+        self._key = key
+        self.add_state("counts", torch.zeros(2, dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, tallies: Tallies) -> None:
+        self.counts += self.counts.new_tensor(tallies[self._key])
+
+    def compute(self) -> Tensor:
+        counts = self.counts.cpu().double()
+        return counts[0] / counts[1].clamp(min=1)
+
+
+class LanguageHead(Head):
+    """Its tokens are words or characters, as `unit` says."""
+
+    collate_fn = Batch
+    metrics: ClassVar[tuple[str, ...]]
+    reads_text: ClassVar[bool] = False  # whether a sentence on each line can be training data
+
+    def __init__(self, name: str, labels: Sequence[str], facts: Mapping[str, Any]) -> None:
+        super().__init__(name, labels, facts)
+        self.unit: str = facts["unit"]
+        self._segmenter: Head | None = None
+        self._punctuated = frozenset(facts.get("punctuated", ()))
+
+    @classmethod
+    @abstractmethod
+    def annotate(cls, section: Any, unit: str, block: Block) -> Sentence:
+        """A labelled file's sentence as this task learns it."""
+
+    @classmethod
+    def labels_of(cls, sentences: Sequence[Sentence]) -> list[str]:
+        return sorted({tag for sentence in sentences for tag in sentence.tags})
+
+    @classmethod
+    def facts_of(cls, sentences: Sequence[Sentence]) -> dict[str, Any]:
+        """What else it must remember of the training data."""
+        return {}
+
+    def scorer_sizes(self) -> dict[str, int]:
+        return {"labels": len(self.labels)}
+
+    @abstractmethod
+    def label_loss(self, outputs: Any, batch: Batch) -> Tensor:
+        """The sum over all tokens; so is `soft_loss`."""
+
+    @abstractmethod
+    def soft_loss(
+        self, outputs: Any, teachers: Any, batch: Batch, temperature: float
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def decode(self, outputs: Any, batch: Batch) -> list[Sentence]:
+        """The batch's sentences with the model's answers in place of their own."""
+
+    @abstractmethod
+    def tally(self, found: Sequence[Sentence], wanted: Sequence[Sentence]) -> Tallies: ...
+
+    @abstractmethod
+    def result(self, sentence: Sentence) -> dict[str, Any]:
+        """A decoded sentence as `predict` gives it."""
+
+    def meet(self, heads: Iterable[Head]) -> None:
+        self._segmenter = next((h for h in heads if h.facts["recipe"] == SEGMENTATION), None)
+
+    def read_inputs(self, source: Any, config: StoreConfig | None) -> Sentences:
+        return read_unlabelled(source, self.facts.get("word_column"), self.labels, config)
+
+    def loss(self, mean_length: float, model: Any, batch: Batch) -> tuple[Tensor, float]:
+        total = self.label_loss(self.outputs(model, batch), batch)
+        return total, _count(mean_length, model, batch)
+
+    def distill(
+        self,
+        mean_length: float,
+        temperature: float,
+        other: Head,
+        model: Any,
+        teacher: Any,
+        batch: Batch,
+    ) -> tuple[tuple[Tensor, float], tuple[Tensor, float]]:
+        outputs, count = self.forward(model, batch), _count(mean_length, model, batch)
+        soft = self.soft_loss(outputs, other.forward(teacher, batch), batch, temperature)
+        return (soft, count), (self.label_loss(outputs, batch), count)
+
+    def metric_inputs(self, model: Any, batch: Batch) -> tuple[Tallies]:
+        return (self.tally(self.decode(self.outputs(model, batch), batch), batch.sentences),)
+
+    def predict(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
+        sentences = self._tokenized(model, batch.sentences)
+        # An empty sentence has a stand-in, so that under FSDP every rank still calls the model.
+        filled = Batch([s if s.tokens else Sentence(["."]) for s in sentences])
+        found = self.decode(self.forward(model, filled), filled)
+        return [self.result(f if s.tokens else s) for s, f in zip(sentences, found, strict=True)]
+
+    def _tokenized(self, model: Any, sentences: list[Sentence]) -> list[Sentence]:
+        """Each with its tokens, and with a text in which they can be found."""
+        if self.unit == "character":
+            texts = [sentence.text or "".join(sentence.tokens) for sentence in sentences]
+            return [Sentence(characters(text), text) for text in texts]
+        if self._segmenter:
+            raw = Batch([Sentence(text=sentence.text) for sentence in sentences])
+            split = [result["words"] for result in self._segmenter.predict(model, raw)]
+        else:
+            split = [split_words(sentence.text, self._punctuated) for sentence in sentences]
+        return [
+            Sentence(sentence.tokens or words, sentence.text or " ".join(sentence.tokens))
+            for sentence, words in zip(sentences, split, strict=True)
+        ]
+
+
+def label_numbers(batch: Batch, device: torch.device) -> Tensor:
+    return torch.tensor([n for sentence in batch.sentences for n in sentence.labels], device=device)
+
+
+def _count(mean_length: float, model: Any, batch: Batch) -> float:
+    """Training batches are by length: their own counts would favour words of short sentences."""
+    return mean_length * len(batch.sentences) if model.training else sum(map(len, batch.tokens))

@@ -1,0 +1,154 @@
+"""A Hugging Face model as the encoder.
+
+Its config and tokenizer become part of our model's description, so a deployed model needs no hub.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchbucket import storage
+from torchbucket._errors import ConfigError
+from torchbucket.storage import StoreConfig
+
+_LONGEST_WINDOW = 512
+_RESERVED_POSITIONS = 2  # RoBERTa and its kin start counting after the padding's number
+_OTHER_FORMATS = ["*.h5", "*.msgpack", "*.onnx", "*.ot"]
+
+
+def read_pretrained(source: str, store: StoreConfig) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The encoder's arguments and its weights, from a name on the hub, a folder or a URI."""
+    transformers = _transformers()
+    with _local(source, store) as place:
+        try:
+            config = transformers.PretrainedConfig.get_config_dict(place)[0]
+            own: dict[str, Any] = {"trust_remote_code": False}
+            model = transformers.AutoModel.from_pretrained(place, **own)
+            # Words are given one by one, and byte-level tokenizers must know that each starts one.
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                place, add_prefix_space=True, **own
+            )
+        except (OSError, ValueError, KeyError, ImportError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ConfigError(f"model.args.encoder: cannot load {source}: {cause}") from error
+    if model.config.is_encoder_decoder or not hasattr(tokenizer, "backend_tokenizer"):
+        raise ConfigError(
+            f"model.args.encoder: {source} must be an encoder such as BERT, with a fast tokenizer"
+        )
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ConfigError(f"model.args.encoder: {source} lacks its tokenizer's files")
+    positions = getattr(model.config, "max_position_embeddings", None) or 0
+    limits = [_LONGEST_WINDOW, tokenizer.model_max_length, positions - _RESERVED_POSITIONS]
+    arguments = {
+        "config": _harmless(config),
+        "tokenizer": tokenizer.backend_tokenizer.to_str(),
+        "unknown_piece": tokenizer.unk_token_id or 0,
+        "window": min(limit for limit in limits if limit > 0),
+    }
+    return arguments, model.state_dict()
+
+
+class HuggingFaceEncoder(nn.Module):
+    """A token is the mean of its pieces. A long sentence is read in overlapping windows."""
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        tokenizer: str,
+        unknown_piece: int,
+        window: int,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        transformers = _transformers()
+        from tokenizers import Tokenizer
+
+        built = transformers.AutoConfig.for_model(**_harmless(config))
+        self.pretrained = transformers.AutoModel.from_config(built, trust_remote_code=False).float()
+        self.size: int = built.hidden_size
+        self.dropout = nn.Dropout(dropout)
+        self._tokenizer = Tokenizer.from_str(tokenizer)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._tokenizer.encode_special_tokens = True  # "[SEP]" in a text is text
+        self._unknown, self._padding = unknown_piece, getattr(built, "pad_token_id", None) or 0
+        framed = self._tokenizer.encode("a")
+        inner = [place for place, owner in enumerate(framed.sequence_ids) if owner is not None]
+        self._before, self._after = framed.ids[: inner[0]], framed.ids[inner[-1] + 1 :]
+        self._room = window - len(self._before) - len(self._after)
+
+    def forward(self, sentences: Sequence[Sequence[str]]) -> Tensor:
+        windows: list[list[int]] = []
+        places: list[tuple[int, int]] = []  # of each piece: its window, and its position there
+        counts: list[int] = []
+        for sentence in sentences:
+            spelt = self._pieces(sentence)
+            counts += map(len, spelt)
+            pieces = [piece for token in spelt for piece in token]
+            for start, kept in windows_over(len(pieces), self._room):
+                places += [(len(windows), len(self._before) + index - start) for index in kept]
+                windows.append([*self._before, *pieces[start : start + self._room], *self._after])
+        device, width = self.pretrained.device, max(map(len, windows))
+        numbers = [window + [self._padding] * (width - len(window)) for window in windows]
+        mask = torch.arange(width) < torch.tensor([[len(window)] for window in windows])
+        states = self.pretrained(
+            input_ids=torch.tensor(numbers, device=device), attention_mask=mask.long().to(device)
+        )[0]
+        rows = torch.tensor([window * width + at for window, at in places], device=device)
+        starts = torch.tensor([0, *counts[:-1]], device=device).cumsum(0)
+        means = nn.functional.embedding_bag(rows, states.flatten(0, 1).float(), starts, mode="mean")
+        return self.dropout(means)  # type: ignore[no-any-return]
+
+    def _pieces(self, tokens: Sequence[str]) -> list[list[int]]:
+        """A token that the tokenizer makes nothing of, such as a soft hyphen, is an unknown one."""
+        texts = [token.encode(errors="replace").decode() for token in tokens]
+        encoded = self._tokenizer.encode(texts, is_pretokenized=True, add_special_tokens=False)
+        spelt: list[list[int]] = [[] for _ in tokens]
+        for piece, token in zip(encoded.ids, encoded.word_ids, strict=True):
+            spelt[token or 0].append(piece)
+        return [pieces or [self._unknown] for pieces in spelt]
+
+
+def windows_over(length: int, room: int) -> Iterator[tuple[int, range]]:
+    """Each window's start, and the pieces that are taken from it: those away from its edges."""
+    margin, done = room // 4, 0
+    while done < length:
+        start = max(0, min(done - margin, length - room))
+        end = length if start + room >= length else start + room - margin
+        yield start, range(done, end)
+        done = end
+
+
+def _harmless(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what says where it came from, and without what can name code to download."""
+    unwanted = ("auto_map", "quantization_config", "transformers_version")
+    return {
+        key: _harmless(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not (key in unwanted or key.startswith("_") or key.endswith("_implementation"))
+    }
+
+
+@contextlib.contextmanager
+def _local(source: str, store: StoreConfig) -> Iterator[str]:
+    if "://" not in source:
+        yield os.path.expanduser(source)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        storage.copy(source, folder, exclude=_OTHER_FORMATS, src_config=store)
+        yield folder
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ConfigError("this model needs a package: pip install transformers") from error
+    return transformers

@@ -1,0 +1,162 @@
+"""From a config's language tasks to `Task`s and their model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchbucket._errors import ConfigError, DataError
+from torchbucket._progress import say
+from torchbucket.data._order import split_rows
+from torchbucket.recipes._config import validated
+from torchbucket.recipes._models import plain_name
+from torchbucket.recipes._recipe import Recipes, Teacher
+from torchbucket.recipes._sections import (
+    BiLstmArguments,
+    EntitySection,
+    HuggingFaceArguments,
+    LanguageSection,
+    Section,
+    TrainingConfig,
+)
+from torchbucket.recipes.language._bilstm import build_vocabulary
+from torchbucket.recipes.language._files import TextFile, read_files
+from torchbucket.recipes.language._formats import Block, read_blocks
+from torchbucket.recipes.language._head import SEGMENTATION, LanguageHead, Share
+from torchbucket.recipes.language._huggingface import read_pretrained
+from torchbucket.recipes.language._parsing import ParsingHead
+from torchbucket.recipes.language._sentences import UNKNOWN, Sentence, Sentences, convert
+from torchbucket.recipes.language._tagging import EntityHead, SegmentationHead, TaggingHead
+from torchbucket.recipes.language._words import punctuated
+from torchbucket.storage import StoreConfig
+from torchbucket.train import Task
+from torchbucket.train._task import SPLITS
+
+LANGUAGE_HEADS: dict[str, type[LanguageHead]] = {
+    "tagging": TaggingHead,
+    SEGMENTATION: SegmentationHead,
+    "named-entities": EntityHead,
+    "dependency-parsing": ParsingHead,
+}
+_ARGUMENTS: dict[str, type[Section]] = {
+    "bilstm": BiLstmArguments,
+    "huggingface": HuggingFaceArguments,
+}
+
+
+class LanguageRecipes(Recipes):
+    def __init__(self, config: TrainingConfig, store: StoreConfig) -> None:
+        super().__init__(config, store)
+        self._model = plain_name(config.model.name or "bilstm")
+        if self._model not in _ARGUMENTS:
+            raise ConfigError(f"model.name: language tasks need {' or '.join(_ARGUMENTS)}")
+        self._arguments = validated(_ARGUMENTS[self._model], config.model.args, ["model", "args"])
+        self._segments = any(section.recipe == SEGMENTATION for section in config.tasks.values())
+        self._files: dict[str, list[TextFile]] = {}  # tasks often share them
+        self._tokens: dict[str, list[Sequence[str]]] = {"word": [], "character": []}
+        self._scorers: dict[str, dict[str, int]] = {}
+        self._weights: dict[str, Tensor] = {}
+
+    def task(self, name: str, section: LanguageSection, teacher: Teacher | None) -> Task:
+        splits, unit = self._read_splits(section)
+        train = splits["train"]
+        head = self.heads[name] = self._head(name, section, unit, train)
+        self._tokens[unit] += [sentence.tokens for sentence in train]
+        self._scorers[name] = head.scorer_sizes()
+        lengths = [len(sentence.tokens) for sentence in train]
+        counts = f"{len(train):,} sentences of {sum(lengths):,} {unit}s"
+        say(f"{name}: {counts} to train on, with {len(head.labels):,} labels")
+        other, mean_length = teacher.head if teacher else head, sum(lengths) / len(lengths)
+        if type(other) is not type(head) or (other.labels, other.unit) != (head.labels, unit):
+            raise ConfigError(f"tasks.{name}.teacher must have the same recipe, labels and unit")
+        distill = partial(head.distill, mean_length, section.temperature, other)
+        datasets: dict[str, Any] = {
+            split: _numbered(sentences, head.labels, f"{name}/{split}")
+            for split, sentences in splits.items()
+        }
+        return Task(
+            name,
+            **datasets,
+            loss=partial(head.loss, mean_length),
+            collate_fn=head.collate_fn,
+            lengths=lengths,
+            metrics={key: Share(key) for key in head.metrics},
+            metric_inputs=head.metric_inputs,
+            labels=head.labels,
+            model_inputs=_refuse_onnx,
+            predict=head.predict,
+            teacher=teacher.model if teacher else None,
+            distill=distill if teacher else None,
+        )
+
+    def describe_model(self, tasks: Sequence[Task]) -> dict[str, Any]:
+        self._files.clear()
+        arguments = {"scorers": self._scorers, **self._arguments.model_dump()}
+        if self._model == "bilstm":
+            vocabulary = build_vocabulary(self._tokens["word"], self._tokens["character"])
+            return {"name": self._model, "args": {**arguments, "vocabulary": vocabulary}}
+        encoder, self._weights = read_pretrained(arguments.pop("encoder"), self.store)
+        return {"name": self._model, "args": arguments | encoder}
+
+    def initialize(self, model: nn.Module) -> None:
+        if self._weights:
+            model.get_submodule("encoder.pretrained").load_state_dict(self._weights)
+            self._weights = {}
+
+    def _read_splits(self, section: LanguageSection) -> tuple[dict[str, list[Sentence]], str]:
+        """Also returns the unit."""
+
+        def read(split: str, unit: str) -> list[Sentence]:
+            annotate = partial(LANGUAGE_HEADS[section.recipe].annotate, section, unit)
+            uris = getattr(section, split)
+            return [s for uri in uris for s in convert(self._blocks(section, uri), annotate, uri)]
+
+        unit = "character" if section.recipe == SEGMENTATION else None
+        if isinstance(section, EntitySection):
+            unit = section.unit or ("character" if self._segments else None)
+        splits = {key: read(key, unit or "word") for key in SPLITS if getattr(section, key)}
+        if unit is None:
+            tokens = (t for part in splits["train"] for t in part.tokens)
+            unit = "character" if all(len(token) == 1 for token in tokens) else "word"
+        if fraction := section.valid_fraction:
+            whole = splits["train"]
+            parts = split_rows(len(whole), (1 - fraction, fraction), self.config.seed)
+            splits["train"], splits["valid"] = ([whole[row] for row in rows] for rows in parts)
+        return splits, unit
+
+    def _blocks(self, section: LanguageSection, uri: str) -> Iterator[Block]:
+        if uri not in self._files:
+            self._files[uri] = read_files(uri, self.store)
+        may_be_text = LANGUAGE_HEADS[section.recipe].reads_text
+        for file in self._files[uri]:
+            yield from read_blocks(file, may_be_text=may_be_text, labels=set("BMIES"))
+
+    def _head(
+        self, name: str, section: LanguageSection, unit: str, train: list[Sentence]
+    ) -> LanguageHead:
+        kind = LANGUAGE_HEADS[section.recipe]
+        if len(labels := kind.labels_of(train)) < 2:
+            raise DataError(f"tasks.{name}.train has no label but {labels[0]!r}; is it labelled?")
+        facts = section.model_dump(include={"recipe", "word_column"}, exclude_none=True)
+        if unit == "word" and not self._segments:
+            facts["punctuated"] = punctuated({word for s in train for word in s.tokens})
+        return kind(name, labels, {**facts, "unit": unit, **kind.facts_of(train)})
+
+
+def _numbered(sentences: list[Sentence], labels: list[str], what: str) -> Sentences:
+    numbers = {label: number for number, label in enumerate(labels)}
+    if unknown := sorted({tag for sentence in sentences for tag in sentence.tags} - set(labels)):
+        say(f"{what} has labels that training lacks, and that no model can predict: {unknown[:10]}")
+    return Sentences(
+        s._replace(labels=[numbers.get(tag, UNKNOWN) for tag in s.tags]) for s in sentences
+    )
+
+
+def _refuse_onnx(batch: Any) -> tuple[Any, ...]:
+    raise ConfigError(
+        "a language model cannot be exported to ONNX, since its tokenizer and decoding are Python "
+        "code; deploy without ONNX, and use tb.load_model"
+    )

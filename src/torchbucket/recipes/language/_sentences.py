@@ -1,0 +1,122 @@
+"""Sentences in memory, as a dataset."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch.utils.data import Dataset
+
+from torchbucket._errors import ConfigError, DataError, NotFoundError
+from torchbucket.recipes.language._files import read_files
+from torchbucket.recipes.language._formats import Block, read_blocks
+from torchbucket.storage import StoreConfig
+
+UNKNOWN = -100  # a label that training did not have; torch's losses ignore this number
+_MOST_NAMED = 10  # bad lines
+
+
+class Sentence(NamedTuple):
+    """
+    Attributes:
+        tokens: Words or characters. Raw text has none yet.
+        heads: In a tree, the number of each word's head, from 1; the root's is 0.
+        labels: The numbers of the tags. `check` counts a sample's last field.
+    """
+
+    tokens: Sequence[str] = ()
+    text: str = ""
+    tags: Sequence[str] = ()
+    heads: Sequence[int] = ()
+    labels: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Batch:
+    """It stays text: a teacher and its student each have their own vocabulary."""
+
+    sentences: list[Sentence]
+
+    @property
+    def tokens(self) -> list[Sequence[str]]:
+        return [sentence.tokens for sentence in self.sentences]
+
+
+class Sentences(Dataset[Sentence]):
+    def __init__(self, sentences: Iterable[Sentence]) -> None:
+        self._sentences = list(sentences)
+
+    def __len__(self) -> int:
+        return len(self._sentences)
+
+    def __getitem__(self, index: int) -> Sentence:
+        return self._sentences[index]
+
+    def fingerprint(self) -> str:
+        """Of the content, so that neither the files' names nor their encoding count."""
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        content = json.dumps([(s.tokens, s.text, s.tags, s.heads) for s in self._sentences])
+        return hashlib.sha256(content.encode()).hexdigest()[:32]
+
+
+def convert(blocks: Iterable[Block], make: Callable[[Block], Sentence], uri: str) -> list[Sentence]:
+    """Raises one error for all bad lines, so that they can be mended in one go."""
+    sentences, problems = [], []
+    for block in blocks:
+        try:
+            if block.problem:
+                raise block.problem
+            sentences.append(make(block))
+        except DataError as error:
+            problems.append(str(error))
+    if problems:
+        more = [f"and {len(problems) - _MOST_NAMED:,} more"] * (len(problems) > _MOST_NAMED)
+        raise DataError("\n".join(problems[:_MOST_NAMED] + more))
+    if not sentences:
+        raise DataError(f"{uri} has no sentences")
+    return sentences
+
+
+def read_unlabelled(
+    source: Any, word_column: int | None, labels: Collection[str], config: StoreConfig | None
+) -> Sentences:
+    """From a URI, or from a list in which each sentence is text or a list of words."""
+    if isinstance(source, str | os.PathLike):
+        return _read_uri(os.fspath(source), word_column, labels, config)
+    if not isinstance(source, Sequence):
+        raise ConfigError(f"inputs must be a URI or a list of sentences, not {type(source)}")
+    return Sentences(_given(number, sentence) for number, sentence in enumerate(source))
+
+
+def _read_uri(
+    uri: str, word_column: int | None, labels: Collection[str], config: StoreConfig | None
+) -> Sentences:
+    def make(block: Block) -> Sentence:
+        if block.layout == "text":
+            return Sentence(text=block.rows[0][0])
+        return Sentence(block.words(word_column if block.layout == "columns" else None))
+
+    try:
+        files = read_files(uri, config)
+    except NotFoundError as error:
+        if "/" in uri:
+            raise
+        raise NotFoundError(f"{error}. If that is a sentence, put it in a list") from error
+    blocks = (b for file in files for b in read_blocks(file, may_be_text=True, labels=labels))
+    return Sentences(convert(blocks, make, uri))
+
+
+def _given(number: int, sentence: Any) -> Sentence:
+    if isinstance(sentence, str):
+        return Sentence(text=sentence)
+    if isinstance(sentence, Sequence) and all(isinstance(w, str) and w for w in sentence):
+        return Sentence(list(sentence))
+    raise ConfigError(f"sentence {number} must be text or a list of words, not {sentence!r:.80}")

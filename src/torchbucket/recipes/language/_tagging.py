@@ -1,0 +1,160 @@
+"""A tag for each token: parts of speech as they are, and words and entities as spans."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from itertools import accumulate, islice
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.nn import functional
+
+from torchbucket.recipes._recipe import soft_target_loss
+from torchbucket.recipes._sections import TaggingSection
+from torchbucket.recipes.language._formats import Block
+from torchbucket.recipes.language._head import LanguageHead, Tallies, label_numbers
+from torchbucket.recipes.language._padding import groups_of
+from torchbucket.recipes.language._sentences import Batch, Sentence
+from torchbucket.recipes.language._spans import (
+    Span,
+    all_tags,
+    best_tags,
+    is_span_tag,
+    spans_of,
+    tags_of,
+)
+from torchbucket.recipes.language._words import characters, offsets
+
+_WORD_TAG = re.compile("[BMIES](?i:-(cws|seg|w|word))?")
+
+
+class TaggingHead(LanguageHead):
+    metrics: ClassVar[tuple[str, ...]] = ("accuracy",)
+
+    @classmethod
+    def annotate(cls, section: TaggingSection, unit: str, block: Block) -> Sentence:
+        return Sentence(block.words(section.word_column), tags=block.tags(section.tag_column))
+
+    def forward(self, model: Any, batch: Batch) -> Tensor:
+        return model.scorer(self.name)(model(batch.tokens)).float()  # type: ignore[no-any-return]
+
+    def label_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        wanted = label_numbers(batch, outputs.device)
+        return functional.cross_entropy(outputs, wanted, reduction="sum")
+
+    def soft_loss(
+        self, outputs: Tensor, teachers: Tensor, batch: Batch, temperature: float
+    ) -> Tensor:
+        return soft_target_loss(outputs, teachers, temperature)
+
+    def decode(self, outputs: Tensor, batch: Batch) -> list[Sentence]:
+        tags = (self.labels[number] for number in outputs.argmax(1).tolist())
+        return [s._replace(tags=list(islice(tags, len(s.tokens)))) for s in batch.sentences]
+
+    def tally(self, found: Sequence[Sentence], wanted: Sequence[Sentence]) -> Tallies:
+        pairs = zip(found, wanted, strict=True)
+        hits = [a == b for f, w in pairs for a, b in zip(f.tags, w.tags, strict=True)]
+        return {"accuracy": (sum(hits), len(hits))}
+
+    def result(self, sentence: Sentence) -> dict[str, Any]:
+        return {"words": list(sentence.tokens), "tags": list(sentence.tags)}
+
+
+class _SpanHead(TaggingHead):
+    metrics = ("f1", "precision", "recall")
+
+    def decode(self, outputs: Tensor, batch: Batch) -> list[Sentence]:
+        scores, found = outputs.detach().cpu(), list(batch.sentences)
+        for group in groups_of([len(tokens) for tokens in batch.tokens], scores.device):
+            paths = best_tags(scores[group.rows].numpy(), group.lengths, self.labels)
+            for member, path in zip(group.members, paths, strict=True):
+                found[member] = found[member]._replace(tags=[self.labels[n] for n in path])
+        return found
+
+    def tally(self, found: Sequence[Sentence], wanted: Sequence[Sentence]) -> Tallies:
+        ours, theirs = (
+            {(number, span) for number, s in enumerate(side) for span in spans_of(s.tags)}
+            for side in (found, wanted)
+        )
+        right = len(ours & theirs)
+        return {
+            "f1": (2 * right, len(ours) + len(theirs)),
+            "precision": (right, len(ours)),
+            "recall": (right, len(theirs)),
+        }
+
+
+class EntityHead(_SpanHead):
+    @classmethod
+    def annotate(cls, section: TaggingSection, unit: str, block: Block) -> Sentence:
+        words = block.words(section.word_column)
+        spans = spans_of(_span_tags(block, section.tag_column))
+        if unit == "character":
+            return _in_characters(words, spans)
+        return Sentence(words, tags=tags_of(spans, len(words)))
+
+    @classmethod
+    def labels_of(cls, sentences: Sequence[Sentence]) -> list[str]:
+        return ["O", *all_tags({tag[2:] for tag in super().labels_of(sentences) if tag != "O"})]
+
+    def result(self, sentence: Sentence) -> dict[str, Any]:
+        text, places, entities = sentence.text, offsets(sentence.text, sentence.tokens), []
+        for span in spans_of(sentence.tags):
+            start, end = places[span.start][0], places[span.end - 1][1]
+            found = {"text": text[start:end], "label": span.label, "start": start, "end": end}
+            entities.append(found)
+        return {"text": text, "entities": entities}
+
+
+class SegmentationHead(_SpanHead):
+    reads_text = True
+
+    @classmethod
+    def annotate(cls, section: TaggingSection, unit: str, block: Block) -> Sentence:
+        words = block.words(section.word_column)
+        spans = [Span(index, index + 1) for index in range(len(words))]
+        has_tags = block.layout == "columns" and all(
+            len(word) == 1 and len(row) > 1 and _WORD_TAG.fullmatch(row[-1])
+            for word, row in zip(words, block.rows, strict=True)
+        )
+        if has_tags or section.tag_column:
+            tags = ["S" if tag == "O" else tag for tag in _span_tags(block, section.tag_column)]
+            spans = [Span(start, end) for start, end, _ in spans_of(tags)]
+        return _in_characters(words, spans)
+
+    @classmethod
+    def labels_of(cls, sentences: Sequence[Sentence]) -> list[str]:
+        return all_tags([""])
+
+    def result(self, sentence: Sentence) -> dict[str, Any]:
+        spans = spans_of(sentence.tags)
+        return {"words": ["".join(sentence.tokens[start:end]) for start, end, _ in spans]}
+
+    def decode(self, outputs: Tensor, batch: Batch) -> list[Sentence]:
+        """No word goes on after a space."""
+        rows, first = [], 0
+        for sentence in batch.sentences:
+            rows += [first + end for end in accumulate(map(len, sentence.text.split()[:-1]))]
+            first += len(sentence.tokens)
+        scores = outputs.clone()
+        for tag in "IE":
+            scores[rows, self.labels.index(tag)] = -1e9
+        return super().decode(scores, batch)
+
+
+def _span_tags(block: Block, column: int | None) -> list[str]:
+    tags = block.tags(column)
+    for row, tag in enumerate(tags):
+        if not is_span_tag(tag):
+            expected = "expected a tag such as O or B-PER"
+            raise block.error(row, f"{expected}, found {tag[:20]!r}; tag_column chooses the column")
+    return tags
+
+
+def _in_characters(words: Sequence[str], spans: Sequence[Span]) -> Sentence:
+    """Spaces are left out, as they are from raw text, unless one is a token by itself."""
+    spelt = [characters(word) or [word] for word in words]
+    starts = [0, *accumulate(map(len, spelt))]
+    moved = [Span(starts[start], starts[end], label) for start, end, label in spans]
+    return Sentence([c for word in spelt for c in word], tags=tags_of(moved, starts[-1]))

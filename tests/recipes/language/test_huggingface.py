@@ -1,0 +1,111 @@
+"""A Hugging Face model as the encoder."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchbucket as tb
+from recipes.language.sentences import ADJECTIVES, NOUNS, VERBS, project
+from support import FIXTURES, environment_for, run_python, script, tree_of
+
+pytestmark = pytest.mark.usefixtures("corpus")
+
+PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", ".", "##s", "see", "like"]
+PIECES += NOUNS + ADJECTIVES
+WORDS = ["the", "dog", VERBS[0], "the", "cat", "."]
+TAGS = ["DET", "NOUN", "VERB", "DET", "NOUN", "PUNCT"]
+QUICK = ["optimizer.groups.0.lr=0.01", "epochs=4"]
+
+
+def save_tiny_bert(folder):
+    """It has room for 12 pieces."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=len(PIECES), num_hidden_layers=1, max_position_embeddings=16, **sizes
+    )
+    (model := transformers.BertModel(config)).save_pretrained(folder)
+    Path(folder, "vocab.txt").write_text("\n".join(PIECES))
+    return model.eval()
+
+
+def test_from_a_bucket_to_a_deployed_model(server, monkeypatch):
+    monkeypatch.setattr(os, "environ", environment_for(server))
+    bert = save_tiny_bert("bert")
+    server.put({f"bert/{name}": data for name, data in tree_of("bert").items()})
+    executor = project("pretrained", "model.args.encoder=s3://bucket/bert", *QUICK).executor
+
+    # A token is the mean of its pieces, and one without pieces is unknown.
+    pieces = ["[CLS]", "dog", "see", "##s", "[UNK]", ".", "[SEP]"]
+    states = bert(torch.tensor([list(map(PIECES.index, pieces))]))[0][0]
+    expected = torch.stack([states[1], states[2:4].mean(0), states[4], states[5]])
+    long, encode = (NOUNS + ADJECTIVES) * 9, executor.model.eval()
+    found, in_windows = encode([["Dog", "sees", "\u00ad", "."], long]).split([4, len(long)])
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(in_windows[:9], encode([long[:12]])[:9])
+    torch.testing.assert_close(in_windows[9:15], encode([long[6:18]])[3:9])
+    torch.testing.assert_close(in_windows[-3:], encode([long[-12:]])[-3:])
+
+    assert executor.train()["test/pos/accuracy"] == 1
+    # The same encoder from another place is no change.
+    project("pretrained", "model.args.encoder=bert", *QUICK).executor.deploy("model")
+    shutil.rmtree("bert")
+    model = tb.load_model("model")
+    short, long, odd = model.predict([WORDS, WORDS * 20, ["[SEP]", "\ud800"]], task="pos")
+    assert (short["tags"], len(long["tags"]), len(odd["tags"])) == (TAGS, 120, 2)
+
+
+def test_version_1_of_a_deployed_encoder():
+    """The fixture is `save_tiny_bert`, trained on `corpus_files`."""
+    model = tb.load_model(FIXTURES / "deployed-huggingface-v1")
+    assert model.predict(["the dog sees the cat."]) == [{"words": WORDS, "tags": TAGS}]
+
+
+def test_an_encoder_that_cannot_be_used_is_named():
+    save_tiny_bert("bert")
+    Path("bert/vocab.txt").unlink()
+    with pytest.raises(tb.ConfigError, match=r"model\.args\.encoder: .*bert"):
+        project("pretrained", "model.args.encoder=./bert")
+    with pytest.raises(tb.ConfigError, match=r"model\.args\.encoder: cannot load \./missing"):
+        project("pretrained", "model.args.encoder=./missing")
+
+
+def test_without_the_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(tb.ConfigError, match="pip install transformers"):
+        project("pretrained")
+    with pytest.raises(tb.ConfigError, match="pip install transformers"):
+        tb.load_model(FIXTURES / "deployed-huggingface-v1")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base"]
+)
+def test_a_real_encoder(name, server, tmp_path, monkeypatch):
+    """It is downloaded. The deployed model is then used in a fresh process without a network."""
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    overrides = [f"model.args.encoder={name}", "optimizer.lr=0.003", "keep_checkpoints=1"]
+    executor = project("pretrained", *overrides, "epochs=3").executor
+    scores = executor.train()
+    assert scores["test/pos/accuracy"] == 1
+    assert scores["test/parse/las"] > 0.8
+    source = f"""
+        import json, pickle, socket, torch, torchbucket as tb
+
+        load = tb.load_model
+        torch.load = pickle.load = pickle.loads = socket.socket.connect = None
+        model = load({executor.deploy()!r})
+        print(json.dumps(model.predict([{WORDS!r}, {WORDS!r} * 200], task="pos")))
+    """
+    output = run_python(script(source), server, HF_HOME=str(tmp_path / "empty"))
+    short, long = json.loads(output.splitlines()[-1])
+    assert (short["tags"], len(long["tags"])) == (TAGS, 1200)
