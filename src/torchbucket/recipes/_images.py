@@ -27,7 +27,7 @@ from torchbucket.recipes._image_files import (
 )
 from torchbucket.recipes._models import describe_model, find_model, plain_name
 from torchbucket.recipes._plugins import taken_by
-from torchbucket.recipes._recipe import Head, Recipes, Teacher, soft_target_loss
+from torchbucket.recipes._recipe import Head, Recipes, Teacher, soft_target_loss, some
 from torchbucket.recipes._sections import ImageTaskSection, TrainingConfig
 from torchbucket.recipes.language._model import LANGUAGE_MODELS
 from torchbucket.storage import StoreConfig
@@ -104,8 +104,8 @@ class ImageRecipes(Recipes):
     def task(self, name: str, section: ImageTaskSection, teacher: Teacher | None) -> Task:
         shape = _image_shape(name, section, self._model == "lenet5")
         splits, classes = _read_splits(name, section, shape, self.config, self.store)
-        count, shown = len(splits["train"]), ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
-        say(f"{name}: {count:,} images to train on, in {len(classes)} classes ({shown})")
+        count = len(splits["train"])
+        say(f"{name}: {count:,} images to train on, in {len(classes)} classes ({some(classes)})")
         facts = {
             **section.model_dump(include={"recipe", "mean", "std"}),
             "image_size": shape.size,

@@ -83,3 +83,7 @@ def soft_target_loss(scores: Tensor, teachers: Tensor, temperature: float) -> Te
     """The sum over all rows, scaled so that its gradient does not shrink with the temperature."""
     student, teacher = ((part.float() / temperature).log_softmax(-1) for part in (scores, teachers))
     return functional.kl_div(student, teacher, reduction="sum", log_target=True) * temperature**2
+
+
+def some(labels: Sequence[str]) -> str:
+    return ", ".join(labels[:10]) + ", ..." * (len(labels) > 10)

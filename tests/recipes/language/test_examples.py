@@ -209,6 +209,8 @@ def test_a_sentence_reads_the_same_in_any_company():
     together = model([["dog"], long, WORDS, WORDS[:3]]).split([1, len(long), len(WORDS), 3])
     torch.testing.assert_close(together[2], model([WORDS]))
     torch.testing.assert_close(together[3], model([WORDS[:3]]))
+    with pytest.raises(tb.ConfigError, match="for text, use predict"):
+        model([TEXT])
     short, tree = model.predict([WORDS, long], task="parse")
     assert short == PARSED
     assert (len(tree["heads"]), tree["heads"].count(0)) == (len(long), 1)
@@ -252,6 +254,14 @@ def test_a_fresh_process_needs_nothing_else(server):
 def test_a_bad_config_names_its_key(override, message):
     with pytest.raises(tb.ConfigError, match=message):
         project("english", override)
+
+
+def test_mixed_precision():
+    full, mixed = (
+        project("english", *EXACT, f"precision={precision}").executor.check().losses
+        for precision in ("fp32", "bf16")
+    )
+    assert mixed == pytest.approx(full, rel=0.02)
 
 
 def test_a_share_of_training_for_validation():

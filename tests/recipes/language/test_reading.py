@@ -62,7 +62,15 @@ def test_however_a_file_is_saved(save):
     assert read("named-entities", save(COLUMNS)) == [("# 小明 1", "O S-PER O"), ("#tag #", "O O")]
 
 
+def test_quotes_are_words_unless_a_spreadsheet_added_them():
+    text = '"\tA\n""""\t"B"\n"1,000"\tC\n""\tD\n'
+    assert read("tagging", text) == [('" " 1,000 ""', "A B C D")]
+
+
 def test_columns_are_found_or_chosen():
+    assert read("tagging", TREE.replace("\t_\t_\n", "\n").replace("0:root", "")) == read(
+        "tagging", TREE
+    )
     assert read("tagging", TREE)[0] == ("我 's #", "PRON AUX SYM")
     assert read("tagging", TREE, "tasks.t.tag_column=5")[0][1] == "PN VC PU"
     conll_2003 = "New NNP B-NP I-LOC\nYork NNP I-NP I-LOC\n2 CD B-NP O\n"
@@ -143,6 +151,8 @@ def test_a_file_a_folder_a_pattern_or_a_list(server):
     assert first_words("['d/sub', 'd/a1.txt']") == ["sub/b", "a1"]
     with pytest.raises(tb.NotFoundError, match="s3://bucket/e"):
         first_words("e")
+    with pytest.raises(tb.NotFoundError, match=r"no file matches \*\.conllu: s3://bucket/d/"):
+        first_words("d/*.conllu")
 
 
 def test_many_files_are_fetched_at_once(server):
@@ -159,6 +169,7 @@ def test_many_files_are_fetched_at_once(server):
     [
         ("a.txt", "# one\ntwo words\n\n", ["# one", "two words"]),
         ("a.txt", "Dogs bark\nCats sleep\n", ["Dogs bark", "Cats sleep"]),
+        ("a.txt", "Dogs bark\nCats sleep\n\nSo it\n", ["Dogs bark", "Cats sleep", "So it"]),
         ("a.txt", "one\ntwo\n", ["one", "two"]),
         ("a.txt", "one\u2028two\n", ["one\u2028two"]),
         ("a.conll", "one\ntwo\n\nthree", [["one", "two"], ["three"]]),

@@ -131,8 +131,10 @@ class _Layer(nn.Module):
         places = torch.arange(group.mask.numel(), device=states.device).view_as(group.mask)
         firsts, lengths = places[:, :1], group.mask.sum(1, keepdim=True)
         mirror = torch.where(group.mask, 2 * firsts + lengths - 1 - places, places)
-        backward = self.backward(take(states.flatten(0, 1), mirror))[0]
-        return torch.cat([self.onward(states)[0], take(backward.flatten(0, 1), mirror)], 2)
+        with torch.autocast("cpu", enabled=False):  # most processors have no 16-bit LSTM
+            onward = self.onward(states)[0]
+            backward = self.backward(take(states.flatten(0, 1), mirror))[0]
+        return torch.cat([onward, take(backward.flatten(0, 1), mirror)], 2)
 
 
 def _folded(token: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from torchbucket import storage
-from torchbucket._errors import NotFoundError
+from torchbucket._errors import DataError, NotFoundError
 from torchbucket._progress import Progress, say
 from torchbucket._text import decode_text
 from torchbucket.data import Item, ObjectDataset
@@ -34,7 +34,12 @@ def _find(uri: str, config: StoreConfig | None) -> ObjectDataset:
     if "*" in place:
         folder = place[: place.rindex("/", 0, place.index("*")) + 1]
         pattern = place.removeprefix(folder)
-        return ObjectDataset.from_prefix(folder, transform=_decode, include=pattern, config=config)
+        try:
+            return ObjectDataset.from_prefix(
+                folder, transform=_decode, include=pattern, config=config
+            )
+        except DataError as error:
+            raise NotFoundError(f"no file matches {pattern}: {error}") from error
     if not place.endswith("/"):
         try:
             return ObjectDataset.from_objects(place, transform=_decode, config=config)

@@ -24,6 +24,8 @@ Layout = Literal["conllu", "numbered", "columns", "text"]
 _COLUMN_SUFFIX = re.compile(r"\.(conll\w*|iob\w*|bio\w*|bmes|tsv)$", re.IGNORECASE)
 _ID = re.compile(r"[0-9]{1,9}([-.][0-9]+)?")
 _METADATA = re.compile(r"# ?(newdoc|newpar|[\w.:-]+ ?=)( |$)")
+_QUOTED = re.compile('"(?:[^"]|"")+"')
+_CONLL_WIDTHS = range(8, 11)  # CoNLL-X may lack the last two columns
 _SPACES = re.compile(" +")
 _MOST = 0.8  # of the lines decide the layout, so that a few bad ones can be named as such
 
@@ -98,9 +100,13 @@ def read_blocks(
 def _fields(line: str) -> list[str]:
     """Only tabs and plain spaces separate: a wide or no-break space can be a token."""
     line = line.rstrip(" \t")
-    if "\t" in line:
-        return [part.strip(" ") for part in line.split("\t")]
-    return _SPACES.split(line.lstrip(" "))
+    if "\t" not in line:
+        return _SPACES.split(line.lstrip(" "))
+    row = [part.strip(" ") for part in line.split("\t")]
+    if len(row) in _CONLL_WIDTHS or '"' not in line:
+        return row
+    # As a spreadsheet saves them. The csv module would take a lone quote for the start of a cell.
+    return [part[1:-1].replace('""', '"') if _QUOTED.fullmatch(part) else part for part in row]
 
 
 def _is_aside(line: str) -> bool:
@@ -123,7 +129,7 @@ def _layout(rows: list[list[str]], width: int) -> Layout:
     counts = "1" in ids and (width > 2 or "2" in ids)
     if width < 2 or not counts or len(ids) < _MOST * len(rows):
         return "columns"
-    return "conllu" if width == 10 else "numbered"
+    return "conllu" if width in _CONLL_WIDTHS else "numbered"
 
 
 def _are_columns(lines: list[str], rows: list[list[str]], labels: Collection[str]) -> bool:
@@ -134,7 +140,7 @@ def _are_columns(lines: list[str], rows: list[list[str]], labels: Collection[str
     return (
         sum("\t" in line.strip() for line in lines) >= _MOST * len(rows)
         or sum(row[-1] in labels for row in rows) >= _MOST * len(rows)
-        or (_layout(rows, width) != "columns" and (has_blocks or width == 10))
+        or (_layout(rows, width) != "columns" and (has_blocks or width in _CONLL_WIDTHS))
         or (has_blocks and 2 * sum(map(_ends_in_tag, rows)) > len(rows))
     )
 

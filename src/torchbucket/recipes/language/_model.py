@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchbucket._errors import ConfigError
 from torchbucket.recipes.language._bilstm import BiLstm
 from torchbucket.recipes.language._huggingface import HuggingFaceEncoder
 from torchbucket.recipes.language._padding import Group, take
@@ -34,6 +35,8 @@ class LanguageModel(nn.Module):
             )
 
     def forward(self, sentences: Sequence[Sequence[str]]) -> Tensor:
+        if not sentences or any(isinstance(part, str) or not part for part in sentences):
+            raise ConfigError("the model takes lists of one or more tokens; for text, use predict")
         return self.encoder(sentences)  # type: ignore[no-any-return]
 
     def scorer(self, task: str) -> Any:

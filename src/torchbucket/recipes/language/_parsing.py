@@ -35,7 +35,7 @@ class ParsingHead(LanguageHead):
 
     @classmethod
     def annotate(cls, section: LanguageSection, unit: str, block: Block) -> Sentence:
-        if block.layout == "columns" or len(block.rows[0]) < _RELATION:
+        if block.layout != "conllu":
             raise block.error(0, "parsing needs CoNLL-U, with heads and relations")
         words, relations = block.words(section.word_column), block.column(_RELATION, "relation")
         numbers = {str(number): number for number in range(len(words) + 1)}

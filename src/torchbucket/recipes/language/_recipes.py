@@ -13,7 +13,7 @@ from torchbucket._progress import say
 from torchbucket.data._order import split_rows
 from torchbucket.recipes._config import validated
 from torchbucket.recipes._models import plain_name
-from torchbucket.recipes._recipe import Recipes, Teacher
+from torchbucket.recipes._recipe import Recipes, Teacher, some
 from torchbucket.recipes._sections import (
     BiLstmArguments,
     EntitySection,
@@ -68,7 +68,7 @@ class LanguageRecipes(Recipes):
         self._scorers[name] = head.scorer_sizes()
         lengths = [len(sentence.tokens) for sentence in train]
         counts = f"{len(train):,} sentences of {sum(lengths):,} {unit}s"
-        say(f"{name}: {counts} to train on, with {len(head.labels):,} labels")
+        say(f"{name}: {counts} to train on, with {len(head.labels):,} labels ({some(head.labels)})")
         other, mean_length = teacher.head if teacher else head, sum(lengths) / len(lengths)
         if type(other) is not type(head) or (other.labels, other.unit) != (head.labels, unit):
             raise ConfigError(f"tasks.{name}.teacher must have the same recipe, labels and unit")
@@ -149,7 +149,9 @@ class LanguageRecipes(Recipes):
 def _numbered(sentences: list[Sentence], labels: list[str], what: str) -> Sentences:
     numbers = {label: number for number, label in enumerate(labels)}
     if unknown := sorted({tag for sentence in sentences for tag in sentence.tags} - set(labels)):
-        say(f"{what} has labels that training lacks, and that no model can predict: {unknown[:10]}")
+        say(
+            f"{what} has labels that training lacks, and that no model can predict: {some(unknown)}"
+        )
     return Sentences(
         s._replace(labels=[numbers.get(tag, UNKNOWN) for tag in s.tags]) for s in sentences
     )
