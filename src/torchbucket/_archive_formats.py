@@ -48,6 +48,9 @@ def tar_entries(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     archive.fileobj.seek(archive.offset)
     if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("it breaks off before its end")
+    for _ in range(64):  # which also reaches the checksum of a compressed one
+        if archive.fileobj.read(1 << 20).strip(b"\0"):
+            raise tarfile.ReadError("more follows its end, as when two are joined with cat")
 
 
 def _zip_name(entry: zipfile.ZipInfo, encoding: str) -> str:

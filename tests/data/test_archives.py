@@ -104,6 +104,25 @@ def test_members_group_even_when_tar_did_not_sort_them(tmp_path):
     assert dataset.skipped == 3
 
 
+def test_odd_groups_are_reported_and_links_are_cached_apart(tmp_path, capfd):
+    files = {f"all/cat/c.{n}.jpg": b"1" for n in range(40)} | {"README.md": b""}
+    write(
+        tmp_path / "a.tar", tarred(files | {"all/dog/d.jpg": (tarfile.LNKTYPE, "all/cat/c.0.jpg")})
+    )
+    assert len(tb.ObjectDataset.from_archive(tmp_path / "a.tar")) == 3
+    assert "pass by_stem=False" in capfd.readouterr().err
+    dataset = tb.ObjectDataset.from_archive(
+        tmp_path / "a.tar", by_stem=False, classes=["cat", "dog"]
+    )
+    assert [item.label for item in dataset] == [*[0] * 40, None, 1]
+    assert dataset.sample_id(0).split()[0] != dataset.sample_id(41).split()[0]
+
+
+def test_a_member_that_is_left_out_need_not_be_readable(tmp_path):
+    make_tree(tmp_path, {"1.zip": bzip2_zip(), "2.zip": zipped(PETS)})
+    assert len(tb.ObjectDataset.from_archive(tmp_path, include="*.jpg")) == 3
+
+
 def test_names_from_windows_and_classes_across_archives(tmp_path):
     write(tmp_path / "1.zip", zipped({"数据\\猫\\一.jpg": b"1", "数据\\猫\\x.txt": b""}, "gbk"))
     write(tmp_path / "2.ZIP", zipped({"数据/狗/二.jpg": b"2"}))
@@ -227,6 +246,7 @@ def bzip2_zip():
         ({"a.tar": tarred(PETS, "w:xz")}, "compressed with xz"),
         ({"a.tar": tarred(PETS)[:50_000]}, "a.tar is damaged"),
         ({"a.tar": tarred({"a.jpg": b"1", "b.jpg": b"2"})[:1024]}, "breaks off"),
+        ({"a.tar": tarred({"a.jpg": b"1"}) * 2}, "more follows its end"),
         ({"a.tar": b""}, "a.tar is damaged"),
         ({"a.zip": zipped(PETS)[:-30]}, "a.zip is damaged"),
         ({"a.zip": bzip2_zip()}, "a.zip/a.txt is compressed with method 12"),

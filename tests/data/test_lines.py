@@ -98,6 +98,31 @@ def test_the_cache_tells_the_lines_of_a_local_file_apart(tmp_path):
             assert [line["n"] for line in cached] == [start, start + 1, start + 2]
 
 
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [("*.txt", "a"), ("**/*.txt", "abc"), ("v*/*.txt", "b"), ("v{0..1}/**/*.txt", "bc")],
+)
+def test_a_star_stays_within_its_folder(tmp_path, pattern, expected):
+    make_tree(tmp_path, {"a.txt": b"a", "v0/b.txt": b"b", "v1/x/c.txt": b"c"})
+    assert "".join(tb.ObjectDataset.from_lines(tmp_path / pattern, transform=text_of)) == expected
+
+
+def test_a_stray_byte_spoils_only_its_line(tmp_path):
+    (tmp_path / "a").write_bytes("café\n\ufeffMüller\n".encode() + b"it\x92s\n")
+    found = [item.read() for item in tb.ObjectDataset.from_lines(tmp_path / "a")]
+    assert found == ["café".encode(), "Müller".encode(), b"it\x92s"]
+
+
+def test_the_manifest_may_lie_among_the_data_but_replaces_no_split(tmp_path):
+    make_tree(tmp_path, {"a.txt": b"1\n2"})
+    for _ in range(2):
+        dataset = tb.ObjectDataset.from_lines(tmp_path, manifest=tmp_path / "index")
+        assert len(dataset) == 2
+    dataset.split(0.5, 0.5)[0].save_manifest(tmp_path / "index")
+    with pytest.raises(tb.ConfigError, match="of a split"):
+        tb.ObjectDataset.from_lines(tmp_path, manifest=tmp_path / "index")
+
+
 def test_a_bad_line_is_named_by_file_and_number(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(b'{"n": 1}\n\n{"n": \n')
     with pytest.raises(tb.SampleError, match=r"a.jsonl:3: JSONDecodeError"):

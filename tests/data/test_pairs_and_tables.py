@@ -1,4 +1,5 @@
 import json
+import time
 import unicodedata
 
 import pytest
@@ -115,8 +116,45 @@ def test_a_list_without_a_header_keeps_its_numbers(tmp_path, between):
     assert dataset.classes == [str(n) for n in range(11)]
 
 
+@pytest.mark.parametrize(
+    ("cells", "classes", "labels"),
+    [
+        (["0", "10", "NA", "-1", "", "nan"], None, [0, 10, None, None, None, None]),
+        (["2", "1"], ["1", "2"], [1, 0]),
+        (["1", "0"], ["cat", "dog"], [1, 0]),
+        (["1", "2", "other"], ["other", "1", "2"], [1, 2, 0]),
+        (["NA", "EU", "7"], None, [2, 1, 0]),
+    ],
+)
+def test_a_gap_never_renumbers_the_labels(tmp_path, cells, classes, labels):
+    text = "path,y\n" + "".join(f"img/2.jpg,{cell}\n" for cell in cells)
+    assert [row["y"] for row in table(tmp_path, text, label="y", classes=classes)] == labels
+
+
+def test_a_western_spreadsheet_and_a_long_cell(tmp_path):
+    notes = ["Müller", "crème", "x" * 200_000]
+    text = "path;note\n" + "".join(f"img/2.jpg;{note}\n" for note in notes)
+    make_tree(tmp_path, FILES | {"t.csv": text.encode("cp1252")})
+    assert [
+        r["note"] for r in tb.ObjectDataset.from_table(tmp_path / "t.csv", files="path")
+    ] == notes
+    (tmp_path / "t.csv").write_bytes(text.encode() + b"img/2.jpg;it\x92s")
+    with pytest.raises(tb.DataError, match="see line 5"):
+        tb.ObjectDataset.from_table(tmp_path / "t.csv", files="path")
+
+
+def test_staging_pairs_again_keeps_the_cache(tmp_path):
+    def read():
+        root = make_tree(tmp_path / "d", named("1.png", "1.mask.png"))
+        patterns = {"image": "*.png", "mask": "*.mask.*"}
+        dataset = tb.ObjectDataset.from_pairs(root, patterns, transform=lambda _: time.time_ns())
+        return tb.CachedDataset(dataset, tmp_path / "cache", min_free_bytes=0)[0]
+
+    assert read() == read()
+
+
 def test_quotes_never_swallow_rows(tmp_path):
-    text = 'path\tnote\nimg/2.jpg\t"opens\nimg/2.jpg\tcloses"\n'
+    text = 'path\tnote\nimg/2.jpg\t"opens\nimg/2.jpg\tcloses"\t\n'
     assert [row["note"] for row in table(tmp_path, text)] == ['"opens', 'closes"']
     assert [row["note"] for row in table(tmp_path, 'path,note\nimg/2.jpg,"a\nb"')] == ["a\nb"]
 
@@ -155,7 +193,7 @@ def test_many_files_are_found_by_listing_unless_that_is_slower(
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("Path,y\nimg/2.jpg,1", r"t.txt:2: there is no column 'path'.*mean 'Path'"),
+        ("Path,y\nimg/2.jpg,1", r"t.txt:2: this row has no 'path'.*mean 'Path'"),
         ("img/2.jpg,1\nimg/2.jpg,2", r"pass columns="),
         ("path,y\n\nimg/2.jpg,1\nimg/3.jpg,1", r"t.txt:4 names .*3.jpg.*1 of the table's 2"),
         ("path,y\n,1", r"t.txt:2: 'path' must name a file"),
@@ -167,6 +205,10 @@ def test_many_files_are_found_by_listing_unless_that_is_slower(
         ("path,y\nhttps://example.invalid/a.jpg,1", r"t.txt:2: .*not supported"),
         ('{"path": "img/2.jpg", "y": 1}\n{"path"', "t.txt:2: expected one JSON object"),
         ('{"path": "img/2.jpg", "y": [1]}', "t.txt:1: a label is one name or number"),
+        ('{"path": "\\ud800", "y": 1}', "must name a file"),
+        ("path,y\nimg/2.jpg,1\nimg/2.jpg,2\nimg/2.jpg,3x", r"t.txt:4: .*'3x' is not that of a"),
+        ("path,y\nimg/2.jpg,0.5\nimg/2.jpg,2", r"t.txt:2: .*if scores"),
+        ("path,y\nimg/2.jpg,900001", "list them all in classes="),
         ("PK\3\4", "save the table as CSV"),
     ],
 )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import posixpath
 import re
 import stat
@@ -17,7 +16,7 @@ import numpy as np
 
 from torchbucket._archive_formats import ZIP_STARTS, tar_entries, zip_entries, zip_mode
 from torchbucket._errors import DataError, Error
-from torchbucket._progress import format_bytes
+from torchbucket._progress import format_bytes, warn
 from torchbucket.data._columns import Piece, pack
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._scanning import (
@@ -32,6 +31,7 @@ from torchbucket.storage._selection import Selection
 
 _ARCHIVES = Selection(["*.zip", "*.tar", "*.tgz", "*.tar.*z", "*.tar.bz2", "*.tar.zst"])
 _WEBDATASET_NOTES = re.compile(r"__[^/]*__(/|$)")
+_MOST_LIKELY_FIELDS = 32
 _LARGEST_UNZIPPED = 2 << 30
 _LONGEST_ZIP_HEADER = 30 + 2 * 0xFFFF
 _LONGEST_TAR_NOTE = 1 << 20
@@ -44,6 +44,7 @@ class _Member(NamedTuple):
     length: int
     unzipped_size: int = 0
     crc32: int = 0
+    problem: str = ""  # why it cannot be read
 
 
 class _Contents(NamedTuple):
@@ -53,6 +54,7 @@ class _Contents(NamedTuple):
     piece: Piece
     folders: list[str]
     fields: list[str]
+    kinds: dict[frozenset[str], str]  # each set of fields that occurs, with an example
     skipped: int
 
 
@@ -63,7 +65,7 @@ def index_archives(
     saved_at: Uri | None,
     config: StoreConfig | None,
 ) -> Manifest:
-    objects = find_objects(uris, config, _ARCHIVES)
+    objects = find_objects(uris, config, _ARCHIVES, saved_at)
 
     def scan(file: Reader, note: Note) -> _Contents:
         return _contents(file, note, selection, by_stem)
@@ -86,13 +88,14 @@ def _join(objects: Manifest, archives: list[_Contents], notes: dict[str, str]) -
             f"{objects.root}{objects.key(0)} has no samples; {skipped:,} members are hidden, links "
             "or left out by the patterns"
         )
+    _warn_of_odd_samples({k: uri for archive in archives for k, uri in archive.kinds.items()})
     class_of = _classes_of(folders)
     classes = sorted(set(class_of.values()) - {""})
     fields = sorted({field for archive in archives for field in archive.fields})
     label_of = {"": -1} | {name: label for label, name in enumerate(classes)}
     field_of = {name: number for number, name in enumerate(fields)}
     pieces = list(objects.pieces("objects"))
-    for number, (_, piece, own_folders, own_fields, _) in enumerate(archives):
+    for number, (_, piece, own_folders, own_fields, *_) in enumerate(archives):
         labels = np.array([label_of[class_of[folder]] for folder in own_folders], np.int32)
         piece |= pack(
             objects=np.full(len(piece["offsets"]), number), labels=labels[piece["labels"]]
@@ -104,12 +107,21 @@ def _join(objects: Manifest, archives: list[_Contents], notes: dict[str, str]) -
     return Manifest.build(objects.root, pieces, classes, skipped, notes)
 
 
+def _warn_of_odd_samples(kinds: dict[frozenset[str], str]) -> None:
+    if len(kinds) > 1 or any(len(fields) > _MOST_LIKELY_FIELDS for fields in kinds):
+        examples = [f"{uri} has {sorted(fields)[:6]}" for fields, uri in kinds.items()]
+        warn(
+            f"members were grouped by their names up to the first dot, and the fields look odd: "
+            f"{'; '.join(examples[:3])}. If that is wrong, pass by_stem=False, or exclude="
+        )
+
+
 def _classes_of(folders: set[str]) -> dict[str, str]:
-    """A folder's class is its first part below the folders that all share, if they differ."""
+    """A folder's class is its name at the first depth where the folders differ, or end."""
     parts = {folder: folder.split("/") if folder else [] for folder in folders}
-    depth = len(os.path.commonprefix(list(parts.values())))  # noqa: RUF071 - lists of parts
-    if len(folders) == 1:
-        depth = max(0, depth - 1)
+    depth, deepest = 0, max(map(len, parts.values()))
+    while depth + 1 < deepest and len({p[depth] for p in parts.values() if p[depth:]}) == 1:
+        depth += 1
     return {folder: "".join(names[depth : depth + 1]) for folder, names in parts.items()}
 
 
@@ -127,6 +139,9 @@ def _contents(file: Reader, note: Note, selection: Selection, by_stem: bool | No
             raise error.__context__ from None
         raise DataError(f"{file.uri} is damaged, or no zip or tar file: {error}") from error
     members = [member for member in found if member and selection.accepts(member.name)]
+    if bad := next((member for member in members if member.problem), None):
+        raise DataError(f"{file.uri}/{bad.name} {bad.problem}. Pack it again with `zip -0 -r`")
+    kinds: dict[frozenset[str], str] = {}
     folders: dict[str, int] = {}
     fields: dict[str, int] = {}
     piece: Piece = {}
@@ -136,13 +151,14 @@ def _contents(file: Reader, note: Note, selection: Selection, by_stem: bool | No
         members = [member for sample in samples for member in sample.values()]
         firsts = [next(iter(sample.values())) for sample in samples]
         numbers = [fields.setdefault(field, len(fields)) for sample in samples for field in sample]
+        kinds = {frozenset(s): f"{file.uri}/{m.name}" for s, m in zip(samples, firsts, strict=True)}
         piece |= pack(file_ends=list(map(len, samples)), fields=numbers)
-    names, offsets, lengths, sizes, crc32s = zip(*members, strict=True) if members else [()] * 5
+    names, offsets, lengths, sizes, crc32s, _ = zip(*members, strict=True) if members else [()] * 6
     labels = [folders.setdefault(m.name.rpartition("/")[0], len(folders)) for m in firsts]
     piece |= pack(names=names, offsets=offsets, lengths=lengths, labels=labels)
     if is_zip:
         piece |= pack(unzipped_sizes=sizes, crc32s=crc32s)
-    return _Contents(is_zip, piece, list(folders), list(fields), len(found) - len(members))
+    return _Contents(is_zip, piece, list(folders), list(fields), kinds, len(found) - len(members))
 
 
 def _grouped(members: list[_Member]) -> list[dict[str, _Member]]:
@@ -184,12 +200,12 @@ def _zip_members(file: Reader) -> Iterator[_Member | None]:
             problem = f"is compressed with method {entry.compress_type}, not with deflate"
         elif not is_stored and entry.file_size > _LARGEST_UNZIPPED:
             problem = f"is compressed and larger than {format_bytes(_LARGEST_UNZIPPED)}"
-        if problem:
-            raise DataError(f"{file.uri}/{name} {problem}. Pack it again with `zip -0 -r`")
         if not 0 <= entry.header_offset < end - entry.compress_size <= file.size:
             raise zipfile.BadZipFile(f"{name} lies outside it, or across another member")
         length = min(end - entry.header_offset, _LONGEST_ZIP_HEADER + entry.compress_size)
-        member = _Member(_plain(name), entry.header_offset, length, entry.file_size, entry.CRC)
+        member = _Member(
+            _plain(name), entry.header_offset, length, entry.file_size, entry.CRC, problem
+        )
         yield None if stat.S_ISLNK(zip_mode(entry)) else member
 
 

@@ -213,9 +213,8 @@ class ObjectDataset(Dataset[Any]):
             root: The folder that paths count from; by default the table's.
             columns: The columns' names, if the table has no header.
         """
-        names = [files] if isinstance(files, str) else list(files)
         manifest = from_first_rank(
-            lambda: index_table(uri, names, label, root, columns, config), group
+            lambda: index_table(uri, files, label, root, columns, classes, config), group
         )
         return cls(manifest, transform, config, classes)
 
@@ -298,13 +297,10 @@ class ObjectDataset(Dataset[Any]):
 
     def sample_id(self, index: int) -> str:
         """A string that changes whenever the sample's files, fields or label do."""
-        row, manifest = self._row(index), self._manifest
-        parts = [*map(self._files.identity, manifest.files_of(row)), str(self._label(row))]
-        if manifest.field_names:
-            parts += (self._field_of(file) for file in manifest.files_of(row))
-        if "values" in manifest.columns:
-            parts += manifest.text("values", row), manifest.metadata.get("label", "")
-        return " ".join(parts)
+        row = self._row(index)
+        return " ".join(
+            [*map(self._files.identity, self._manifest.files_of(row)), *self._notes(row)]
+        )
 
     def fingerprint(self) -> str:
         """A digest of keys, sizes and labels; a copy of the data elsewhere has the same."""
@@ -335,6 +331,15 @@ class ObjectDataset(Dataset[Any]):
 
     def _label(self, row: int) -> int | None:
         return self._labels[self._manifest.labels[row]]
+
+    def _notes(self, row: int) -> list[str]:
+        """What a sample depends on beside its files."""
+        manifest, notes = self._manifest, [str(self._label(row))]
+        if manifest.field_names:
+            notes += map(self._field_of, manifest.files_of(row))
+        if "values" in manifest.columns:
+            notes += manifest.text("values", row), manifest.metadata.get("label", "")
+        return notes
 
     def _field_of(self, file: int) -> str:
         return self._manifest.field_names[self._manifest.columns["fields"][file]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -20,7 +21,7 @@ from torchbucket.storage import Job, ObjectInfo, Store, StoreConfig
 _LARGEST_WHOLE = 16 << 20
 _LARGEST_OF_UNKNOWN_SIZE = 4 << 20
 _LARGEST_MERGED = 2 << 20
-_LARGEST_GAP = 16 << 10  # costs less to receive than another request
+_LARGEST_GAP = 2 << 10  # a tar file's headers; beside a large file, an eighth of it more
 _ZIP_HEADER = struct.Struct("<4s4xH16xHH")  # signature, method, lengths of name and extra field
 
 
@@ -47,7 +48,7 @@ class Files:
     def locate(self, file: int) -> tuple[Store, ObjectInfo]:
         """The object that a file is, or is in."""
         manifest = self.manifest
-        object_ = file if manifest.has_plain_rows else self._object_of(file)
+        object_ = self._object_of(file)
         key = manifest.key(object_)
         if self._root:
             store, key = self._root[0], self._root[1] + key
@@ -69,7 +70,8 @@ class Files:
     def identity(self, file: int) -> str:
         store, info = self.locate(file)
         start, stop = self._range(file) if self.are_ranges else (0, info.size)
-        return f"{store.uri(info.key)} {info.etag} {start}-{stop}"
+        name = f"/{self.manifest.text('names', file)}" if "names" in self.manifest.columns else ""
+        return f"{store.uri(info.key)}{name} {info.etag} {start}-{stop}"
 
     def prefetch(self, files: Iterable[int]) -> None:
         read_ahead = ReadAhead.current()
@@ -125,7 +127,7 @@ class Files:
                 continue
             offset = offsets[file]
             if group and not (
-                start <= offset <= stop + _LARGEST_GAP
+                start <= offset <= stop + _LARGEST_GAP + length // 8
                 and offset + length - start <= _LARGEST_MERGED
                 and objects[file] == objects[group[0]]
             ):
@@ -158,6 +160,7 @@ class Files:
             data = data[start - first : start - first + length]
             if encoding := columns["encodings"][columns["objects"][file]]:
                 data = _as_utf8(data, ENCODINGS[encoding], uri)
+            data = data.removeprefix(codecs.BOM_UTF8)  # left where files were joined
             return whole_item(data, store.bucket, info.key, uri, label)
 
         name = self.manifest.text("names", file)

@@ -10,6 +10,7 @@ import numpy as np
 from torchbucket._archive_formats import ZIP_STARTS
 from torchbucket._errors import DataError
 from torchbucket._progress import format_bytes
+from torchbucket._text import encoding_of
 from torchbucket.data._columns import Piece, pack
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._scanning import (
@@ -22,7 +23,7 @@ from torchbucket.data._scanning import (
 from torchbucket.storage import Reader, StoreConfig, Uri
 from torchbucket.storage._selection import Selection
 
-ENCODINGS = ("utf-8", "gb18030", "utf-16-le", "utf-16-be")  # a manifest stores the index
+ENCODINGS = ("utf-8", "gb18030", "utf-16-le", "utf-16-be", "cp1252")  # a manifest stores the index
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
@@ -40,7 +41,7 @@ def index_lines(
     uris: Uri | Iterable[Uri], saved_at: Uri | None, config: StoreConfig | None
 ) -> Manifest:
     # Spark and Hadoop leave _SUCCESS and the like beside their parts.
-    objects = find_objects(uris, config, Selection(exclude=["_*", "*/_*"]))
+    objects = find_objects(uris, config, Selection(exclude=["_*", "*/_*", "*.manifest"]), saved_at)
 
     def index(notes: dict[str, str]) -> Manifest:
         pieces = list(objects.pieces("objects"))
@@ -64,8 +65,10 @@ def _scan(file: Reader, note: Note) -> tuple[str, list[Piece]]:
     mark = next(filter(data.startswith, _MARKS), b"")
     encoding = _MARKS.get(mark, "")
     unit = np.dtype(_UNITS.get(encoding, "u1"))
-    if data.startswith(ZIP_STARTS) or (unit.itemsize == 1 and b"\0" in data[:1024]):
-        raise DataError(f"{file.uri} is not text. For a zip or tar file, use from_archive")
+    if data.startswith(ZIP_STARTS) or 0 in np.frombuffer(
+        data, unit, min(1024, len(data)) // unit.itemsize
+    ):
+        raise DataError(f"{file.uri} is not text that we read. For a zip or tar, use from_archive")
     data, offset, lines_before, pieces = data[len(mark) :], len(mark), 0, []
     line_end = 0
     while data:
@@ -78,7 +81,8 @@ def _scan(file: Reader, note: Note) -> tuple[str, list[Piece]]:
         used = 0
         if len(stops):
             used = min(len(data), (int(stops[-1]) + 1) * unit.itemsize)
-            encoding = encoding or _encoding_of(data[:used])
+            if not encoding and not data[:used].isascii():
+                encoding = encoding_of(data[:used])
             pieces.append(_lines_in(units, stops, offset, lines_before))
         elif len(data) > _LONGEST_LINE:
             raise DataError(
@@ -117,16 +121,3 @@ def _lines_in(units: np.ndarray, stops: np.ndarray, offset: int, lines_before: i
         lengths=(stops - starts)[kept] * width,
         line_numbers=lines_before + 1 + kept,
     )
-
-
-def _encoding_of(lines: bytes) -> str:
-    """Empty while there is only ASCII. Bytes of no known encoding are handed on as they are."""
-    if lines.isascii():
-        return ""
-    for encoding in ("utf-8", "gb18030"):
-        try:
-            lines.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        return encoding
-    return "utf-8"

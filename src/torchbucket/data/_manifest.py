@@ -60,7 +60,6 @@ class Manifest:
         self._key_ends, self._keys = self.columns["key_ends"], self.columns["keys"]
         self._etags, self._etag_width = self.columns["etags"], int(header["etags"]["shape"][1])
         self._file_ends = self.columns.get("file_ends")
-        self.has_plain_rows = not self.columns.keys() & {"file_ends", "objects"}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Manifest, (self.block,)
@@ -183,7 +182,7 @@ class Manifest:
             manifest = cls(block)
             manifest._verify(view[: 8 + length])
         except (ValueError, LookupError, TypeError) as error:
-            raise DataError(f"{name} is damaged ({error}); make it again") from None
+            raise DataError(f"{name} is damaged ({error}); delete it and make it again") from None
         return manifest
 
     def _array(self, name: str) -> NDArray[Any]:

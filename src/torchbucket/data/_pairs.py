@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -24,7 +25,7 @@ def index_pairs(uri: Uri, patterns: Mapping[str, str], config: StoreConfig | Non
         )
     expressions = {field: _compile(field, pattern) for field, pattern in patterns.items()}
     listing = index_folder(uri, config, Selection())
-    stems = _stems(listing, dict(sorted(expressions.items(), key=lambda e: -len(patterns[e[0]]))))
+    stems = _stems(listing, dict(sorted(expressions.items(), key=lambda e: _rank(patterns[e[0]]))))
     for field, pattern in patterns.items():
         if not any(field in rows for rows in stems.values()):
             raise DataError(
@@ -65,8 +66,14 @@ def _compile(field: object, pattern: object) -> re.Pattern[str]:
     before, star, after = pattern.removeprefix("./").removesuffix(".*").partition("*")
     if not star or "*" in after:
         raise ConfigError(f"{pattern!r} needs one *, for the part that the files have in common")
-    extension = "" if "." in after.rpartition("/")[2] else r"(?:\.[^./]*)?"
+    has_extension = "." in after.rpartition("/")[2] and not pattern.endswith(".*")
+    extension = "" if has_extension else r"(?:\.[^./]*)?"
     return re.compile(f"{re.escape(before)}(.+?){re.escape(after)}{extension}", re.I | re.DOTALL)
+
+
+def _rank(pattern: str) -> tuple[int, int]:
+    """The more particular pattern comes first."""
+    return -len(os.path.splitext(pattern)[0]), -len(pattern)
 
 
 def _stems(listing: Manifest, expressions: dict[str, re.Pattern[str]]) -> dict[str, dict[str, int]]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import fnmatch
 import hashlib
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
@@ -26,7 +26,7 @@ from torchbucket.data._indexing import (
 )
 from torchbucket.data._manifest import Manifest
 from torchbucket.storage import Location, ObjectInfo, Reader, StoreConfig, Uri
-from torchbucket.storage._selection import Selection
+from torchbucket.storage._selection import Selection, glob_expression
 from torchbucket.storage._trees import file_at
 
 T = TypeVar("T")
@@ -44,23 +44,25 @@ _COMPRESSORS = {
 
 
 def find_objects(
-    uris: Uri | Iterable[Uri], config: StoreConfig | None, in_folders: Selection
+    uris: Uri | Iterable[Uri], config: StoreConfig | None, in_folders: Selection, but: Uri | None
 ) -> Manifest:
     """Each URI is an object, a folder, a pattern with `*`, or has numbers as in `{000..127}`."""
-    given = [uris] if isinstance(uris, str | os.PathLike) else list(uris)
+    given = map(storage.parse_uri, [uris] if isinstance(uris, str | os.PathLike) else uris)
+    locations = [each._replace(key=key) for each in given for key in _numbered(each.key)]
     found: list[tuple[Location, ObjectInfo | None]] = []
-    for location in map(storage.parse_uri, given):
-        store, key = storage.connect(str(location), config)
-        if _NUMBERS.search(key):
-            found += ((location._replace(key=each), None) for each in _numbered(key))
-        elif "*" in key:
+    for location in locations:
+        has_extension = os.path.splitext(location.key)[1] and not os.path.isdir(str(location))
+        if "*" in location.key:
             found += _matching(location, config)
-        elif len(given) > 1 and os.path.splitext(key)[1] and not os.path.isdir(str(location)):
+        elif has_extension and len(locations) > 1:
             found.append((location, None))  # looked up together, below
-        elif details := file_at(store, key):
+        elif details := file_at(*storage.connect(str(location), config)):
             found.append((location._replace(key=details.info.key), details.info))
         else:
             found += _listed(location, config, in_folders)
+    if but is not None:
+        own = storage.parse_uri(but)
+        found = [(place, info) for place, info in found if place != own] or found
     if not found:
         raise ConfigError("no URIs were given")
     looked_up = iter(look_up([place for place, info in found if not info], config))
@@ -132,9 +134,14 @@ def indexed_once(
         return manifest is not None and manifest.metadata.get("source") == source
 
     with contextlib.suppress(NotFoundError):
-        # Any other file is an error here, so that a slip never overwrites it.
-        if saved_at is not None and is_current(manifest := load_manifest(saved_at, config)):
-            return manifest
+        if saved_at is not None:
+            if is_current(manifest := load_manifest(saved_at, config)):
+                return manifest
+            if "source" not in manifest.metadata:  # a slip must not overwrite it
+                raise ConfigError(
+                    f"{saved_at} is the manifest of a split or of another kind of dataset. Open it "
+                    "with from_manifest, or give manifest= another place"
+                )
     keys = bytes(objects.columns["keys"])
     name = hashlib.sha256(repr((objects.root, keys, options)).encode()).hexdigest()[:32]
     with _kept_on_this_machine(name) as path:
@@ -160,8 +167,20 @@ def _kept_on_this_machine(name: str) -> Iterator[str]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # then saving fails too, and says why
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            fcntl.lockf(stack.enter_context(open(f"{path}.lock", "w")), fcntl.LOCK_EX)
+            lock = stack.enter_context(open(f"{path}.lock", "w"))
+            with Progress("Waiting for another process's index") as progress:
+                while not _try_to_lock(lock):  # until its scan, which is bounded, or it ends
+                    time.sleep(0.05)
+                    progress.advance(0)
         yield path
+
+
+def _try_to_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
 
 
 def _numbered(key: str) -> list[str]:
@@ -178,11 +197,11 @@ def _matching(pattern: Location, config: StoreConfig | None) -> list[tuple[Locat
     store = storage.connect(str(pattern), config)[0]
     prefix = pattern.key.partition("*")[0]
     folder = prefix[: prefix.rfind("/") + 1]
-    expression = fnmatch.translate(re.sub(r"[?[]", r"[\g<0>]", pattern.key))  # only * is special
-    is_match, is_visible = re.compile(expression).match, Selection().accepts
+    is_match, is_visible = glob_expression(pattern.key, "*").match, Selection().accepts
+    is_deep = "/" in pattern.key[len(folder) :]
     infos = sorted(
         info
-        for page in store.scan(prefix)
+        for page in store.scan(prefix, recursive=is_deep)
         for info in page
         if is_match(info.key) and is_visible(info.key[len(folder) :]) and info.key[-1] != "/"
     )

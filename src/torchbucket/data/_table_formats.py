@@ -13,7 +13,6 @@ from torchbucket._errors import DataError
 
 Row = tuple[int, dict[str, Any]]  # with its line number
 
-_DELIMITERS = "\t,;|"
 _EXCEL_HINT = re.compile(r"sep=(.)\n", re.IGNORECASE)
 _QUOTED = re.compile(r'"[^"]*"')
 
@@ -45,21 +44,16 @@ def _cells(text: str, name: str, columns: Sequence[str] | None) -> list[tuple[in
     if hint := _EXCEL_HINT.match(text):
         delimiter, text = hint[1], text[hint.end() - 1 :]
     else:
-        first = _QUOTED.sub("", text.lstrip("\n ").partition("\n")[0])
-        counts = {mark: first.count(mark) for mark in _DELIMITERS}
-        # With the number of columns known, a comma in a file's name cannot mislead.
-        fitting = [m for m in counts if counts[m] == len(columns) - 1] if columns else _DELIMITERS
-        delimiter = "\t" if counts["\t"] else max(fitting or " ", key=first.count)
-        if not any(counts.values()):
-            delimiter = "\t" if len(columns or [""]) == 1 else " "
+        delimiter = _delimiter(_QUOTED.sub("", text.lstrip("\n ").partition("\n")[0]), columns)
     lines = [(n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip()]
     if delimiter == " ":  # as in "my cats/1.jpg 3", where only the first cell may have spaces
         return [(n, line.strip().rsplit(maxsplit=len(columns or ()) - 1)) for n, line in lines]
 
     # Scripts write tab-separated text without quoting, so there a quote may be only a quote.
-    is_grid = delimiter == "\t" and len({line.count("\t") for _, line in lines}) == 1
+    tabs = [line.count("\t") for _, line in lines]
+    is_grid = delimiter == "\t" and min(tabs, default=0) >= next(iter(tabs), 0)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows, number = [], 1
+    rows, number, usual_limit = [], 1, csv.field_size_limit(max(len(text), csv.field_size_limit()))
     try:
         for cells in reader:
             if is_grid and reader.line_num > number:
@@ -70,7 +64,21 @@ def _cells(text: str, name: str, columns: Sequence[str] | None) -> list[tuple[in
         if is_grid:
             return [(n, line.split("\t")) for n, line in lines]
         raise DataError(f"{name}:{number}: {error}; check this row's quotes") from None
+    finally:
+        csv.field_size_limit(usual_limit)
     return rows
+
+
+def _delimiter(first_row: str, columns: Sequence[str] | None) -> str:
+    if "\t" in first_row:
+        return "\t"
+    if not columns:
+        return max("\t,;|", key=first_row.count)
+    # With the number of columns known, a comma in a file's name misleads less often.
+    fitting = (
+        m for m in ",;|" if first_row.rstrip(m).count(m) <= len(columns) - 1 <= first_row.count(m)
+    )
+    return "\t" if len(columns) == 1 else next(fitting, " ")
 
 
 def _named(

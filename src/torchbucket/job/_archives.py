@@ -166,5 +166,3 @@ def _tar_members(path: str) -> Iterator[_Member]:
                 raise StoreError(f"{entry.name!r} is a device or a pipe")
             opener = partial(archive.extractfile, entry)
             yield _Member(entry.name, kind, entry.mtime, entry.mode, opener, entry.linkname)
-        for _ in range(64):  # tarfile never reaches gzip's checksum
-            archive.fileobj.read(_PIECE)

@@ -11,18 +11,20 @@ from torchbucket._errors import ConfigError
 Patterns = str | Iterable[str] | None
 
 _JUNK = re.compile(r"/(?:\.|__MACOSX/|(?i:thumbs\.db|desktop\.ini)$)")
+_GLOB_TOKEN = re.compile(r"(?<![^/])\*\*/|\*+|\[!?[^]*/]+]|.", re.DOTALL)
 
 
 class Selection:
     """Shell patterns over keys relative to the folder. Case is ignored, and `*` crosses `/`."""
 
     def __init__(self, include: Patterns = None, exclude: Patterns = None, hidden: bool = False):
-        self._include, self._exclude = _compile("include", include), _compile("exclude", exclude)
+        self._given = _listed(include), _listed(exclude), hidden
+        self._include = _compile("include", self._given[0])
+        self._exclude = _compile("exclude", self._given[1])
         self._hidden = hidden
 
     def __repr__(self) -> str:
-        patterns = [each and each.pattern for each in (self._include, self._exclude)]
-        return f"Selection({patterns}, hidden={self._hidden})"
+        return f"Selection{self._given}"
 
     def accepts(self, key: str) -> bool:
         if not self._hidden and _JUNK.search(f"/{key}"):
@@ -36,12 +38,34 @@ def is_folder_marker(key: str) -> bool:
     return not key or key.endswith(("/", "_$folder$"))
 
 
-def _compile(name: str, patterns: Patterns) -> re.Pattern[str] | None:
+def glob_expression(pattern: str, wildcards: str = "*?[") -> re.Pattern[str]:
+    """For a whole path, as in a shell: `*` stays within a folder, and `**/` is any or none."""
+
+    def translate(match: re.Match[str]) -> str:
+        token = match[0]
+        if token[0] not in wildcards or token == "[":
+            return re.escape(token)
+        if token[0] == "[":
+            inside = re.sub(r"[\\[&~|^]", r"\\\g<0>", token[1:-1])
+            return f"[^/{inside[1:]}]" if inside[0] == "!" else f"[{inside}]"
+        return {"**/": "(?:.*/)?", "?": "[^/]"}.get(token, "[^/]*")
+
+    try:
+        return re.compile(_GLOB_TOKEN.sub(translate, pattern) + r"\Z", re.DOTALL)
+    except re.error as error:
+        raise ConfigError(f"{pattern!r} is no pattern: {error.msg}") from None
+
+
+def _listed(patterns: Patterns) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns or ())
+
+
+def _compile(name: str, patterns: list[str]) -> re.Pattern[str] | None:
     expressions: list[str] = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
+    for pattern in patterns:
         if not isinstance(pattern, str) or not pattern:
             raise ConfigError(f"{name} takes patterns such as '*.jpg', not {pattern!r}")
         pattern = pattern.removeprefix("./") + "*" * pattern.endswith("/")
         # As in other tools, "**/" may also stand for no folder at all.
-        expressions += map(fnmatch.translate, sorted({pattern, pattern.replace("**/", "")}))
+        expressions += map(fnmatch.translate, {pattern, pattern.replace("**/", "")})
     return re.compile("|".join(expressions), re.IGNORECASE) if expressions else None

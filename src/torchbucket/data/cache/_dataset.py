@@ -253,8 +253,8 @@ class CachedDataset(Dataset[Any]):
         source = self._source_of[id(leaf)]
         identity: object = index
         if source.has_files:
-            path, identity = source.file_of(index)
-            identity = identity, self._content(path)
+            paths, identity = source.files_of(index)
+            identity = identity, *map(self._content, paths)
         elif source.has_ids:
             identity = leaf.sample_id(index)
         return RECORD + _digest(source.recipe, identity)

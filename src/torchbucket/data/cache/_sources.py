@@ -56,19 +56,20 @@ class Source(NamedTuple):
         if any(len(dataset) and not dataset._manifest.etag(0) for dataset in datasets):
             unseen.add("objects whose versions were never looked up")
         is_local = getattr(type(leaf), "sample_id", None) is ObjectDataset.sample_id and (
-            leaf._manifest.root.startswith("/") and leaf._manifest.has_plain_rows
+            leaf._manifest.root.startswith("/") and not leaf._files.are_ranges
         )
         recipe = hashlib.sha256(recipe.encode()).hexdigest()
         return cls(leaf, recipe, has_ids, is_local or (is_folder and not has_ids), listings, unseen)
 
-    def file_of(self, index: int) -> tuple[str, object]:
-        """The path of a sample's file, and what beside its content the sample depends on."""
-        if isinstance(self.leaf, ObjectDataset):
-            path = self.leaf._files.locate(index)[1].key
-            return path, (path, self.leaf._label(index))
-        path, label = self.leaf.samples[index]
+    def files_of(self, index: int) -> tuple[list[str], object]:
+        """The paths of a sample's files, and what beside their content it depends on."""
+        leaf = self.leaf
+        if isinstance(leaf, ObjectDataset):
+            paths = [leaf._files.locate(file)[1].key for file in leaf._manifest.files_of(index)]
+            return paths, (paths, leaf._notes(index))
+        path, label = leaf.samples[index]
         path = os.fspath(path)
-        return path, (path.removeprefix(os.fspath(self.leaf.root)).lstrip("/"), label)
+        return [path], (path.removeprefix(os.fspath(leaf.root)).lstrip("/"), label)
 
     @property
     def place(self) -> str:
