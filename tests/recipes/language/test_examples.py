@@ -122,7 +122,7 @@ def test_teachers_are_distilled_into_a_joint_student():
         project("distilled", "tasks.pos.teacher=runs/parse/deployed")
 
 
-@pytest.mark.parametrize("example", ["english", "chinese"])
+@pytest.mark.parametrize("example", ["english", pytest.param("chinese", marks=pytest.mark.slow)])
 def test_a_stopped_run_ends_the_same(example):
     overrides = [*TINY, "epochs=2", "checkpoint_every_steps=1", "keep_checkpoints=1"]
     scores = project(example, *overrides, "output=unbroken").executor.train()

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 import torchbucket as tb
-from support import config_for, make_tree
+from support import config_for, logged, make_tree
 from torchbucket.recipes import Project
 from torchbucket.recipes._config import parse_config
+from torchbucket.testing import Fault
 
 TREE = """\
 # text = 我's #1
@@ -112,6 +113,7 @@ def test_every_way_to_write_a_segmentation(text):
         ("dependency-parsing", TREE.replace("2\tobj", "4\tobj"), "line 6: .* from 0 to 3"),
         ("dependency-parsing", TREE.replace("2\tobj", "_\tobj"), "line 6: .* found '_'"),
         ("dependency-parsing", TREE.replace("0\troot", "1\troot", 1), "line 3: .* cycle"),
+        ("word-segmentation", "天\tB\n安\tN\n门\tE\n", "line 2: .* found 'N'"),
         ("dependency-parsing", COLUMNS, "line 2: parsing needs CoNLL-U"),
     ],
 )
@@ -137,6 +139,11 @@ def test_files_with_nothing_to_learn(data, message):
         read("named-entities", data)
 
 
+def test_characters_without_word_tags_are_no_segmentation():
+    with pytest.raises(tb.DataError, match="has no label but 'S'"):
+        read("word-segmentation", "北\tB-LOC\n京\tI-LOC\n好\tO\n")
+
+
 def test_a_file_a_folder_a_pattern_or_a_list(server):
     files = {f"d/{name}.txt": f"{name} X\n. Y\n".encode() for name in ("a1", "a2", "sub/b")}
     server.put(files | {"d/README": b"About", "d/LICENSE.txt": b"Terms", "d_old/c.txt": b"c X"})
@@ -156,12 +163,12 @@ def test_a_file_a_folder_a_pattern_or_a_list(server):
 
 
 def test_many_files_are_fetched_at_once(server):
-    """Only requests that overlap are throttled."""
+    """One at a time, no other file would be asked for until the first had come."""
     server.put({f"d/{n}.txt": b"a X\nb Y\n" for n in range(24)})
-    server.configure(latency_s=0.2, max_concurrent=16)
+    server.inject(Fault("error", "get", key="d/0.txt", times=2))
     whole = project_of("tagging", train="s3://bucket/d/", store=config_for(server))
     assert len(whole.executor.tasks[0].train) == 24
-    assert any(request.status in (429, 503) for request in server.take_log())
+    assert {request.key for request in logged(server, "get")[:3]} != {"d/0.txt"}
 
 
 @pytest.mark.parametrize(

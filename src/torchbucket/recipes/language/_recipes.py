@@ -138,12 +138,12 @@ class LanguageRecipes(Recipes):
         self, name: str, section: LanguageSection, unit: str, train: list[Sentence]
     ) -> LanguageHead:
         kind = LANGUAGE_HEADS[section.recipe]
-        if len(labels := kind.labels_of(train)) < 2:
-            raise DataError(f"tasks.{name}.train has no label but {labels[0]!r}; is it labelled?")
+        if len(tags := {tag for sentence in train for tag in sentence.tags}) < 2:
+            raise DataError(f"tasks.{name}.train has no label but {tags.pop()!r}; is it labelled?")
         facts = section.model_dump(include={"recipe", "word_column"}, exclude_none=True)
         if unit == "word" and not self._segments:
             facts["punctuated"] = punctuated({word for s in train for word in s.tokens})
-        return kind(name, labels, {**facts, "unit": unit, **kind.facts_of(train)})
+        return kind(name, kind.labels_of(train), {**facts, "unit": unit, **kind.facts_of(train)})
 
 
 def _numbered(sentences: list[Sentence], labels: list[str], what: str) -> Sentences:

@@ -102,7 +102,7 @@ def _read_uri(
     def make(block: Block) -> Sentence:
         if block.layout == "text":
             return Sentence(text=block.rows[0][0])
-        return Sentence(block.words(word_column if block.layout == "columns" else None))
+        return Sentence(block.words(word_column))
 
     try:
         files = read_files(uri, config)

@@ -89,7 +89,7 @@ class EntityHead(_SpanHead):
     @classmethod
     def annotate(cls, section: TaggingSection, unit: str, block: Block) -> Sentence:
         words = block.words(section.word_column)
-        spans = spans_of(_span_tags(block, section.tag_column))
+        spans = spans_of(_span_tags(block, section.tag_column, "O or B-PER"))
         if unit == "character":
             return _in_characters(words, spans)
         return Sentence(words, tags=tags_of(spans, len(words)))
@@ -114,12 +114,9 @@ class SegmentationHead(_SpanHead):
     def annotate(cls, section: TaggingSection, unit: str, block: Block) -> Sentence:
         words = block.words(section.word_column)
         spans = [Span(index, index + 1) for index in range(len(words))]
-        has_tags = block.layout == "columns" and all(
-            len(word) == 1 and len(row) > 1 and _WORD_TAG.fullmatch(row[-1])
-            for word, row in zip(words, block.rows, strict=True)
-        )
-        if has_tags or section.tag_column:
-            tags = ["S" if tag == "O" else tag for tag in _span_tags(block, section.tag_column)]
+        if section.tag_column or _has_word_tags(block, words):
+            given = _span_tags(block, section.tag_column, "B, M, E or S")
+            tags = ["S" if tag == "O" else tag for tag in given]
             spans = [Span(start, end) for start, end, _ in spans_of(tags)]
         return _in_characters(words, spans)
 
@@ -143,12 +140,21 @@ class SegmentationHead(_SpanHead):
         return super().decode(scores, batch)
 
 
-def _span_tags(block: Block, column: int | None) -> list[str]:
+def _has_word_tags(block: Block, words: Sequence[str]) -> bool:
+    """Most of the lines are enough, so that a bad one is named and does not decide."""
+    pairs = zip(words, block.rows, strict=False)
+    tagged = sum(
+        len(w) == 1 and len(row) > 1 and bool(_WORD_TAG.fullmatch(row[-1])) for w, row in pairs
+    )
+    return block.layout == "columns" and 2 * tagged > len(words)
+
+
+def _span_tags(block: Block, column: int | None, example: str) -> list[str]:
     tags = block.tags(column)
     for row, tag in enumerate(tags):
         if not is_span_tag(tag):
-            expected = "expected a tag such as O or B-PER"
-            raise block.error(row, f"{expected}, found {tag[:20]!r}; tag_column chooses the column")
+            problem = f"expected a tag such as {example}, found {tag[:20]!r}"
+            raise block.error(row, f"{problem}; tag_column chooses the column")
     return tags
 
 
