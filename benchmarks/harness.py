@@ -28,6 +28,7 @@ class Contestant:
     is_peer: bool = False
     faults: tuple[Fault, ...] = ()
     ca_file: str = ""
+    under_run: bool = False
     results: list = field(default_factory=list)
 
     def median(self, name):
@@ -37,6 +38,8 @@ class Contestant:
         self.server.inject(*self.faults)
         python = PEERS_PYTHON if self.is_peer else sys.executable
         command = [python, HERE / "contestants", self.function, json.dumps(self.arguments)]
+        if self.under_run:
+            command = [python, "-m", "torchbucket", "run", *command]
         cpu_before = self.server.cpu_time_s()
         with tempfile.TemporaryDirectory() as home:
             process = subprocess.run(
@@ -114,8 +117,9 @@ class Table(dict):
         self.server = server
 
     def add(self, title, function, *, against=(), server=None, faults=(), ca_file="", **arguments):
-        is_peer = arguments.pop("is_peer", function.startswith("peers."))
+        under_run = arguments.pop("under_run", False)
+        is_peer = arguments.pop("is_peer", function.startswith("peers.") and not under_run)
         contestant = Contestant(
-            title, function, server or self.server, arguments, is_peer, faults, ca_file
+            title, function, server or self.server, arguments, is_peer, faults, ca_file, under_run
         )
         self[title] = contestant, against

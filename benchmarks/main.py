@@ -45,6 +45,16 @@ def reading(options):
             compare(title, table, options.rounds, RATE)
 
 
+def unchanged(options):
+    """A script for s3torchconnector, by itself and under `torchbucket run`."""
+    with server_with_objects() as server:
+        for title, shuffle in [("Shuffled map", True), ("Stream", False)]:
+            table, script = Table(server), {"name": "s3torchconnector", "shuffle": shuffle}
+            table.add("Under run", "peers.connector", under_run=True, against=["Itself"], **script)
+            table.add("Itself", "peers.connector", **script)
+            compare(title, table, options.rounds, RATE)
+
+
 def loader(options):
     """tb.Loader, shuffled, against a bare pycurl loop and litData."""
     with tempfile.TemporaryDirectory() as folder:
@@ -324,6 +334,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         reading,
+        unchanged,
         loader,
         shards,
         lines,

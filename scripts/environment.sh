@@ -11,3 +11,10 @@ ensure_environment() {
     "$folder/bin/python" -m pip install --quiet --quiet "$@"
     touch "$stamp"
 }
+
+# The packages that we replace or are measured against.
+ensure_peers() {
+    ensure_environment .venv-peers torch torchvision s3torchconnector==1.5.0 \
+        bostorchconnector==1.5.0 c2net==0.2.0 lightning tenacity litdata==0.2.76 s3fs zstd \
+        webdataset==1.0.2
+}

@@ -1,10 +1,13 @@
+import gc
+
 import pytest
 import torch
 import torchvision
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
+import torchbucket as tb
 from samples import number, numbered
-from support import KEYS, MIB, logged, random_bytes, write
+from support import KEYS, MIB, logged, random_bytes, script, started, write
 from torchbucket.compat.bostorchconnector import (
     BosCheckpoint,
     BosClientConfig,
@@ -14,6 +17,7 @@ from torchbucket.compat.bostorchconnector import (
     BosReader,
     BosWriter,
 )
+from torchbucket.compat.LMDataset import LMDataset
 
 CREDENTIALS = f"[Defaults]\nAk= {KEYS.access_key_id}\nSk= {KEYS.secret_access_key}\n".encode()
 
@@ -80,6 +84,60 @@ def test_resnet_round_trips_and_a_failed_write_keeps_it(server, tmp_path, home):
         torch.save(lambda: None, writer)
     with checkpoint.reader("bos://bucket/model.pt") as reader:
         torch.testing.assert_close(torch.load(reader), state, rtol=0, atol=0)
+
+
+def test_a_writer_without_with_is_closed_unless_the_save_fails(server):
+    checkpoint, uri = BosCheckpoint(server.endpoint), "bos://bucket/model.pt"
+    torch.save(1, checkpoint.writer(uri))
+    with pytest.raises(AttributeError):
+        torch.save(lambda: None, checkpoint.writer(uri))
+    gc.collect()
+    assert torch.load(checkpoint.reader(uri)) == 1
+    source = """
+        import sys, torchbucket as tb
+        from torchbucket.compat._connector_files import ObjectWriter
+        kept = ObjectWriter(tb.open("bos://bucket/large", "wb"))
+        kept.write(bytes(int(sys.argv[1]) << 20))
+        assert sys.argv[1] == "20"
+    """
+    for size in ("20", "21"):
+        with started([*script(source), size], server) as process:
+            process.wait(60)
+        assert (len(server.get("large")), server.uploads()) == (20 * MIB, [])
+
+
+class UsersOwnWrapper:
+    """Like the LMDataset.py that people keep in their projects."""
+
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return -self.dataset[index]
+
+    def __getattr__(self, name):
+        return getattr(self.dataset, name)
+
+
+def test_a_wrapper_that_forwards_attributes_keeps_its_transform(server, config, tmp_path):
+    server.put(numbered(4))
+    connector = BosMapDataset.from_prefix(
+        "bos://bucket/d", endpoint=server.endpoint, transform=number
+    )
+    own = tb.ObjectDataset.from_prefix("bos://bucket/d", transform=number, config=config)
+    for dataset in (
+        connector,
+        own,
+        own + own,
+        tb.CachedDataset(own, tmp_path),
+        LMDataset(own, tmp_path, "a"),
+    ):
+        assert dataset.__getitems__([1]) == [1]
+        for wrapped in (UsersOwnWrapper(dataset), Subset(UsersOwnWrapper(dataset), range(4))):
+            assert next(iter(DataLoader(wrapped, 4))).tolist() == [0, -1, -2, -3]
 
 
 def test_errors(server):

@@ -46,6 +46,9 @@ class StorageWriter(FileSystemWriter):
 
     def __init__(self, uri: Uri, *, overwrite: bool = False, config: StoreConfig | None = None):
         super().__init__(".", sync_files=False, overwrite=overwrite)
+        self._attach(uri, config)
+
+    def _attach(self, uri: Uri, config: StoreConfig | None) -> None:
         self.fs: Any = _Files(config)
         self.path = self.fs.init_path(uri)
 

@@ -32,12 +32,16 @@ def run(
     ] = None,
     max_expansion: Annotated[float, typer.Option(help="How many times an archive may grow.")] = 100,
     upload_every_s: Annotated[float, typer.Option(help="Seconds between uploads.")] = 30,
+    redirect: Annotated[
+        bool, typer.Option(help="Imports of the replaced packages get torchbucket's.")
+    ] = True,
 ) -> None:
     """Stage a script's inputs, run it, and upload its output meanwhile and afterwards.
 
     The script finds its folders in DATASET_PATH, PRETRAIN_MODEL_PATH and OUTPUT_PATH. In ARGS,
     {dataset_path}, {pretrain_model_path} and {output_path} stand for them.
     """
+    from torchbucket.compat import _redirect
     from torchbucket.job._inputs import Staging
     from torchbucket.job._run import run_script
 
@@ -51,5 +55,6 @@ def run(
         keep_rotated=keep_rotated,
         upload_every_s=upload_every_s,
         staging=Staging(None, unpack, max_expansion),
+        more_variables=_redirect.variables() if redirect else {},
     )
     raise typer.Exit(code)

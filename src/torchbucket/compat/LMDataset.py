@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import pickle
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.utils.data import Dataset
 
 from torchbucket._errors import DataError, NotFoundError
-from torchbucket.data._read_ahead import prefetch, read_together
+from torchbucket.data._read_ahead import ReadTogether, prefetch
 from torchbucket.data.cache import CachedDataset
 from torchbucket.data.cache._digest import digest_of
 from torchbucket.data.cache._environment import Environment, open_environment
@@ -61,8 +61,7 @@ class LMDataset(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         return self.transform(self._samples[index])
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        return read_together(self, indices)
+    __getitems__ = ReadTogether()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "dataset":

@@ -32,7 +32,7 @@ from torchbucket.data._lines import index_lines
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._order import Batch, Order, in_arrays, split_rows
 from torchbucket.data._pairs import index_pairs
-from torchbucket.data._read_ahead import read_together
+from torchbucket.data._read_ahead import ReadTogether
 from torchbucket.data._samples import read_in_order
 from torchbucket.data._tables import index_table
 from torchbucket.storage import StoreConfig, Uri
@@ -278,8 +278,7 @@ class ObjectDataset(Dataset[Any]):
             name = " and ".join(item.uri for item in items or [sample])
             raise SampleError(f"{name}: {type(error).__name__}: {error}") from error
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        return read_together(self, indices)
+    __getitems__ = ReadTogether()
 
     def __iter__(self) -> Iterator[Any]:
         order = Order(len(self), False, 0, 0, _NEIGHBOURS if self._files.are_ranges else 1)
@@ -369,7 +368,7 @@ class ObjectDataset(Dataset[Any]):
 class _Concatenation(ConcatDataset[Any]):
     """torch's own has no `__getitems__`, so its DataLoader would read one object at a time."""
 
-    __getitems__ = read_together
+    __getitems__ = ReadTogether()
 
     def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
         return _Concatenation([self, other])

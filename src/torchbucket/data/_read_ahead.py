@@ -18,6 +18,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -234,7 +235,22 @@ class Announced:
         self._owner.release(self._downloads)
 
 
-def read_together(dataset: Any, indices: Sequence[int]) -> list[Any]:
-    """A `__getitems__`. It goes through `dataset[i]`, so that a subclass's override counts."""
+class ReadTogether:
+    """A `__getitems__` that a wrapper's `__getattr__` cannot forward.
+
+    torch's DataLoader would take a forwarded one for the wrapper's own, and so silently skip the
+    wrapper's transform. Only the caller's frame shows that the name is being forwarded.
+    """
+
+    def __get__(self, dataset: Any, owner: type | None = None) -> Callable[..., list[Any]]:
+        if dataset is None:
+            return _read_together
+        if sys._getframe(1).f_code.co_name in ("__getattr__", "__getattribute__"):
+            raise AttributeError("__getitems__")
+        return MethodType(_read_together, dataset)
+
+
+def _read_together(dataset: Any, indices: Sequence[int]) -> list[Any]:
+    """It goes through `dataset[i]`, so that a subclass's override counts."""
     with ReadAhead.current().announce(dataset, indices):
         return [dataset[index] for index in indices]

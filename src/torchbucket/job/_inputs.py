@@ -32,14 +32,15 @@ class Staging:
 
         def work() -> None:
             for source in place.sources:
-                self._bring(source, place.folder, wanted)
+                self._bring(source, place, wanted)
             if wanted and not place.sources:
-                self._unpack_those_in(place.folder)
+                self._unpack_those_in(place.folder, place.is_code)
 
         if place.sources or wanted:
             Board("input", place.folder, place.sources, wanted).join(work)
 
-    def _bring(self, source: Source, root: str, wanted: bool | None) -> None:
+    def _bring(self, source: Source, place: Place, wanted: bool | None) -> None:
+        root = place.folder
         store, key = connect_to_copy(source.uri, self.config)
         details = file_at(store, key)
         name = key.rstrip("/").rpartition("/")[2]
@@ -58,16 +59,19 @@ class Staging:
         if result.files:
             say(f"Copied {result} to {folder}")
         if wanted and not details:
-            self._unpack_those_in(folder)
+            self._unpack_those_in(folder, place.is_code)
 
-    def _unpack_those_in(self, folder: str) -> None:
+    def _unpack_those_in(self, folder: str, is_code: bool) -> None:
+        """Each into a folder of its name, except the repository, which has one inside."""
         for name in sorted(os.listdir(folder)):
             path, stem = os.path.join(folder, name), archive_stem(name)
             if stem and name[0] != "." and os.path.isfile(path) and not is_saved_by_torch(path):
                 store, key = connect_to_copy(path, None)
                 details = file_at(store, key)
                 assert details
-                self._unpack(path, stamp_of(store, details.info), os.path.join(folder, stem), name)
+                is_repository = is_code and name.endswith("master.zip")
+                inner = folder if is_repository else os.path.join(folder, stem)
+                self._unpack(path, stamp_of(store, details.info), inner, name)
 
     def _unpack(self, uri: str, version: int, folder: str, name: str) -> None:
         """The note that it is ready is written last, and holds only while its files are there."""

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torchbucket._errors import ConfigError
@@ -62,6 +62,7 @@ class Place(NamedTuple):
     sources: list[Source]
     unpack: bool | None = None
     is_named: bool = True
+    is_code: bool = False
 
 
 def find_place(
@@ -83,12 +84,27 @@ def find_place(
         return Place(_local(sources[0].uri), [], unpack)
     if named := folder or _variable(*kind.folder_variables):
         named = _local(named)
-        return Place(named, [s for s in sources if s.uri.rstrip("/") != named], unpack)
+        return Place(
+            named, [s for s in sources if s.uri.rstrip("/") != named], unpack, is_code=kind is CODE
+        )
     if not sources:
         return Place(_local(kind.name), [], is_named=False)
     # A folder for each URI, so that one run never finds another's data or checkpoints.
     digest = hashlib.sha256(repr([(s.uri.rstrip("/"), s.name) for s in sources]).encode())
     return Place(os.path.join(work, f"{kind.name}-{digest.hexdigest()[:8]}"), sources, unpack)
+
+
+def unpack_only_if_told(kinds: Iterable[Kind]) -> None:
+    """As OpenI's packages do with its URLs. It goes in the variables, so that children agree."""
+    for kind in kinds:
+        if _from_variables(kind) and not _variable(*kind.unpack_variables):
+            os.environ[kind.unpack_variables[0]] = "false"
+
+
+def as_spelt(kind: Kind, folder: str) -> str:
+    """With the variable's slash at the end, if it has one: scripts join strings to it."""
+    given = (os.environ.get(name, "") for name in kind.folder_variables)
+    return next((text for text in given if text and os.path.abspath(text) == folder), folder)
 
 
 def work_folder() -> str:

@@ -8,11 +8,12 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from shutil import which
 
 from torchbucket._errors import ConfigError, require_at_least
 from torchbucket._progress import warn
+from torchbucket.job._failures import watching_copies
 from torchbucket.job._inputs import Staging
 from torchbucket.job._places import (
     CODE,
@@ -20,7 +21,9 @@ from torchbucket.job._places import (
     OUTPUT,
     OUTPUT_VARIABLE,
     PRETRAINED,
+    as_spelt,
     find_place,
+    unpack_only_if_told,
     work_folder,
 )
 from torchbucket.job._prepare import stage
@@ -45,6 +48,7 @@ def run_script(
     keep_rotated: bool,
     upload_every_s: float,
     staging: Staging,
+    more_variables: Mapping[str, str],
 ) -> int:
     """Returns the exit code.
 
@@ -53,6 +57,7 @@ def run_script(
     require_at_least(0.01, upload_every_s=upload_every_s, max_expansion=staging.max_expansion)
     launcher, work = _launcher(command[0]), work_folder()
     given = {DATASET: data, PRETRAINED: pretrained, CODE: None}
+    unpack_only_if_told(kind for kind, uri in given.items() if uri is None)
     places = {kind: find_place(kind, uri, [], work) for kind, uri in given.items()}
     out = find_place(OUTPUT, output, command[1:] if output_dir else [], work, output_dir)
     if output_dir and not out.sources:
@@ -60,20 +65,23 @@ def run_script(
     inputs = [place for place in places.values() if place.is_named]
     uploaded = stage(inputs, out if out.is_named else None, staging, restore, keep_rotated)
 
-    variables, arguments = dict(os.environ), list(command[1:])
+    variables, arguments = {**os.environ, **more_variables}, list(command[1:])
     for (kind, place), placeholder in zip(
         [*places.items(), (OUTPUT, out)], _PLACEHOLDERS, strict=True
     ):
         if place.is_named:
-            variables |= dict.fromkeys(kind.folder_variables, place.folder)
+            variables |= dict.fromkeys(kind.folder_variables, as_spelt(kind, place.folder))
         arguments = [argument.replace(placeholder, place.folder) for argument in arguments]
     if uploaded:
         variables[OUTPUT_VARIABLE] = uploaded.uri
-    child = _Child([*launcher, *arguments], variables, uploaded.folder if uploaded else None)
-    watch = Watch(uploaded, upload_every_s) if uploaded else None
-    code = child.wait()
-    has_worked = watch.end(child.torn(code)) if watch else True
-    return (128 - code if code < 0 else code) or int(not has_worked)
+    with watching_copies(variables) as failures:
+        child = _Child([*launcher, *arguments], variables, uploaded.folder if uploaded else None)
+        watch = Watch(uploaded, upload_every_s) if uploaded else None
+        code = child.wait()
+        has_worked = watch.end(child.torn(code)) if watch else True
+    for what, reason in failures.items() if not code else ():
+        warn(f"the job has failed, since the script went on after copying {what} failed: {reason}")
+    return (128 - code if code < 0 else code) or int(bool(failures) or not has_worked)
 
 
 def _launcher(script: str) -> list[str]:

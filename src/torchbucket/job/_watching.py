@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import glob
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -26,7 +28,7 @@ class Watch:
 
     def __init__(self, output: Output, every_s: float) -> None:
         self.output, self._every_s = output, every_s
-        self._has_ended = threading.Event()
+        self._has_ended, self._started_at = threading.Event(), time.time()
         threading.Thread(target=self._repeat, name="torchbucket-output", daemon=True).start()
 
     def end(self, torn: Callable[[str], bool] | None) -> bool:
@@ -38,6 +40,8 @@ class Watch:
         except (OSError, ValueError) as error:
             warn(f"the upload failed, so the output is only in {self.output.folder}: {error}")
             return False
+        if self._is_parent() and (beside := _written_beside(self.output.folder, self._started_at)):
+            warn(f"not uploaded, since a missing / put them beside the output folder: {beside[:5]}")
         return True
 
     def _is_parent(self) -> bool:
@@ -126,6 +130,14 @@ class OwnWatch(Watch):
     def _own_open_files(self) -> set[str]:
         writers = open_for_writing(self.output.folder)
         return {name for name, pids in writers.items() if self._pid in pids}
+
+
+def _written_beside(folder: str, since: float) -> list[str]:
+    """Such as /tmp/outputmodel.pt, from `folder + "model.pt"`."""
+    with contextlib.suppress(OSError):
+        paths = filter(os.path.isfile, glob.glob(glob.escape(folder) + "?*"))
+        return sorted(path for path in paths if os.path.getmtime(path) >= since - 1)
+    return []
 
 
 def _is_worker() -> bool:

@@ -46,7 +46,9 @@ def connect_to_copy(uri: Uri, config: StoreConfig | None) -> tuple[Store, str]:
         CredentialSource(scheme, settings).current()
     except AccessError as error:
         try:
-            file = importlib.import_module("moxing").file
+            moxing = importlib.import_module("moxing")
+            # Under `torchbucket run` that is our own, which knows the way to the real one.
+            file = getattr(moxing, "__torchbucket__", lambda: moxing)().file
         except (ImportError, AttributeError):  # the package of that name on PyPI is unrelated
             raise AccessError(f"{error}. Nor is the platform's MoXing installed") from None
         if not _told:

@@ -98,6 +98,11 @@ class Writer(io.BufferedIOBase):
             self._uploader = None
             self._abort_upload()
 
+    def outlive_exit_handlers(self) -> None:
+        """For an owner that closes or aborts it in an exit handler of its own."""
+        if self._uploader is not None:
+            self._abort_upload.atexit = False
+
     def __exit__(
         self,
         kind: type[BaseException] | None,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 Operation = Literal[
-    "get", "head", "put", "copy", "delete", "delete_many", "list", "head_bucket",
+    "get", "head", "put", "copy", "rename", "delete", "delete_many", "list", "head_bucket",
     "create_upload", "put_part", "copy_part", "complete_upload", "abort_upload", "list_uploads",
 ]  # fmt: skip
 

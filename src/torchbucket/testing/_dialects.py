@@ -90,7 +90,9 @@ class S3:
     limit_parameter = "max-keys"
 
     def error(self, refusal: Refusal) -> Reply:
-        content = _tags(Code=refusal.code, Message=refusal.message, RequestId="loopback")
+        content = _tags(
+            Code=refusal.code, Message=refusal.message, RequestId="loopback", **refusal.details
+        )
         return self._reply("Error", content, refusal.status)
 
     def cursor(self, request: Request, quirks: Collection[str]) -> str:

@@ -31,10 +31,15 @@ class Refusal(Exception):
     """An error reply, before a dialect gives it a form."""
 
     def __init__(
-        self, status: int, code: str, message: str = "", headers: dict[str, str] | None = None
+        self,
+        status: int,
+        code: str,
+        message: str = "",
+        headers: dict[str, str] | None = None,
+        details: dict[str, str] | None = None,
     ) -> None:
         self.status, self.code, self.message = status, code, message or code
-        self.headers = headers or {}
+        self.headers, self.details = headers or {}, details or {}
 
 
 class LoggedRequest(NamedTuple):

@@ -35,6 +35,8 @@ def operation_of(request: Request) -> Operation | None:
         if "uploadId" in query:
             return "copy_part" if copies else "put_part"
         return "copy" if copies else "put"
+    if method == "POST" and "x-bce-rename-key" in request.headers:
+        return "rename"
     if "uploadId" in query:
         return _ON_UPLOAD.get(method)
     return _ON_OBJECT.get(method)
@@ -100,6 +102,12 @@ class Call:
     def copy(self) -> Reply:
         source = self._source()
         return self._store(Blob(source.chunks, source.etag, source.metadata), "CopyObjectResult")
+
+    def rename(self) -> Reply:
+        blob = self.bucket.get(old := unquote(self.request.headers["x-bce-rename-key"]))
+        self.bucket.delete(old)
+        self.bucket.put(self.request.key, blob)
+        return Reply()
 
     def delete(self) -> Reply:
         if isinstance(self.dialect, Bos):
@@ -239,7 +247,7 @@ class Call:
         if stop > size and "ignore_range_past_end" in self.quirks:
             return None
         if start >= size:
-            raise Refusal(416, "InvalidRange")
+            raise Refusal(416, "InvalidRange", details={"ActualObjectSize": str(size)})
         return start, min(stop, size)
 
     def _cased(self, etag: str) -> str:

@@ -40,3 +40,7 @@ def write(url, data, binary=False):
 
 def remove(url):
     _path(url).unlink()
+
+
+def copy_parallel(src_url, dst_url):
+    shutil.copytree(_path(src_url), _path(dst_url), dirs_exist_ok=True)

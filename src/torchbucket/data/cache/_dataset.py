@@ -8,7 +8,7 @@ import operator
 import os
 import pickle
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import lmdb
@@ -21,11 +21,11 @@ from torchbucket._seeds import generators_drawn_from
 from torchbucket.data._loader import Loader
 from torchbucket.data._read_ahead import (
     ReadAhead,
+    ReadTogether,
     fingerprint,
     is_image_folder,
     offers,
     prefetch,
-    read_together,
     resolve,
 )
 from torchbucket.data._samples import read_in_order
@@ -102,8 +102,7 @@ class CachedDataset(Dataset[Any]):
         except Exception as error:
             raise SampleError(f"{self._name(index)}: {type(error).__name__}: {error}") from error
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        return read_together(self, indices)
+    __getitems__ = ReadTogether()
 
     def __iter__(self) -> Iterator[Any]:
         return read_in_order(self)

@@ -1,0 +1,122 @@
+"""What bostorchconnector and s3torchconnector have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
+
+from torch.utils.data import Dataset, IterableDataset
+
+from torchbucket import storage
+from torchbucket._errors import ConfigError
+from torchbucket.compat._connector_files import ObjectReader
+from torchbucket.data import ObjectDataset, ObjectStream
+from torchbucket.data._indexing import index_objects, index_string_prefix
+from torchbucket.data._read_ahead import ReadTogether
+from torchbucket.data._samples import read_in_order
+from torchbucket.storage import Reader, StoreConfig, Writer
+
+Transform = Callable[[Any], Any]
+Uris = str | Iterable[str]
+
+
+def identity(reader: Any) -> Any:
+    return reader
+
+
+def checked(uri: str, scheme: str) -> str:
+    if not isinstance(uri, str) or not uri.startswith(f"{scheme}://"):
+        raise ConfigError(f"expected a URI such as {scheme}://bucket/key, not {uri!r}")
+    return uri
+
+
+def whole_mib(size: int) -> int:
+    return max(5, -(-size // (1 << 20)))
+
+
+class ReaderConstructor:
+    """Hints of the access pattern. Our reader finds that out by itself."""
+
+    @staticmethod
+    def sequential() -> str:
+        return "sequential"
+
+    @staticmethod
+    def range_based(buffer_size: int | None = None) -> str:
+        return "range_based"
+
+    @staticmethod
+    def dcp_optimized(max_gap_size: float = 32 << 20) -> str:
+        return "dcp_optimized"
+
+    @staticmethod
+    def default() -> str:
+        return "sequential"
+
+
+class _Objects:
+    """A prefix is a plain string, nothing is filtered, and a read gets the current version."""
+
+    _scheme: ClassVar[str]
+    _reader: ClassVar[type[ObjectReader]]
+
+    def __init__(
+        self,
+        config: StoreConfig,
+        transform: Transform,
+        *,
+        prefix: str = "",
+        uris: Uris | None = None,
+    ) -> None:
+        if uris is None:
+            manifest = index_string_prefix(checked(prefix, self._scheme), config)
+        else:
+            given = [uris] if isinstance(uris, str) else uris
+            manifest = index_objects([checked(u, self._scheme) for u in given], config, pin=False)
+        self._objects, self._transform = ObjectDataset(manifest, config=config), transform
+        self._objects._files.is_pinned = False
+        self.endpoint, self.region = config.endpoint, config.region
+
+
+class MapObjects(_Objects, Dataset[Any]):
+    __getitems__ = ReadTogether()
+
+    def __len__(self) -> int:
+        return len(self._objects)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._transform(self._reader(self._objects[index]))
+
+    def __iter__(self) -> Iterator[Any]:
+        return read_in_order(self)
+
+    def prefetch(self, indices: Iterable[int]) -> None:
+        self._objects.prefetch(indices)
+
+    def sample_id(self, index: int) -> str:
+        return self._objects.sample_id(index)
+
+    def fingerprint(self) -> str:
+        return self._objects.fingerprint()
+
+
+class StreamedObjects(_Objects, IterableDataset[Any]):
+    def __init__(self, *arguments: Any, is_sharded: bool, **source: Any) -> None:
+        super().__init__(*arguments, **source)
+        self._source = ObjectStream(self._objects, tail="exact") if is_sharded else self._objects
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._transform(self._reader(item)) for item in self._source)
+
+
+class Checkpoint:
+    _scheme: ClassVar[str]
+
+    def __init__(self, config: StoreConfig) -> None:
+        self._config, self.endpoint, self.region = config, config.endpoint, config.region
+
+    def _open_to_read(self, uri: str) -> Reader:
+        return storage.open(checked(uri, self._scheme), config=self._config)
+
+    def _open_to_write(self, uri: str) -> Writer:
+        return storage.open(checked(uri, self._scheme), "wb", config=self._config)

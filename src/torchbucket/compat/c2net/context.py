@@ -1,0 +1,55 @@
+"""The names of c2net 0.2.0."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from torchbucket.compat._contexts import prepare_job
+from torchbucket.compat.moxing import file as mox_file
+from torchbucket.compat.openi.context import upload_output
+from torchbucket.job._places import CODE, DATASET, OUTPUT, PRETRAINED, as_spelt
+
+__all__ = [
+    "C2netContext",
+    "obs_copy_file",
+    "obs_copy_folder",
+    "prepare",
+    "upload_c2net",
+    "upload_folder",
+    "upload_output",
+]
+
+
+@dataclass
+class C2netContext:
+    code_path: str
+    dataset_path: str
+    pretrain_model_path: str
+    output_path: str
+    tensorboard_path: str | None
+
+
+def prepare() -> C2netContext:
+    job = prepare_job()
+    if tensorboard_path := os.environ.get("LOCAL_TENSORBOARD_PATH") or None:
+        os.makedirs(tensorboard_path, exist_ok=True)
+    return C2netContext(
+        as_spelt(CODE, job.code_path),
+        as_spelt(DATASET, job.dataset_path),
+        as_spelt(PRETRAINED, job.pretrain_model_path),
+        as_spelt(OUTPUT, job.output_path),
+        tensorboard_path,
+    )
+
+
+def obs_copy_file(obs_file_url: str, file_url: str) -> None:
+    mox_file.copy(obs_file_url, file_url)
+
+
+def obs_copy_folder(folder_dir: str, obs_folder_url: str) -> None:
+    mox_file.copy_parallel(folder_dir, obs_folder_url)
+
+
+upload_folder = obs_copy_folder
+upload_c2net = upload_output

@@ -1,0 +1,168 @@
+"""Reading and writing what is in a file."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import IO, Any
+
+from torchbucket import storage
+from torchbucket._errors import ConfigError, NotFoundError, StoreError
+from torchbucket._progress import warn
+from torchbucket.compat.moxing._access import config, is_remote, or_by_the_platform, uri_of
+from torchbucket.compat.moxing._folders import exists
+from torchbucket.storage._local import translated
+
+_PIECE = 8 << 20
+
+
+@or_by_the_platform
+def read(url: str, client_id: int = 0, binary: bool = False, exist_check: bool = True) -> Any:
+    with storage.open(uri_of(url), config=config()) as file:
+        return file.read() if binary else file.read().decode("utf-8-sig")
+
+
+@or_by_the_platform
+def write(url: str, data: str | bytes, binary: bool = False) -> None:
+    with storage.open(uri_of(url), "wb", config=config()) as file:
+        file.write(data.encode() if isinstance(data, str) else data)
+
+
+@or_by_the_platform
+def append(url: str, data: str | bytes, binary: bool = False) -> None:
+    with File(url, "ab") as file:
+        file.write(data.encode() if isinstance(data, str) else data)
+
+
+@or_by_the_platform
+def append_remote(src_url: str, dst_url: str) -> None:
+    with storage.open(uri_of(src_url), config=config()) as source, File(dst_url, "ab") as file:
+        shutil.copyfileobj(source, file, _PIECE)
+
+
+@or_by_the_platform
+def File(name: str, mode: str = "r") -> Any:
+    return OpenFile(name, mode, "utf-8", None, "")
+
+
+class OpenFile:
+    """An object that is written to lives in a temporary file, and is uploaded at each flush."""
+
+    def __init__(
+        self, name: str, mode: str, encoding: str | None, errors: str | None, newline: str | None
+    ) -> None:
+        kind = mode.replace("b", "", 1).replace("t", "", 1).replace("+", "", 1)
+        if kind not in ("r", "w", "a", "x"):
+            raise ConfigError(f"mode must be r, w or a, with b or + if need be, not {mode!r}")
+        self._upload: _Upload | None = None
+        self._earlier_error = sys.exc_info()[1]
+        self.name, self.mode = name, mode
+        binary_mode = kind + "b" + "+" * ("+" in mode)
+        binary: Any
+        if not is_remote(name):
+            try:
+                binary = open(name, binary_mode)  # noqa: SIM115
+            except OSError as error:
+                raise translated(error, name) from None
+        elif binary_mode == "rb":
+            binary = storage.open(uri_of(name), config=config())
+        else:
+            self._upload = _Upload(uri_of(name), kind)
+            binary = open(os.dup(self._upload.file.fileno()), binary_mode.replace("x", "w"))  # noqa: SIM115
+            binary.seek(0, os.SEEK_END if kind == "a" else os.SEEK_SET)
+        if "b" not in mode and binary_mode == "rb" and encoding in (None, "utf-8"):
+            encoding = "utf-8-sig"
+        self._binary: IO[bytes] = binary
+        self._file: Any = binary
+        if "b" not in mode:
+            self._file = io.TextIOWrapper(binary, encoding or "utf-8", errors, newline)
+        if self._upload:
+            self._finish = weakref.finalize(self, _close_forgotten, self._file, self._upload)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._file, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.readline, b"" if "b" in self.mode else "")
+
+    def __next__(self) -> Any:
+        return next(iter(self))
+
+    def __enter__(self) -> OpenFile:
+        return self
+
+    def __exit__(self, *exc_info: Any) -> None:
+        if self._upload and exc_info[0] and "a" not in self.mode:
+            self._upload.is_spoilt = True
+        self.close()
+        if isinstance(self._binary, storage.Reader):  # it knows why torch.load has failed
+            self._binary.__exit__(*exc_info)
+
+    def size(self) -> int:
+        if isinstance(self._binary, storage.Reader):
+            return self._binary.size
+        self._file.flush()
+        return os.fstat(self._binary.fileno()).st_size
+
+    def flush(self) -> None:
+        self._file.flush()
+        # torch.save flushes even when it fails, and that must not replace a good checkpoint.
+        is_failing = sys.exc_info()[1] not in (None, self._earlier_error)
+        if self._upload and is_failing and self.mode in ("wb", "w+b", "wb+"):
+            self._upload.is_spoilt = True
+        if self._upload:
+            self._upload.send()
+
+    def close(self) -> None:
+        self._file.close()
+        if self._upload and self._finish.detach():
+            with self._upload.file:
+                self._upload.send()
+
+
+class _Upload:
+    def __init__(self, uri: str, kind: str) -> None:
+        self.uri, self.pid, self.is_spoilt = uri, os.getpid(), False
+        if kind == "x" and exists(uri):
+            raise StoreError(f"{uri} exists already")
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._sent: int | None = None
+        if kind in "ra":
+            try:
+                with storage.open(uri, config=config()) as old:
+                    shutil.copyfileobj(old, self.file, _PIECE)
+                self._mark_as_sent()
+            except NotFoundError:
+                if kind == "r":
+                    raise
+
+    def send(self) -> None:
+        descriptor, at = self.file.fileno(), 0
+        if self.is_spoilt or self._sent == os.fstat(descriptor).st_mtime_ns:
+            return
+        with storage.open(self.uri, "wb", config=config()) as writer:
+            while piece := os.pread(descriptor, _PIECE, at):
+                at += writer.write(piece)
+        self._mark_as_sent()
+
+    def _mark_as_sent(self) -> None:
+        """By a time in the past, which any write changes."""
+        os.utime(self.file.fileno(), ns=(0, 0))
+        self._sent = 0
+
+
+def _close_forgotten(file: IO[Any], upload: _Upload) -> None:
+    if os.getpid() == upload.pid:
+        try:
+            file.close()
+            with upload.file:
+                upload.send()
+        except OSError as error:
+            warn(f"{upload.uri} was never closed, and saving it now failed: {error}")

@@ -1,0 +1,33 @@
+"""The names of openi-test 0.8.9."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torchbucket.compat._contexts import prepare_job, upload
+from torchbucket.job._places import DATASET, OUTPUT, PRETRAINED, as_spelt
+
+__all__ = ["OpeniContext", "prepare", "upload_openi", "upload_output"]
+
+
+@dataclass
+class OpeniContext:
+    dataset_path: str
+    pretrain_model_path: str
+    output_path: str
+
+
+def prepare() -> OpeniContext:
+    job = prepare_job()
+    return OpeniContext(
+        as_spelt(DATASET, job.dataset_path),
+        as_spelt(PRETRAINED, job.pretrain_model_path),
+        as_spelt(OUTPUT, job.output_path),
+    )
+
+
+def upload_output() -> str:
+    return as_spelt(OUTPUT, upload().output_path)
+
+
+upload_openi = upload_output
