@@ -1,22 +1,33 @@
 """The examples in the README and the docs run as they stand."""
 
 import io
+import os
+import random
 import re
 import shlex
 
 import pytest
 from PIL import Image
 
-from support import TESTS, run_python
+from recipes.language.sentences import conllu, english, read_rows, run_command
+from support import TESTS, environment_for, run_python
 
 PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
+LANGUAGE = TESTS.parent / "docs" / "language.md"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def commands(page):
+    lines = "".join(blocks(page, "sh")).splitlines()
+    return [shlex.split(line, comments=True) for line in lines if line.startswith("torchbucket ")]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and p != LANGUAGE], ids=lambda p: p.name
+)
 def test_examples(page, server, tmp_path, monkeypatch):
     Image.new("RGB", (40, 30)).save(photo := io.BytesIO(), "JPEG")
     server.put({f"flowers/{n % 2}/{n}.jpg": photo.getvalue() for n in range(20)})
@@ -25,9 +36,22 @@ def test_examples(page, server, tmp_path, monkeypatch):
     (tmp_path / "example.py").write_text(given + "\n".join(blocks(page, "python")))
     (tmp_path / "config.toml").write_text("".join(blocks(page, "toml")[:1]))
     run_python(["example.py"], server)
-    for line in "".join(blocks(page, "sh")).splitlines():
-        if line.startswith("torchbucket "):
-            run_python(["-m", *shlex.split(line, comments=True)], server)
+    for command in commands(page):
+        run_python(["-m", *command], server)
+
+
+def test_language_examples(server, tmp_path, monkeypatch, capsys):
+    """Its Python needs what its commands make. They run in this process, which is quicker."""
+    text = conllu(english(random.Random(seed)) for seed in range(5))
+    server.put({f"treebank/{name}.conllu": text.encode() for name in ("train", "dev")})
+    monkeypatch.setattr(os, "environ", environment_for(server))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.toml").write_text(blocks(LANGUAGE, "toml")[0])
+    for command in commands(LANGUAGE):
+        run_command(*command[1:])
+    assert len(read_rows("trees.jsonl")) == 5
+    exec(blocks(LANGUAGE, "python")[0], {})
+    assert "['The', 'dog', 'sees', 'the', 'cat', '.']" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
