@@ -3,6 +3,7 @@
 import json
 import random
 from pathlib import Path
+from unittest import mock
 
 from typer.testing import CliRunner
 
@@ -106,8 +107,9 @@ def read_rows(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+@mock.patch("torchbucket.recipes.language._padding._SPARE", 0)
 def train_as_rank(example, *overrides):
-    """Prints the scores, and writes predictions beside the weights."""
+    """Prints scores and predictions. Each length is a group, so the ranks differ in their count."""
     whole = project(example, *overrides)
     print("SCORES", json.dumps(whole.executor.train()))
     task = whole.executor.tasks[-1].name

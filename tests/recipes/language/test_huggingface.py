@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import torchbucket as tb
-from recipes.language.sentences import ADJECTIVES, NOUNS, VERBS, project
+from recipes.language.sentences import ADJECTIVES, NOUNS, VERBS, project, train_as_rank
 from support import FIXTURES, environment_for, run_python, script, tree_of
+from training import assert_same_weights, scores_in, succeed
 
 pytestmark = pytest.mark.usefixtures("corpus")
 
@@ -22,14 +23,14 @@ TAGS = ["DET", "NOUN", "VERB", "DET", "NOUN", "PUNCT"]
 QUICK = ["optimizer.groups.0.lr=0.01", "epochs=4"]
 
 
-def save_tiny_bert(folder):
+def save_tiny_bert(folder, **more):
     """It has room for 12 pieces."""
     import transformers
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.BertConfig(
-        vocab_size=len(PIECES), num_hidden_layers=1, max_position_embeddings=16, **sizes
+        vocab_size=len(PIECES), num_hidden_layers=1, max_position_embeddings=16, **sizes, **more
     )
     (model := transformers.BertModel(config)).save_pretrained(folder)
     Path(folder, "vocab.txt").write_text("\n".join(PIECES))
@@ -60,6 +61,18 @@ def test_from_a_bucket_to_a_deployed_model(server, monkeypatch):
     model = tb.load_model("model")
     short, long, odd = model.predict([WORDS, WORDS * 20, ["[SEP]", "\ud800"]], task="pos")
     assert (short["tags"], len(long["tags"]), len(odd["tags"])) == (TAGS, 120, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fsdp", ["false", "true"])
+def test_two_ranks_compute_what_one_does(fsdp, corpus, capsys):
+    save_tiny_bert("bert", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    overrides = ["model.args={encoder='bert', dropout=0}", "optimizer.name=SGD", *QUICK, "epochs=1"]
+    train_as_rank("pretrained", *overrides, "output=alone")
+    alone = scores_in(capsys.readouterr().out)
+    for output in succeed(2, corpus, train_as_rank, "pretrained", *overrides, f"fsdp={fsdp}"):
+        assert scores_in(output) == pytest.approx(alone, abs=1e-5)
+    assert_same_weights("runs/pretrained", "alone", 1e-5)
 
 
 def test_version_1_of_a_deployed_encoder():

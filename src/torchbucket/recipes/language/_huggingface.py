@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError
+from torchbucket.checkpoint._snapshot import is_sharded
+from torchbucket.recipes.language._padding import groups_of, unpadded
 from torchbucket.storage import StoreConfig
 
 _LONGEST_WINDOW = 512
@@ -85,26 +87,37 @@ class HuggingFaceEncoder(nn.Module):
         self._room = window - len(self._before) - len(self._after)
 
     def forward(self, sentences: Sequence[Sequence[str]]) -> Tensor:
-        windows: list[list[int]] = []
-        places: list[tuple[int, int]] = []  # of each piece: its window, and its position there
-        counts: list[int] = []
+        pieces: list[int] = []  # of all windows, end to end
+        lengths: list[int] = []
+        rows: list[int] = []  # in `pieces`, of those that stand for the tokens
+        starts: list[int] = []  # in `rows`, of each token
         for sentence in sentences:
-            spelt = self._pieces(sentence)
-            counts += map(len, spelt)
-            pieces = [piece for token in spelt for piece in token]
-            for start, kept in windows_over(len(pieces), self._room):
-                places += [(len(windows), len(self._before) + index - start) for index in kept]
-                windows.append([*self._before, *pieces[start : start + self._room], *self._after])
-        device, width = self.pretrained.device, max(map(len, windows))
-        numbers = [window + [self._padding] * (width - len(window)) for window in windows]
-        mask = torch.arange(width) < torch.tensor([[len(window)] for window in windows])
-        states = self.pretrained(
-            input_ids=torch.tensor(numbers, device=device), attention_mask=mask.long().to(device)
-        )[0]
-        rows = torch.tensor([window * width + at for window, at in places], device=device)
-        starts = torch.tensor([0, *counts[:-1]], device=device).cumsum(0)
-        means = nn.functional.embedding_bag(rows, states.flatten(0, 1).float(), starts, mode="mean")
-        return self.dropout(means)  # type: ignore[no-any-return]
+            own: list[int] = []
+            for token in self._pieces(sentence):
+                starts.append(len(rows) + len(own))
+                own += token
+            for start, kept in windows_over(len(own), self._room):
+                rows += [len(pieces) + len(self._before) + index - start for index in kept]
+                window = [*self._before, *own[start : start + self._room], *self._after]
+                pieces += window
+                lengths.append(len(window))
+        device = self.pretrained.device
+        numbers, places, firsts = (torch.tensor(n, device=device) for n in (pieces, rows, starts))
+        states = self._encode(numbers, lengths).float()
+        return self.dropout(nn.functional.embedding_bag(places, states, firsts, mode="mean"))  # type: ignore[no-any-return]
+
+    def _encode(self, pieces: Tensor, lengths: Sequence[int]) -> Tensor:
+        # Every rank must call a sharded layer equally often.
+        is_whole = any(map(is_sharded, self.pretrained.parameters()))
+        groups = groups_of(lengths, pieces.device, is_whole=is_whole)
+        padded = [
+            self.pretrained(
+                input_ids=pieces[group.rows].masked_fill(~group.mask, self._padding),
+                attention_mask=group.mask.long(),
+            )[0]
+            for group in groups
+        ]
+        return unpadded(groups, padded)
 
     def _pieces(self, tokens: Sequence[str]) -> list[list[int]]:
         """A token that the tokenizer makes nothing of, such as a soft hyphen, is an unknown one."""

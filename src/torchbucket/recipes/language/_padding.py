@@ -5,6 +5,7 @@ So one long sentence in a batch costs its own time and memory, and not that time
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,13 +30,17 @@ class Group(NamedTuple):
     mask: Tensor
 
 
-def groups_of(lengths: Sequence[int], device: torch.device) -> list[Group]:
+def groups_of(
+    lengths: Sequence[int], device: torch.device, *, is_whole: bool = False
+) -> list[Group]:
+    """With `is_whole` there is one group, whatever its padding."""
+    # An accelerator minds small calls more than it minds padding.
+    spare = math.inf if is_whole else _SPARE * (1 if device.type == "cpu" else 16)
     parts: list[list[int]] = []
     padding = 0
     for member in sorted(range(len(lengths)), key=lambda member: -lengths[member]):
         padding += lengths[parts[-1][0]] - lengths[member] if parts else 0
-        # An accelerator minds small calls more than it minds padding.
-        if not parts or padding > _SPARE * (1 if device.type == "cpu" else 16):
+        if not parts or padding > spare:
             parts.append([])
             padding = 0
         parts[-1].append(member)
