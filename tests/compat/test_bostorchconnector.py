@@ -59,7 +59,9 @@ def test_map_batches_are_concurrent_and_readers_cross_from_workers(server):
 
 
 @pytest.mark.parametrize(("sharding", "copies"), [({}, 1), ({"enable_sharding": False}, 2)])
-def test_iterable_sharding(server, sharding, copies):
+def test_iterable_sharding(server, sharding, copies, monkeypatch):
+    monkeypatch.setenv("RANK", "1")  # which counts only inside a process group
+    monkeypatch.setenv("WORLD_SIZE", "2")
     server.put(objects := numbered(10))
     dataset = BosIterableDataset.from_objects(
         (f"bos://bucket/{key}" for key in objects),
@@ -119,6 +121,9 @@ class UsersOwnWrapper:
         return -self.dataset[index]
 
     def __getattr__(self, name):
+        return self._forward(name)
+
+    def _forward(self, name):
         return getattr(self.dataset, name)
 
 
@@ -145,4 +150,4 @@ def test_errors(server):
         BosMapDataset.from_prefix("s3://bucket/d", endpoint=server.endpoint)
     missing = BosMapDataset.from_objects(["bos://bucket/none"], endpoint=server.endpoint)
     with pytest.raises(BosException, match="NoSuchKey"):
-        missing[0]
+        missing[0].read()

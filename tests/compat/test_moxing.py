@@ -1,11 +1,23 @@
 import gc
 import os
+import sys
 
 import pytest
 import torch
 
-from support import KEYS, environment_for, make_tree, objects_under, run_python, script, tree_of
+import torchbucket as tb
+from support import (
+    KEYS,
+    environment_for,
+    make_tree,
+    objects_under,
+    run_python,
+    script,
+    started,
+    tree_of,
+)
 from torchbucket.compat import moxing as mox
+from torchbucket.compat._connector_files import ObjectWriter
 from torchbucket.testing import Fault
 
 TREE = {"a.txt": b"1", "sub/b.txt": b"22", "sub/deep/猫.bin": b"333", "sub/.hidden": b""}
@@ -79,7 +91,10 @@ def test_removing_and_renaming(root, tmp_path):
         file.rename(root, f"{root}/sub/inside")
     file.rename(f"{root}/a.txt", f"{root}/c.txt")
     file.rename(f"{root}/c.txt", f"{root}/c.txt")
-    file.rename(f"{root}/sub", str(tmp_path / "moved"))
+    file.make_dirs(f"{root}/sub/empty")
+    file.rename(f"{root}/sub", f"{root}/renamed")
+    file.rename(f"{root}/renamed", str(tmp_path / "moved"))
+    assert (tmp_path / "moved/empty").is_dir()
     assert (file.list_directory(root), len(tree_of(tmp_path / "moved"))) == (["c.txt"], 3)
     file.remove(root, recursive=True)
     assert (file.exists(root), file.exists(f"{root}_old/x")) == (False, True)
@@ -116,8 +131,34 @@ def test_a_failed_save_keeps_the_old_object(server):
     with pytest.raises(ZeroDivisionError), mox.file.File(url, "wb") as file:
         file.write(b"half") / 0
     gc.collect()
+    source = f"""
+        from torchbucket.compat import moxing as mox
+        (file := mox.file.File({url!r}, "wb")).write(b"half") / 0
+    """
+    with started(script(source), server) as process:
+        assert "is not replaced" in process.communicate()[0]
     with mox.file.File(url, "rb") as file:
         assert torch.load(file) == {"epoch": 1}
+
+
+@pytest.mark.parametrize("is_connector", [False, True])
+def test_saving_in_a_handler_or_just_before_exiting_is_no_failure(server, config, is_connector):
+    def opened(url="obs://bucket/model.pt"):
+        return (
+            ObjectWriter(tb.open(url, "wb", config=config))
+            if is_connector
+            else mox.file.File(url, "wb")
+        )
+
+    with opened() as file:
+        try:
+            raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            torch.save(1, file)
+    assert tb.load("obs://bucket/model.pt") == 1
+    with pytest.raises(SystemExit), opened() as file:
+        sys.exit(torch.save(2, file))
+    assert tb.load("obs://bucket/model.pt") == 2
 
 
 @pytest.mark.parametrize("source_end", ["", "/"])
@@ -177,6 +218,8 @@ def test_shift(server):
             shutil.move(folder + "/c.txt", root + "/c.txt")
         os.rename(root + "/c.txt", root + "/d.txt")
         pickle.loads(pickle.dumps(os.remove))(root + "/a.txt")
+        assert shutil.move(root + "/sub/deep", root + "/new") == root + "/new/deep"
+        shutil.rmtree(root + "/new/deep")
         shutil.rmtree(root + "/sub")
     """
     run_python(script(source), server)

@@ -43,18 +43,26 @@ def test_what_is_not_replaced_stays(run, tmp_path):
         "openi/context.py": b"",
         "moxing/__init__.py": b"from moxing.framework import file; VERSION = 'real version'",
         "moxing/framework/__init__.py": b"",
+        "moxing/framework/deep.py": b"NAME = 'real deep'",
         "moxing/framework/file.py": b"rare = 'real call'",
         "moxing/tensorflow.py": b"NAME = 'real tensorflow'",
         "utils/LMDataset.py": b"NAME = 'own cache'",
     }
     make_tree(tmp_path / "site", installed)
     save("NAME = 'own connector'", "s3torchconnector.py")
+    make_tree("c2net", {"own.py": b"NAME = 'in a bare folder'"})
     script = save(f"""
         import sys
-        sys.path.append({str(tmp_path / "site/utils")!r})
+        sys.path.insert(0, {str(tmp_path / "site/utils")!r})
         import LMDataset, s3torchconnector, moxing as mox, openi.dataset
         from moxing.framework import file
-        import moxing.tensorflow
+        import moxing.tensorflow, moxing.framework.deep, c2net.own
+        assert file.copy is mox.file.copy and moxing.framework.deep.NAME and c2net.own.NAME
+        try:
+            from c2net.context import typo
+        except ImportError:
+            typo = None
+        assert typo is None
         from openi.context import prepare
         from c2net.context.moxing_helper import obs_copy_file
         print(CUSTOMIZED, LMDataset.NAME, s3torchconnector.NAME, openi.dataset.NAME, sep=", ")
@@ -107,7 +115,13 @@ def test_without_keys_mox_file_gets_past_the_redirection(server, run, tmp_path):
     assert "copies go through MoXing" in run(save(COPYING), *flags, **variables)
     assert tree_of(bucket / "out") == {"a": b"1", "late/a": b"now"}
     run("job.py", "--data_url=obs://bucket/typo", flags[1], code=1, **variables)
-    source = "import torchbucket as tb; tb.copy('obs://bucket/w', 'w')"
+    source = """
+        import moxing as mox, torchbucket as tb
+        try:
+            mox.file.stat("obs://bucket/absent")
+        except mox.file.MoxFileNotExistsException:
+            tb.copy("obs://bucket/w", "w")
+    """
     run(save(source), **variables)
     assert (tree_of("w"), server.take_log()) == ({"b": b"2"}, [])
 

@@ -55,6 +55,6 @@ def run(
         keep_rotated=keep_rotated,
         upload_every_s=upload_every_s,
         staging=Staging(None, unpack, max_expansion),
-        more_variables=_redirect.variables() if redirect else {},
+        more_variables=_redirect.variables(redirect=redirect),
     )
     raise typer.Exit(code)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import io
 import os
-import sys
-import weakref
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
-from torchbucket._progress import warn
+from torchbucket.compat._endings import (
+    is_failure,
+    is_flush_of_a_failure,
+    warn_of_discarding,
+    when_forgotten,
+)
 from torchbucket.storage import Writer
 
 
 class ObjectReader(io.BufferedIOBase):
-    """One object as a seekable binary file."""
+    """One object as a seekable binary file. Like the originals, it still reads after closing."""
 
     def __init__(self, file: Any) -> None:
         self._file, self.bucket, self.key = file, file.bucket, file.key
@@ -22,8 +26,9 @@ class ObjectReader(io.BufferedIOBase):
         return type(self), (self._file,)
 
     def __exit__(self, *exc_info: Any) -> None:
-        super().close()
-        self._file.__exit__(*exc_info)
+        self.close()
+        if exc_info[0]:  # it knows why torch.load has failed
+            self._file.__exit__(*exc_info)
 
     def __del__(self) -> None:
         """The file may live on in a copy, and closes itself."""
@@ -50,31 +55,47 @@ class ObjectReader(io.BufferedIOBase):
         return self._file.readinto(buffer)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> Any:
-        return self._file.seek(offset, whence)
+        position = self._file.seek(offset, whence)
+        return position if position <= self._file.size else self._file.seek(self._file.size)
 
     def tell(self) -> Any:
         return self._file.tell()
 
-    def close(self) -> None:
-        super().close()
-        self._file.close()
+
+class Unreadable:
+    """What stands for an object that could not be fetched, since transforms catch that."""
+
+    def __init__(self, bucket: str, key: str, error: Exception) -> None:
+        self.bucket, self.key, self._error = bucket, key, error
+
+    def _fail(self, *arguments: object) -> NoReturn:
+        raise self._error
+
+    read = read1 = readline = readinto = seek = _fail
+
+    def tell(self) -> int:
+        return 0
+
+    def __exit__(self, *exc_info: object) -> None:
+        """Nothing is open."""
 
 
 class ObjectWriter(io.BufferedIOBase):
-    """The object appears on closing, unless writing it has failed.
-
-    Scripts write `torch.save(state, checkpoint.writer(uri))`, so a forgotten one is closed too.
-    """
+    """The object appears on closing or when it is forgotten, unless writing it has failed."""
 
     def __init__(self, writer: Writer) -> None:
-        self._writer, self._earlier_error = writer, sys.exc_info()[1]
-        weakref.finalize(self, _close_forgotten, writer, os.getpid())
+        self._writer = writer
+        when_forgotten(self, writer.uri, partial(_finish, writer))
 
     def __exit__(self, *exc_info: Any) -> None:
+        if not is_failure(exc_info[1]):
+            exc_info = None, None, None
+        elif not self.closed:
+            warn_of_discarding(self._writer.uri)
         self._writer.__exit__(*exc_info)
 
     def __del__(self) -> None:
-        """The finalizer does it, since that also runs at exit while modules are still there."""
+        """`when_forgotten` does it, since that also runs at exit while modules are still there."""
 
     @property
     def closed(self) -> bool:
@@ -92,21 +113,18 @@ class ObjectWriter(io.BufferedIOBase):
         return self._writer.tell()
 
     def flush(self) -> None:
-        # torch.save flushes even when it fails, which is our only sign without a `with`.
-        if sys.exc_info()[1] not in (None, self._earlier_error):
-            self._writer.abort()
+        if is_flush_of_a_failure():
+            _finish(self._writer, True)
 
     def close(self) -> None:
         self._writer.close()
 
 
-def _close_forgotten(writer: Writer, pid: int) -> None:
-    if writer.closed or os.getpid() != pid:
+def _finish(writer: Writer, has_failed: bool) -> None:
+    if writer.closed:
         return
-    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # an exception ended the script
+    if has_failed:
+        warn_of_discarding(writer.uri)
         writer.abort()
-        return
-    try:
+    else:
         writer.close()
-    except OSError as error:
-        warn(f"{writer.uri} was never closed, and saving it now failed: {error}")

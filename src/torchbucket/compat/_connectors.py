@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
+import torch.distributed as dist
 from torch.utils.data import Dataset, IterableDataset
 
 from torchbucket import storage
-from torchbucket._errors import ConfigError
-from torchbucket.compat._connector_files import ObjectReader
+from torchbucket._errors import ConfigError, StoreError
+from torchbucket.compat._connector_files import ObjectReader, Unreadable
 from torchbucket.data import ObjectDataset, ObjectStream
 from torchbucket.data._indexing import index_objects, index_string_prefix
 from torchbucket.data._read_ahead import ReadTogether
@@ -53,6 +54,19 @@ class ReaderConstructor:
     def default() -> str:
         return "sequential"
 
+    @staticmethod
+    def get_reader_type_string(constructor: str | None) -> str:
+        return constructor or "sequential"
+
+
+class _LateFailures(ObjectDataset):
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return super().__getitem__(index)
+        except StoreError as error:
+            store, info = self._files.locate(self._row(index))
+            return Unreadable(store.bucket, info.key, error)
+
 
 class _Objects:
     """A prefix is a plain string, nothing is filtered, and a read gets the current version."""
@@ -73,7 +87,7 @@ class _Objects:
         else:
             given = [uris] if isinstance(uris, str) else uris
             manifest = index_objects([checked(u, self._scheme) for u in given], config, pin=False)
-        self._objects, self._transform = ObjectDataset(manifest, config=config), transform
+        self._objects, self._transform = _LateFailures(manifest, config=config), transform
         self._objects._files.is_pinned = False
         self.endpoint, self.region = config.endpoint, config.region
 
@@ -103,7 +117,11 @@ class MapObjects(_Objects, Dataset[Any]):
 class StreamedObjects(_Objects, IterableDataset[Any]):
     def __init__(self, *arguments: Any, is_sharded: bool, **source: Any) -> None:
         super().__init__(*arguments, **source)
-        self._source = ObjectStream(self._objects, tail="exact") if is_sharded else self._objects
+        self._source: Iterable[Any] = self._objects
+        if is_sharded:  # over ranks only inside a process group, whatever RANK says
+            is_grouped = dist.is_available() and dist.is_initialized()
+            rank, size = (dist.get_rank(), dist.get_world_size()) if is_grouped else (0, 1)
+            self._source = ObjectStream(self._objects, tail="exact", rank=rank, world_size=size)
 
     def __iter__(self) -> Iterator[Any]:
         return (self._transform(self._reader(item)) for item in self._source)

@@ -239,13 +239,16 @@ class ReadTogether:
     """A `__getitems__` that a wrapper's `__getattr__` cannot forward.
 
     torch's DataLoader would take a forwarded one for the wrapper's own, and so silently skip the
-    wrapper's transform. Only the caller's frame shows that the name is being forwarded.
+    wrapper's transform. Only the caller's frame shows it: one who forwards has the name in a
+    variable.
     """
 
     def __get__(self, dataset: Any, owner: type | None = None) -> Callable[..., list[Any]]:
         if dataset is None:
             return _read_together
-        if sys._getframe(1).f_code.co_name in ("__getattr__", "__getattribute__"):
+        caller = sys._getframe(1)
+        names = (value for value in caller.f_locals.values() if type(value) is str)
+        if caller.f_code.co_name == "__getattr__" or "__getitems__" in names:
             raise AttributeError("__getitems__")
         return MethodType(_read_together, dataset)
 

@@ -50,6 +50,13 @@ def objects(kind, keys, **options):
     )
 
 
+def tolerant(reader):
+    try:
+        return reader.read().decode()
+    except named("Exception"):
+        return ""
+
+
 def in_workers(dataset):
     return sorted(sample[1] for sample in DataLoader(dataset, None, num_workers=2))
 
@@ -60,7 +67,7 @@ def seeking(reader):
         *(reader.readable(), reader.seekable(), reader.writable(), reader.tell()),
         *(reader.read(2).decode(), reader.seek(3, 1), reader.readinto(buffer), buffer.decode()),
         *(reader.seek(-2, 2), reader.read(99).decode(), reader.read().decode(), reader.tell()),
-        *(reader.seek(0), reader.read(0).decode(), reader.read(None).decode()),
+        *(reader.seek(99), reader.seek(0), reader.read(0).decode(), reader.read(None).decode()),
     ]
 
 
@@ -170,6 +177,12 @@ CALLS = {
     "objects": lambda: list(objects("MapDataset", [*flat[::-1], flat[0]])),
     "one object": lambda: described(named("MapDataset").from_objects(root + flat[0], **reach)[0]),
     "missing object": lambda: list(objects("MapDataset", ["absent"])),
+    "caught by the transform": lambda: [
+        list(
+            named(kind).from_objects([root + "absent", root + flat[1]], transform=tolerant, **reach)
+        )
+        for kind in ("MapDataset", "IterableDataset")
+    ],
     "endpoint": lambda: prefix("MapDataset", "flat/").endpoint == endpoint,
     "pickled": lambda: list(pickle.loads(pickle.dumps(objects("MapDataset", flat)))),
     "map in workers": lambda: in_workers(prefix("MapDataset", "flat/")),

@@ -16,7 +16,13 @@ def exists(url):
     return _path(url).exists()
 
 
+class MoxFileNotExistsException(Exception):
+    pass
+
+
 def stat(url):
+    if not exists(url):
+        raise MoxFileNotExistsException(url)
     status = _path(url).stat()
     return SimpleNamespace(
         length=status.st_size, mtime_nsec=status.st_mtime_ns, is_directory=_path(url).is_dir()

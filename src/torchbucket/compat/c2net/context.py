@@ -15,6 +15,10 @@ __all__ = [
     "obs_copy_file",
     "obs_copy_folder",
     "prepare",
+    "prepare_code",
+    "prepare_dataset",
+    "prepare_output_path",
+    "prepare_pretrain_model",
     "upload_c2net",
     "upload_folder",
     "upload_output",
@@ -41,6 +45,22 @@ def prepare() -> C2netContext:
         as_spelt(OUTPUT, job.output_path),
         tensorboard_path,
     )
+
+
+def prepare_code() -> str:
+    return prepare().code_path
+
+
+def prepare_dataset() -> str:
+    return prepare().dataset_path
+
+
+def prepare_pretrain_model() -> str:
+    return prepare().pretrain_model_path
+
+
+def prepare_output_path() -> str:
+    return prepare().output_path
 
 
 def obs_copy_file(obs_file_url: str, file_url: str) -> None:

@@ -6,11 +6,11 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
-from torchbucket._errors import StoreError
+from torchbucket._errors import CopyError, NotFoundError, StoreError, UnavailableError
 from torchbucket.storage import Store, StoreConfig, Uri
 from torchbucket.storage._moxing import MoxingStore, connect_to_copy
 
@@ -18,6 +18,12 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _REMOTE = re.compile(r"(obs|s3)://", re.IGNORECASE)
+_ERRORS = {
+    "MoxFileNameDuplicateException": CopyError,
+    "MoxFileNotExistsException": NotFoundError,
+    "MoxFileReadException": UnavailableError,
+    "MoxFileRespException": StoreError,
+}
 _settings: dict[str, Any] = {}
 
 
@@ -80,7 +86,8 @@ def or_by_the_platform(function: Callable[P, T]) -> Callable[P, T]:
         urls = [*args[: len(url_names)], *map(kwargs.get, url_names)]
         for url in filter(is_remote, urls):
             if isinstance(store := connect(str(url))[0], MoxingStore):
-                return getattr(store.file, function.__name__)(*args, **kwargs)  # type: ignore[no-any-return]
+                with _as_our_errors():
+                    return getattr(store.file, function.__name__)(*args, **kwargs)  # type: ignore[no-any-return]
         try:
             return function(*args, **kwargs)
         except StoreError as error:
@@ -91,3 +98,17 @@ def or_by_the_platform(function: Callable[P, T]) -> Callable[P, T]:
             raise
 
     return call
+
+
+@contextlib.contextmanager
+def _as_our_errors() -> Iterator[None]:
+    """Scripts catch `mox.file.MoxFile...Exception`, and those names are ours."""
+    try:
+        yield
+    except Exception as error:
+        names = (kind.__name__ for kind in type(error).__mro__)
+        if not (kind := next(filter(None, map(_ERRORS.get, names)), None)):
+            raise
+        ours = kind(str(error))
+        vars(ours).update(vars(error))
+        raise ours from error

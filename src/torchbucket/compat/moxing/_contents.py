@@ -5,15 +5,19 @@ from __future__ import annotations
 import io
 import os
 import shutil
-import sys
 import tempfile
-import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, NotFoundError, StoreError
-from torchbucket._progress import warn
+from torchbucket.compat._endings import (
+    is_failure,
+    is_flush_of_a_failure,
+    warn_of_discarding,
+    when_forgotten,
+)
 from torchbucket.compat.moxing._access import config, is_remote, or_by_the_platform, uri_of
 from torchbucket.compat.moxing._folders import exists
 from torchbucket.storage._local import translated
@@ -60,7 +64,6 @@ class OpenFile:
         if kind not in ("r", "w", "a", "x"):
             raise ConfigError(f"mode must be r, w or a, with b or + if need be, not {mode!r}")
         self._upload: _Upload | None = None
-        self._earlier_error = sys.exc_info()[1]
         self.name, self.mode = name, mode
         binary_mode = kind + "b" + "+" * ("+" in mode)
         binary: Any
@@ -82,7 +85,7 @@ class OpenFile:
         if "b" not in mode:
             self._file = io.TextIOWrapper(binary, encoding or "utf-8", errors, newline)
         if self._upload:
-            self._finish = weakref.finalize(self, _close_forgotten, self._file, self._upload)
+            when_forgotten(self, name, partial(self._upload.finish, self._file))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -99,9 +102,9 @@ class OpenFile:
         return self
 
     def __exit__(self, *exc_info: Any) -> None:
-        if self._upload and exc_info[0] and "a" not in self.mode:
-            self._upload.is_spoilt = True
-        self.close()
+        if self._upload:
+            self._upload.finish(self._file, is_failure(exc_info[1]))
+        self._file.close()
         if isinstance(self._binary, storage.Reader):  # it knows why torch.load has failed
             self._binary.__exit__(*exc_info)
 
@@ -113,23 +116,20 @@ class OpenFile:
 
     def flush(self) -> None:
         self._file.flush()
-        # torch.save flushes even when it fails, and that must not replace a good checkpoint.
-        is_failing = sys.exc_info()[1] not in (None, self._earlier_error)
-        if self._upload and is_failing and self.mode in ("wb", "w+b", "wb+"):
-            self._upload.is_spoilt = True
+        if self._upload and is_flush_of_a_failure():
+            self._upload.spoil()
         if self._upload:
             self._upload.send()
 
     def close(self) -> None:
+        if self._upload:
+            self._upload.finish(self._file, False)
         self._file.close()
-        if self._upload and self._finish.detach():
-            with self._upload.file:
-                self._upload.send()
 
 
 class _Upload:
     def __init__(self, uri: str, kind: str) -> None:
-        self.uri, self.pid, self.is_spoilt = uri, os.getpid(), False
+        self.uri, self._is_appending, self._is_spoilt = uri, kind == "a", False
         if kind == "x" and exists(uri):
             raise StoreError(f"{uri} exists already")
         self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -143,9 +143,23 @@ class _Upload:
                 if kind == "r":
                     raise
 
+    def spoil(self) -> None:
+        """What was appended before an error is still worth having."""
+        if not (self._is_appending or self._is_spoilt):
+            self._is_spoilt = True
+            warn_of_discarding(self.uri)
+
+    def finish(self, front: IO[Any], has_failed: bool) -> None:
+        front.close()
+        if not self.file.closed:
+            with self.file:
+                if has_failed:
+                    self.spoil()
+                self.send()
+
     def send(self) -> None:
         descriptor, at = self.file.fileno(), 0
-        if self.is_spoilt or self._sent == os.fstat(descriptor).st_mtime_ns:
+        if self._is_spoilt or self._sent == os.fstat(descriptor).st_mtime_ns:
             return
         with storage.open(self.uri, "wb", config=config()) as writer:
             while piece := os.pread(descriptor, _PIECE, at):
@@ -156,13 +170,3 @@ class _Upload:
         """By a time in the past, which any write changes."""
         os.utime(self.file.fileno(), ns=(0, 0))
         self._sent = 0
-
-
-def _close_forgotten(file: IO[Any], upload: _Upload) -> None:
-    if os.getpid() == upload.pid:
-        try:
-            file.close()
-            with upload.file:
-                upload.send()
-        except OSError as error:
-            warn(f"{upload.uri} was never closed, and saving it now failed: {error}")

@@ -54,7 +54,8 @@ def copy_parallel(
 
 @or_by_the_platform
 def rename(src_url: str, dst_url: str) -> None:
-    if not is_remote(src_url) and not is_remote(dst_url):
+    """A folder's contents join those of a folder that is there already."""
+    if not (is_remote(src_url) or is_remote(dst_url) or os.path.isdir(dst_url)):
         shutil.move(src_url, dst_url)
         return
     old, new = (as_folder(str(storage.parse_uri(uri_of(url)))) for url in (src_url, dst_url))
@@ -64,8 +65,11 @@ def rename(src_url: str, dst_url: str) -> None:
     if is_tree and (new.startswith(old) or old.startswith(new)):
         raise ConfigError(f"cannot rename {src_url} to {dst_url}: one holds the other")
     storage.copy(uri_of(src_url), uri_of(dst_url), config=config(), progress=False)
-    if is_tree and not list_directory(src_url):
-        make_dirs(dst_url)
+    if is_tree:
+        names = ["", *list_directory(src_url, recursive=True, remove_sep=False)]
+        for name, following in zip(names, [*names[1:], None], strict=True):
+            if name == as_folder(name) and not (following and following.startswith(name)):
+                make_dirs(as_folder(os.fspath(dst_url)) + name)  # it is empty
     remove(
         as_folder(os.fspath(src_url)) if is_tree else os.fspath(src_url).rstrip("/"), recursive=True
     )

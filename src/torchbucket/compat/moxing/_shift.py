@@ -85,14 +85,25 @@ def _rmdir(path: str) -> None:
     _moving.remove(path, recursive=True)
 
 
-def _returning_dst(function: Callable[[str, str], None]) -> Callable[..., str]:
+def _into(function: Callable[[str, str], None]) -> Callable[..., str]:
+    """As in shutil: a folder as the destination means into it."""
+
     def call(src: str, dst: str, *args: Any, **options: Any) -> str:
-        if options.get("ignore") or args[1:2]:
-            raise ConfigError("ignore= does not work with OBS URLs; use tb.copy(exclude=...)")
+        if _folders.is_directory(dst):
+            dst = os.path.join(dst, os.path.basename(os.fspath(src).rstrip("/")))
+            if function is _moving.rename and _folders.exists(dst):
+                raise StoreError(errno.EEXIST, "The destination exists already", dst)
         function(src, dst)
         return dst
 
     return call
+
+
+def _copytree(src: str, dst: str, symlinks: bool = False, ignore: Any = None, **_: Any) -> str:
+    if ignore:
+        raise ConfigError("ignore= does not work with OBS URLs; use tb.copy(exclude=...)")
+    _moving.copy_parallel(src, dst)
+    return dst
 
 
 _SHIFTED: dict[tuple[Any, str], Callable[..., Any]] = {
@@ -117,8 +128,8 @@ _SHIFTED: dict[tuple[Any, str], Callable[..., Any]] = {
     (os.path, "getmtime"): lambda filename: _folders.stat(filename).mtime_nsec / 1e9,
     (glob, "glob"): lambda pathname, **_: _folders.glob(pathname),
     (glob, "iglob"): lambda pathname, **_: iter(_folders.glob(pathname)),
-    **{(shutil, name): _returning_dst(_moving.copy) for name in ("copy", "copy2", "copyfile")},
-    (shutil, "copytree"): _returning_dst(_moving.copy_parallel),
-    (shutil, "move"): _returning_dst(_moving.rename),
+    **{(shutil, name): _into(_moving.copy) for name in ("copy", "copy2", "copyfile")},
+    (shutil, "copytree"): _copytree,
+    (shutil, "move"): _into(_moving.rename),
     (shutil, "rmtree"): lambda path, *_, **__: _moving.remove(path, recursive=True),
 }
