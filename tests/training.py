@@ -134,7 +134,7 @@ def assert_same_weights(one, other, tolerance=0.0):
     torch.testing.assert_close(first, second, rtol=0, atol=tolerance)
 
 
-def run_ranks(count, folder, function, *arguments, **options):
+def run_ranks(count, folder, function, *arguments, limit_s=120, **options):
     """Returns each rank's exit code, and what it printed."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
@@ -155,7 +155,7 @@ def run_ranks(count, folder, function, *arguments, **options):
     try:
         for process in processes:
             process.start()
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + limit_s
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))
         codes = [process.exitcode for process in processes]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import lzma
 import os
 import struct
 import tarfile
@@ -15,6 +16,11 @@ _UNIX = 3
 _LONGEST_ZIP_END = 22 + 0x10000
 
 ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
+# What the two libraries raise, at one place or another, on bytes that make no sense.
+DAMAGE = (
+    zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, struct.error, EOFError,
+    MemoryError, OverflowError, RuntimeError, ValueError,
+)  # fmt: skip
 
 
 def zip_entries(archive: zipfile.ZipFile) -> Iterator[tuple[zipfile.ZipInfo, str]]:

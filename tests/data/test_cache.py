@@ -126,6 +126,13 @@ def test_uncached_cold_and_warm_give_the_same_batches(server, objects, root, num
     assert gets(server) == []
 
 
+def test_a_record_that_cannot_be_decoded_is_read_again(root):
+    cached = Cached(["a sample"], root)
+    cached.build(num_workers=0)
+    cached._database.write({cached._key(0): bytes(40)})
+    assert list(cached) == list(Cached(None, root)) == ["a sample"]
+
+
 def test_items_are_cached_raw_under_any_loader(server, objects, root):
     for expected_gets in (40, 0):
         batches = DataLoader(Cached(objects(None), root, transform=number), 16, num_workers=1)

@@ -72,6 +72,16 @@ def test_lost_reply_to_complete_is_recognised(server, uri, config):
     assert server.get("k") == DATA
 
 
+@pytest.mark.parametrize("others", [0, 1])
+def test_lost_reply_to_create_leaks_no_upload_and_spares_others(server, uri, config, others):
+    store, key = connect(uri, config)
+    for _ in range(others):
+        run(store.create_upload, key)
+    server.inject(Fault("lost_reply", "create_upload"))
+    write(uri, bytes(9 * MIB), config)
+    assert len(server.uploads()) == 2 * others
+
+
 def test_upload_aborted_by_another_is_not_taken_for_complete(server, uri, config):
     write(uri, DATA, config)
     store, key = connect(uri, config)

@@ -6,7 +6,6 @@ import json
 import posixpath
 import re
 import stat
-import struct
 import tarfile
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchbucket._archive_formats import ZIP_STARTS, tar_entries, zip_entries, zip_mode
+from torchbucket._archive_formats import DAMAGE, ZIP_STARTS, tar_entries, zip_entries, zip_mode
 from torchbucket._errors import DataError, Error
 from torchbucket._progress import format_bytes, warn
 from torchbucket.data._columns import Piece, pack
@@ -134,7 +133,7 @@ def _contents(file: Reader, note: Note, selection: Selection, by_stem: bool | No
         found = list(_zip_members(file) if is_zip else _tar_members(file, note))
     except Error:
         raise
-    except (zipfile.BadZipFile, tarfile.TarError, ValueError, RuntimeError, struct.error) as error:
+    except DAMAGE as error:
         if isinstance(error.__context__, Error):  # zipfile hides any OSError
             raise error.__context__ from None
         raise DataError(f"{file.uri} is damaged, or no zip or tar file: {error}") from error

@@ -48,6 +48,8 @@ COLUMNS = {
     "orphans": Column("u1", "orphans", "orphan_ends"),
 }
 
+ENCODINGS = ("utf-8", "gb18030", "utf-16-le", "utf-16-be", "cp1252")
+
 _TEXT, _LOWER_HEX, _UPPER_HEX = 0, 1, 2
 _HEX_ETAG = re.compile(r"([0-9a-f]{32})|([0-9A-F]{32})")
 _ALL_LOWER_HEX = re.compile(r"[0-9a-f]*")
@@ -74,11 +76,39 @@ def runs(ends: NDArray[np.int64], rows: NDArray[np.int64]) -> Iterable[tuple[int
     return zip(np.where(rows, ends[rows - 1], 0).tolist(), ends[rows].tolist(), strict=True)
 
 
+def check_columns(columns: Piece, classes: int, fields: int) -> None:
+    """Raises ValueError unless they fit together, so that no read can go astray."""
+    rows = {"objects": len(columns["sizes"]), "samples": len(columns["labels"])}
+    rows["files"] = len(columns.get("objects", columns["sizes"]))
+    ends = {column.ends: len(columns[name]) for name, column in COLUMNS.items() if name in columns}
+    if "file_ends" in columns:
+        ends["file_ends"] = rows["files"]
+    elif rows["files"] != rows["samples"]:
+        raise ValueError("it lacks file_ends")
+    ranges = {
+        "labels": (-1, classes),
+        "fields": (0, fields),
+        "objects": (0, rows["objects"]),
+        "encodings": (0, len(ENCODINGS)),
+    }
+    for name, column in columns.items():
+        count, is_text = len(column), bool(COLUMNS[name].ends)
+        checks: list[Any] = [is_text or count == rows.get(COLUMNS[name].table, count)]
+        if name in ends and count:
+            checks += column[0] >= 0, column[-1] == ends[name], (column[1:] >= column[:-1]).all()
+        if name in ranges and count:
+            checks += ranges[name][0] <= column.min(), column.max() < ranges[name][1]
+        if not all(checks):
+            raise ValueError(f"its column {name} does not fit the others")
+
+
 def unpack_etag(packed: memoryview) -> str:
     if packed[0] == _TEXT:
-        return str(packed[1:], "utf-8").rstrip("\0")
+        return str(packed[1:], "utf-8", "replace").rstrip("\0")
     digits = packed[1:17].hex() if packed[0] == _LOWER_HEX else packed[1:17].hex().upper()
-    return digits + str(packed[17:], "utf-8").rstrip("\0") if len(packed) > 17 else digits
+    return (
+        digits + str(packed[17:], "utf-8", "replace").rstrip("\0") if len(packed) > 17 else digits
+    )
 
 
 def _pack_etags(etags: Sequence[str]) -> NDArray[np.uint8]:

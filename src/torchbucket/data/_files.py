@@ -12,8 +12,8 @@ from zlib_ng import zlib_ng
 
 from torchbucket import storage
 from torchbucket._errors import DataError
+from torchbucket.data._columns import ENCODINGS
 from torchbucket.data._item import Item, LargeItem, whole_item
-from torchbucket.data._lines import ENCODINGS
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._read_ahead import ReadAhead
 from torchbucket.storage import Job, ObjectInfo, Store, StoreConfig

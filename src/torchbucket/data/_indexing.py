@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress, pairwise
@@ -12,7 +13,14 @@ import numpy as np
 import torch.distributed as dist
 
 from torchbucket import storage
-from torchbucket._errors import AccessError, ConfigError, DataError, Error, NotFoundError
+from torchbucket._errors import (
+    AccessError,
+    ConfigError,
+    DataError,
+    Error,
+    NotFoundError,
+    StoreError,
+)
 from torchbucket._progress import Progress
 from torchbucket._shared_memory import SharedMemory
 from torchbucket.data._columns import Piece, pack
@@ -148,8 +156,10 @@ def _find_in(store: Store, keys: dict[str, None]) -> Iterator[ObjectInfo]:
     def head(key: str) -> storage.Op[ObjectInfo | None]:
         try:
             return (yield from store.head(key))
-        except NotFoundError:
-            return None
+        except StoreError as error:
+            if isinstance(error, NotFoundError) or error.errno == errno.ENOTDIR:
+                return None
+            raise
 
     left = dict(keys)
     if len(keys) > _MOST_ASKED_SINGLY and not store.is_local:

@@ -11,7 +11,7 @@ from torchbucket._archive_formats import ZIP_STARTS
 from torchbucket._errors import DataError
 from torchbucket._progress import format_bytes
 from torchbucket._text import encoding_of
-from torchbucket.data._columns import Piece, pack
+from torchbucket.data._columns import ENCODINGS, Piece, pack
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._scanning import (
     Note,
@@ -22,8 +22,6 @@ from torchbucket.data._scanning import (
 )
 from torchbucket.storage import Reader, StoreConfig, Uri
 from torchbucket.storage._selection import Selection
-
-ENCODINGS = ("utf-8", "gb18030", "utf-16-le", "utf-16-be", "cp1252")  # a manifest stores the index
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
@@ -115,6 +113,8 @@ def _lines_in(units: np.ndarray, stops: np.ndarray, offset: int, lines_before: i
     is_kept = stops > starts
     for line in np.flatnonzero(is_kept)[units[starts[is_kept]] <= _SPACE].tolist():
         is_kept[line] = units[starts[line] : stops[line]].max() > _SPACE
+    short = np.flatnonzero(is_kept & (stops - starts == 3))  # perhaps a joined file's mark alone
+    is_kept[short] = (units[starts[short, None] + np.arange(3)] != list(codecs.BOM_UTF8)).any(1)
     kept, width = np.flatnonzero(is_kept), units.itemsize
     return pack(
         offsets=offset + starts[kept] * width,

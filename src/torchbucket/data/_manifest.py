@@ -17,7 +17,7 @@ from zlib_ng import zlib_ng
 
 from torchbucket._errors import DataError
 from torchbucket._shared_memory import SharedMemory
-from torchbucket.data._columns import COLUMNS, Piece, runs, unpack_etag
+from torchbucket.data._columns import COLUMNS, Piece, check_columns, runs, unpack_etag
 
 _FORMAT, _VERSION = "torchbucket.manifest", "1"
 _SAFETENSORS = {"<i8": "I64", "<i4": "I32", "u1": "U8"}
@@ -181,7 +181,7 @@ class Manifest:
         try:
             manifest = cls(block)
             manifest._verify(view[: 8 + length])
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise DataError(f"{name} is damaged ({error}); delete it and make it again") from None
         return manifest
 
@@ -195,6 +195,11 @@ class Manifest:
         shapes = {name: self._array(name).shape for name in COLUMNS if name in self.columns}
         if head != _header(self.metadata, shapes)[0]:
             raise ValueError("its header does not match its columns")
+        names = [*self.classes, *self.field_names, *self.metadata.values()]
+        if not all(isinstance(name, str) for name in names):
+            raise ValueError("its names are not text")
+        arrays = {name: self._array(name) for name in self.columns}
+        check_columns(arrays, len(self.classes), len(self.field_names))
 
 
 def compact(memory: SharedMemory) -> Block:

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import lzma
 import os
 import re
 import stat
-import struct
 import tarfile
 import time
 import zipfile
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import IO, NamedTuple
 
-from torchbucket._archive_formats import ZIP_STARTS, tar_entries, zip_entries, zip_mode
+from torchbucket._archive_formats import DAMAGE, ZIP_STARTS, tar_entries, zip_entries, zip_mode
 from torchbucket._errors import DataError, Error, StoreError
 from torchbucket._progress import Progress, format_bytes
 from torchbucket.storage._local import translated
@@ -85,10 +82,13 @@ def unpack(path: str, folder: str, max_expansion: float, title: str, tops: set[s
                     links.append((target, member))  # last, so that no file is written through one
                 bar.advance()
         _make_links(links, destination, folder)
-    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError) as error:
-        raise DataError(f"{title} is damaged, or no archive: {error}") from error
-    except (RuntimeError, UnicodeError, struct.error) as error:  # such as a password
-        raise DataError(f"cannot unpack {title}: {error}") from error
+    except DataError:
+        raise
+    except DAMAGE as error:
+        what = (
+            "cannot be unpacked" if isinstance(error, RuntimeError) else "is damaged, or no archive"
+        )
+        raise DataError(f"{title} {what}: {error}") from error  # the first as with a password
     except OSError as error:
         cause = error if isinstance(error, Error) or not error.errno else translated(error, folder)
         raise (StoreError if error.errno else DataError)(

@@ -60,7 +60,7 @@ def parse_config(text: str, name: str, overrides: Iterable[str] = ()) -> Trainin
         elif "\\" in text:
             hint = ". A backslash needs single quotes around its text"
         raise ConfigError(f"{name} is not valid TOML: {error}{hint}") from None
-    except (ConfigError, TypeError) as error:
+    except (ValueError, TypeError) as error:
         raise ConfigError(f"{name}: {error}") from None
     return config
 

@@ -59,7 +59,9 @@ class Bos(Dialect):
             [str(row.get("lastModified", "")) for row in rows],
         )
         return Listed(
-            page, bool(document["isTruncated"]), marker=str(document.get("nextMarker") or "")
+            page.checked(),
+            bool(document["isTruncated"]),
+            marker=str(document.get("nextMarker") or ""),
         )
 
     def create_call(self, upload: Upload) -> Call:
@@ -94,7 +96,10 @@ class Bos(Dialect):
 
 
 def _parse(body: bytes) -> dict[str, Any]:
-    document = json.loads(body)
+    try:
+        document = json.loads(body)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     if not isinstance(document, dict):
         raise ValueError("expected a JSON object")
     return document

@@ -53,12 +53,13 @@ _REMEDIES = {
 class Attempts:
     """What one request has been through."""
 
-    __slots__ = ("credentials", "failures", "region")
+    __slots__ = ("credentials", "failures", "region", "unanswered")
     credentials: Credentials | None
     region: str
 
     def __init__(self) -> None:
         self.failures = 0
+        self.unanswered = 0  # failures that may have taken effect
 
 
 class Client:
@@ -72,9 +73,11 @@ class Client:
         self._signing: tuple[Any, ...] = ()  # shared by the plain requests of one second
         self.has_succeeded = False
 
-    def send(self, call: Call, parse: Callable[[Response], T]) -> Op[T]:
+    def send(
+        self, call: Call, parse: Callable[[Response], T], attempts: Attempts | None = None
+    ) -> Op[T]:
         """Make a call whose reply is at most a small document, until it succeeds or cannot."""
-        attempts = Attempts()
+        attempts = attempts or Attempts()
         while True:
             yield self.route
             response: Response = yield self.request(call, attempts, _LONGEST_DOCUMENT)
@@ -83,7 +86,7 @@ class Client:
                 self.has_succeeded = True
                 try:
                     return parse(response)
-                except (ValueError, KeyError, TypeError) as error:
+                except (ValueError, KeyError, TypeError, OverflowError) as error:
                     raise StoreError(
                         f"{self._name(call)}: {self.endpoint.origin} sent a reply that is not "
                         f"{self._scheme.upper()}'s ({error!r}). Check the endpoint"
@@ -129,6 +132,7 @@ class Client:
     def recover(self, call: Call, response: Response, attempts: Attempts) -> Op[None]:
         """Prepare for another attempt after a failed one, or raise the reason to give up."""
         attempts.failures += 1
+        attempts.unanswered += response.failure is Failure.BROKEN
         status = response.status
         is_content = status < 300 and response.failure  # part of an object is no error document
         refusal = (not is_content and self.dialect.refusal(bytes(response.body))) or Refusal()

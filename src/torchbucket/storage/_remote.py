@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -132,11 +133,16 @@ class RemoteStore(Store):
     def create_upload(self, key: str, *, for_copy: bool = False, origin: str = "") -> Op[Upload]:
         checksum = "" if for_copy else self.client.endpoint.checksum
         upload = Upload(self._on("POST", key).key, "", secrets.token_hex(16), checksum, origin)
+        attempts = Attempts()
         upload_id = yield from self.client.send(
             self._dialect.create_call(upload),
             lambda response: self._dialect.parse_field(bytes(response.body), "UploadId"),
+            attempts,
         )
-        return upload._replace(upload_id=upload_id)
+        upload = upload._replace(upload_id=upload_id)
+        if attempts.unanswered:
+            yield from self._abort_twins(upload, attempts.unanswered)
+        return upload
 
     def put_part(
         self,
@@ -266,6 +272,16 @@ class RemoteStore(Store):
 
     def _etag_in(self, response: Response) -> str:
         return bare_etag(self._dialect.parse_field(bytes(response.body), "ETag"))
+
+    def _abort_twins(self, upload: Upload, most: int) -> Op[None]:
+        """Attempts whose replies were lost may have made uploads too. More would be another's."""
+        with contextlib.suppress(StoreError):  # they hold no parts, so this is only tidiness
+            same_key = [
+                u for u in (yield from self.list_uploads(upload.key)) if u.key == upload.key
+            ]
+            twins = [other for other in same_key if other.upload_id != upload.upload_id]
+            for twin in twins if len(twins) <= most else ():
+                yield from self.abort_upload(twin)
 
     def _was_completed(self, upload: Upload) -> Op[bool]:
         name = f"{self._dialect.prefix}meta-{MARK}"

@@ -77,7 +77,7 @@ class S3(Dialect):
         page = Page(keys, list(map(int, sizes)), list(map(bare_etag, etags)), folders, times)
         token = root.findtext("NextContinuationToken", "")
         is_v2 = bool(token) or root.find("KeyCount") is not None
-        return Listed(page, _is_truncated(root), token, is_v2, marker)
+        return Listed(page.checked(), _is_truncated(root), token, is_v2, marker)
 
     def create_call(self, upload: Upload) -> Call:
         headers = self.metadata(upload.mark, upload.origin)

@@ -35,6 +35,13 @@ class Page:
     folders: list[str] = field(default_factory=list)
     times: list[Any] = field(default_factory=list)
 
+    def checked(self) -> Page:
+        """For one from a reply. Raises ValueError unless its sizes and text are possible."""
+        if self.sizes and not 0 <= min(self.sizes) <= max(self.sizes) < 1 << 63:
+            raise ValueError("an impossible size")
+        "".join([*self.keys, *self.etags, *self.folders]).encode()
+        return self
+
     def __iter__(self) -> Iterator[ObjectInfo]:
         return map(ObjectInfo, self.keys, self.sizes, self.etags)
 

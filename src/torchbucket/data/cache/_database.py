@@ -87,7 +87,12 @@ class Database:
                 record = record if is_intact(key, record) else None
             if record is None:
                 return MISSING, False
-            return decode(record), bytes(transaction.get(link) or b"") == key
+            try:
+                return decode(record), bytes(transaction.get(link) or b"") == key
+            except Exception:
+                if is_intact(key, record):  # so the fault is in the code that it names
+                    raise
+                return MISSING, False
 
     def write(self, entries: Mapping[bytes, bytes | bytearray], limit: int | None = None) -> bool:
         """Store all entries, or none and return False if the file would grow beyond `limit`."""
