@@ -9,6 +9,7 @@ import shlex
 import pytest
 from PIL import Image
 
+from archives import tarred, zipped
 from recipes.language.sentences import conllu, english, read_rows, run_command
 from support import TESTS, environment_for, run_python
 
@@ -18,6 +19,17 @@ LANGUAGE = TESTS.parent / "docs" / "language.md"
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def in_other_shapes(photos):
+    return {
+        "flowers.zip": zipped(photos),
+        "flowers.csv": "\n".join(["path,kind", *(f"{key},rose" for key in photos)]).encode(),
+        "texts/a.jsonl": b'{"text": "a"}\n',
+        "streets/images/1.jpg": b"",
+        "streets/masks/1_mask.png": b"",
+        **{f"shards/train-00{n}.tar": tarred({"1.jpg": b"", "1.cls": b"0"}) for n in range(2)},
+    }
 
 
 def commands(page):
@@ -30,7 +42,8 @@ def commands(page):
 )
 def test_examples(page, server, tmp_path, monkeypatch):
     Image.new("RGB", (40, 30)).save(photo := io.BytesIO(), "JPEG")
-    server.put({f"flowers/{n % 2}/{n}.jpg": photo.getvalue() for n in range(20)})
+    photos = {f"flowers/{n % 2}/{n}.jpg": photo.getvalue() for n in range(20)}
+    server.put(photos | in_other_shapes(photos))
     monkeypatch.chdir(tmp_path)
     given = "dataset = range(3)\n"  # what the migration page takes the reader to have
     (tmp_path / "example.py").write_text(given + "\n".join(blocks(page, "python")))

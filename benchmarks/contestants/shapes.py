@@ -31,7 +31,8 @@ def ours(shape, block_size, workers, batch_size, size):
     loader = tb.Loader(
         dataset, batch_size, shuffle=True, block_size=block_size, num_workers=workers
     )
-    return time_epoch(loader, size) | {"index_s": index_s}
+    result = time_epoch(loader, size)
+    return result | {"index_s": index_s, "seconds": index_s + result["seconds"]}
 
 
 def webdataset(shards, workers):

@@ -1,4 +1,4 @@
-"""A task with `lengths`."""
+"""A task with `lengths`, or with a `block_size`."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,8 @@ def batches_seen(output, count, stop_at=None, **options):
         seen.append(batch.tolist())
         return model(batch[:, None].float()).mean()
 
-    task = tb.Task("t", train=range(count), lengths=LENGTHS[:count], loss=loss)
+    order = options.pop("order", {"lengths": LENGTHS[:count]})
+    task = tb.Task("t", train=range(count), loss=loss, **order)
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
     options = {"batch_size": 4, "epochs": 2, "checkpoint_every_steps": 1, **options}
     executor = tb.Executor(model, [task], optimizer=optimizer, output=output, **options)
@@ -53,6 +54,16 @@ def test_a_stopped_run_sees_the_same_batches(tmp_path, count, drop_last):
     for step in range(1, len(whole)):
         before = batches_seen(tmp_path / str(step), count, step, drop_last=drop_last)
         assert before + batches_seen(tmp_path / str(step), count, drop_last=drop_last) == whole
+
+
+def test_blocks_reach_the_loader_and_resume(tmp_path):
+    order = {"block_size": 4}
+    whole = batches_seen(tmp_path / "whole", 12, order=order)
+    assert all(batch == [(batch[0] + n) % 12 for n in range(4)] for batch in whole)
+    before = batches_seen(tmp_path / "cut", 12, 2, order=order)
+    with pytest.raises(tb.DataError, match="block_size was 4"):
+        batches_seen(tmp_path / "cut", 12, order={})
+    assert before + batches_seen(tmp_path / "cut", 12, order=order) == whole
 
 
 def test_another_batch_size_goes_on_from_a_whole_batch(tmp_path):

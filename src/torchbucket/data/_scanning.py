@@ -50,6 +50,7 @@ def find_objects(
     given = map(storage.parse_uri, [uris] if isinstance(uris, str | os.PathLike) else uris)
     locations = [each._replace(key=key) for each in given for key in _numbered(each.key)]
     found: list[tuple[Location, ObjectInfo | None]] = []
+    skipped = 0
     for location in locations:
         has_extension = os.path.splitext(location.key)[1] and not os.path.isdir(str(location))
         if "*" in location.key:
@@ -59,7 +60,9 @@ def find_objects(
         elif details := file_at(*storage.connect(str(location), config)):
             found.append((location._replace(key=details.info.key), details.info))
         else:
-            found += _listed(location, config, in_folders)
+            listing = index_folder(str(location), config, in_folders)
+            found += _listed(location, listing)
+            skipped += listing.skipped
     if but is not None:
         own = storage.parse_uri(but)
         found = [(place, info) for place, info in found if place != own] or found
@@ -69,7 +72,7 @@ def find_objects(
     infos = [info or next(looked_up) for _, info in found]
     root, keys = relative_to_root([place for place, _ in found])
     sizes, etags = [info.size for info in infos], [info.etag for info in infos]
-    return Manifest.build(root, [unlabelled(keys, sizes, etags)])
+    return Manifest.build(root, [unlabelled(keys, sizes, etags)], skipped=skipped)
 
 
 def scan_objects(
@@ -128,7 +131,9 @@ def indexed_once(
 
     `index` takes the notes to put in the manifest.
     """
-    source = hashlib.sha256(bytes(objects.view) + repr(options).encode()).hexdigest()[:32]
+    source = hashlib.sha256(
+        b"".join([*objects.columns.values(), repr((objects.root, options)).encode()])
+    ).hexdigest()[:32]
 
     def is_current(manifest: Manifest | None) -> bool:
         return manifest is not None and manifest.metadata.get("source") == source
@@ -210,10 +215,7 @@ def _matching(pattern: Location, config: StoreConfig | None) -> list[tuple[Locat
     return [(pattern._replace(key=info.key), info) for info in infos]
 
 
-def _listed(
-    folder: Location, config: StoreConfig | None, selection: Selection
-) -> Iterator[tuple[Location, ObjectInfo]]:
-    listing = index_folder(str(folder), config, selection)
+def _listed(folder: Location, listing: Manifest) -> Iterator[tuple[Location, ObjectInfo]]:
     for row in range(len(listing)):
         key = storage.as_folder(folder.key) + listing.key(row)
         yield folder._replace(key=key), ObjectInfo(key, listing.sizes[row], listing.etag(row))

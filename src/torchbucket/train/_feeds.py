@@ -44,6 +44,7 @@ class Reading:
     drop_last: bool = False
     max_bad_samples: int = 0
     sample_lengths: Sequence[int] | None = None
+    block_size: int = 1
 
     def feed(self, data: Any, collate: Callable[[list[Any]], Any] | None, what: str) -> Feed:
         feed = _LoaderFeed(data, self) if is_loader(data) else _DatasetFeed(data, collate, self)
@@ -56,7 +57,9 @@ class Reading:
     def for_task(self, task: Task, seed: int) -> Feed:
         """Seeded by its name, so that adding a task leaves the order of the others alone."""
         own = derive(seed, zlib.crc32(task.name.encode(errors="replace"))) >> 1
-        reading = replace(self, seed=own, sample_lengths=task.lengths if self.shuffle else None)
+        reading = replace(self, seed=own)
+        if self.shuffle:
+            reading = replace(reading, sample_lengths=task.lengths, block_size=task.block_size)
         return reading.feed(task.train, task.collate_fn, f"{task.name}/train")
 
 
@@ -177,7 +180,8 @@ def _order(how: Reading) -> dict[str, Any]:
     size = how.batch_size
     if how.sample_lengths is None:
         tail = "drop" if how.drop_last else "exact"
-        return {"global_batch_size": size, "shuffle": how.shuffle, "tail": tail}
+        shuffling = {"shuffle": how.shuffle, "block_size": how.block_size}
+        return {"global_batch_size": size, "tail": tail, **shuffling}
     if size < how.team.size:
         raise ConfigError(f"a global batch of {size} is too small for {how.team.size} ranks")
     order = partial(batches_by_length, np.asarray(how.sample_lengths), size, how.drop_last)

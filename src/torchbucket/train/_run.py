@@ -202,6 +202,7 @@ class Run:
                 "labels": task.labels,
                 "weight": float(task.weight),
                 "lengths": task.lengths is not None,
+                "block_size": task.block_size,
                 "teacher": None if task.teacher is None else _checksum(task.teacher),
             }
             for task in self.tasks

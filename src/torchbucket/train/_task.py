@@ -35,6 +35,7 @@ class Task:
         loss: From the model and a batch, the mean loss or (sum, count).
         weight: Multiplies the loss in training.
         lengths: One for each sample of `train`. Samples of about one length then share a batch.
+        block_size: Shuffle `train` in runs of this many neighbours, as `Loader` does.
         metrics: torchmetrics by name, computed on `valid` and `test`.
         metric_inputs: From the model and a batch, the arguments of each metric's `update`.
         labels: The names of the classes, for `check` and `deploy`. By default `train.classes`.
@@ -55,6 +56,7 @@ class Task:
     weight: float = 1.0
     collate_fn: Callable[[list[Any]], Any] | None = None
     lengths: Sequence[int] | None = None
+    block_size: int = 1
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     metric_inputs: Callable[[Any, Any], tuple[Any, ...]] | None = None
     labels: Sequence[str] | None = None
@@ -76,6 +78,9 @@ class Task:
             raise ConfigError(
                 f"task {self.name!r}: lengths needs a dataset, and one for each sample"
             )
+        require_at_least(1, block_size=self.block_size)
+        if self.block_size > 1 and (is_loader(self.train) or self.lengths is not None):
+            raise ConfigError(f"task {self.name!r}: block_size needs a dataset, and no lengths")
         if self.metrics and not self.metric_inputs:
             raise ConfigError(f"task {self.name!r} has metrics, so it needs metric_inputs")
         if "loss" in self.metrics:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torchbucket import storage
-from torchbucket._errors import DataError, NotFoundError
 from torchbucket._progress import Progress, say
 from torchbucket._text import decode_text
 from torchbucket.data import Item, ObjectDataset
+from torchbucket.data._scanning import find_objects
 from torchbucket.storage import StoreConfig
+from torchbucket.storage._selection import Selection
 
 _NOTES = [f"{folder}{name}" for folder in ("", "*/") for name in ("readme*", "licen[cs]e*", "*.md")]
 
@@ -21,34 +21,15 @@ class TextFile(NamedTuple):
 
 def read_files(uri: str, config: StoreConfig | None) -> list[TextFile]:
     """In the order of their names, fetched in parallel."""
-    dataset, files = _find(uri, config), []
+    found = find_objects(uri, config, Selection(exclude=_NOTES), None)
+    if found.skipped:
+        say(f"{uri}: left out {found.skipped:,} hidden, README, LICENSE or Markdown files")
+    dataset, files = ObjectDataset(found, _decode, config), []
     with Progress(f"Reading {uri}", total=len(dataset)) as bar:
         for file in dataset:
             files.append(file)
             bar.advance()
     return files
-
-
-def _find(uri: str, config: StoreConfig | None) -> ObjectDataset:
-    place = str(storage.parse_uri(uri))
-    if "*" in place:
-        folder = place[: place.rindex("/", 0, place.index("*")) + 1]
-        pattern = place.removeprefix(folder)
-        try:
-            return ObjectDataset.from_prefix(
-                folder, transform=_decode, include=pattern, config=config
-            )
-        except DataError as error:
-            raise NotFoundError(f"no file matches {pattern}: {error}") from error
-    if not place.endswith("/"):
-        try:
-            return ObjectDataset.from_objects(place, transform=_decode, config=config)
-        except NotFoundError:
-            pass  # it may be a folder
-    dataset = ObjectDataset.from_prefix(place, transform=_decode, exclude=_NOTES, config=config)
-    if dataset.skipped:
-        say(f"{uri}: left out {dataset.skipped:,} hidden, README, LICENSE or Markdown files")
-    return dataset
 
 
 def _decode(item: Item) -> TextFile:
