@@ -8,7 +8,7 @@ ensure_environment() {
     [ -e "$stamp" ] && return
     echo "Installing into $folder; the first time, PyTorch takes a few minutes" >&2
     [ -x "$folder/bin/python" ] || "${PYTHON:-python3}" -m venv "$folder"
-    "$folder/bin/python" -m pip install --quiet --quiet "$@"
+    "$folder/bin/python" -m pip install --quiet --quiet --use-pep517 "$@"
     touch "$stamp"
 }
 

@@ -11,6 +11,9 @@ import trustme
 
 import torchbucket as tb
 from support import KEYS, Minio, config_for
+from torchbucket.storage import connect, run
+from torchbucket.storage._selection import Selection
+from torchbucket.storage._trees import remove_tree
 from torchbucket.testing import Server
 
 hypothesis.settings.register_profile(
@@ -28,8 +31,26 @@ OUTSIDE = re.compile(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--bucket", help="a folder in a real store; see scripts/test-bucket")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("bucket"):  # nothing else may see the user's keys
+        items[:] = [item for item in items if item.path.name == "test_contract.py"]
+
+
+def pytest_generate_tests(metafunc):
+    if "_backend" in metafunc.fixturenames:
+        names = ["own"] if metafunc.config.getoption("bucket") else [*EMULATED, "minio", "local"]
+        metafunc.parametrize("_backend", names, indirect=True, scope="session")
+
+
 @pytest.fixture(autouse=True, scope="session")
-def _no_real_accounts(tmp_path_factory):
+def _no_real_accounts(tmp_path_factory, pytestconfig):
+    if pytestconfig.getoption("bucket"):
+        yield
+        return
     with pytest.MonkeyPatch.context() as patch:
         for name in filter(OUTSIDE.fullmatch, list(os.environ)):
             patch.delenv(name)
@@ -42,9 +63,10 @@ def _no_real_accounts(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def home(_no_real_accounts, tmp_path_factory, monkeypatch):
+def home(_no_real_accounts, tmp_path_factory, monkeypatch, pytestconfig):
     folder = tmp_path_factory.mktemp("home")
-    monkeypatch.setenv("HOME", str(folder))
+    if not pytestconfig.getoption("bucket"):
+        monkeypatch.setenv("HOME", str(folder))
     return folder
 
 
@@ -101,9 +123,18 @@ EMULATED = {
 }
 
 
-@pytest.fixture(scope="session", params=[*EMULATED, "minio", "local"])
+@pytest.fixture(scope="session")
 def _backend(request, tmp_path_factory):
-    if request.param == "local":
+    if request.param == "own":
+        root = f"{request.config.getoption('bucket').rstrip('/')}/test-{uuid.uuid4().hex}/"
+        store, prefix = connect(root)
+        try:
+            run(store.put, prefix + "probe", b"")
+        except tb.Error as error:
+            pytest.exit(str(error), 1)
+        yield Backend("own", root, None)
+        list(remove_tree(store, prefix, Selection(hidden=True), dry_run=False))
+    elif request.param == "local":
         yield Backend("local", f"{tmp_path_factory.mktemp('store')}/", None)
     elif request.param == "minio":
         yield Backend("minio", "s3://bucket/", config_for(request.getfixturevalue("minio")))

@@ -4,6 +4,7 @@ import io
 import os
 import random
 import re
+import runpy
 import shlex
 
 import pytest
@@ -13,7 +14,7 @@ from archives import tarred, zipped
 from recipes.language.sentences import conllu, english, read_rows, run_command
 from support import TESTS, environment_for, run_python
 
-PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
+PAGES = [*sorted(TESTS.parent.glob("README*.md")), *sorted((TESTS.parent / "docs").glob("*.md"))]
 LANGUAGE = TESTS.parent / "docs" / "language.md"
 
 
@@ -71,3 +72,10 @@ def test_language_examples(server, tmp_path, monkeypatch, capsys):
 def test_links(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+def test_the_chart_shows_the_readmes_figures():
+    draw = runpy.run_path(TESTS.parent / "benchmarks/chart.py")["draw"]
+    chart = draw((TESTS.parent / "README.md").read_text())
+    assert chart.count("torchbucket: ") > 5
+    assert chart == (TESTS.parent / "docs/speed.svg").read_text(), "run benchmarks/chart.py"

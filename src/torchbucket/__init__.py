@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from torchbucket.data import Loader as Loader
     from torchbucket.data import ObjectDataset as ObjectDataset
     from torchbucket.data import ObjectStream as ObjectStream
+    from torchbucket.data import prefetch as prefetch
     from torchbucket.data.cache import CachedDataset as CachedDataset
     from torchbucket.job import Job as Job
     from torchbucket.job import prepare as prepare
@@ -49,7 +50,7 @@ _NAMES = {
     "SampleError StoreError UnavailableError",
     "checkpoint": "Checkpoints load save",
     "checkpoint._dcp": "StorageReader StorageWriter",
-    "data": "Item Loader ObjectDataset ObjectStream",
+    "data": "Item Loader ObjectDataset ObjectStream prefetch",
     "data.cache": "CachedDataset",
     "storage": "Credentials StoreConfig copy open",
     "job": "Job prepare",

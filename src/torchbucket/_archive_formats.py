@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import lzma
 import os
 import struct
 import tarfile
@@ -17,10 +16,14 @@ _LONGEST_ZIP_END = 22 + 0x10000
 
 ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
 # What the two libraries raise, at one place or another, on bytes that make no sense.
-DAMAGE = (
-    zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, struct.error, EOFError,
+DAMAGE: tuple[type[Exception], ...] = (
+    zipfile.BadZipFile, tarfile.TarError, zlib.error, struct.error, EOFError,
     MemoryError, OverflowError, RuntimeError, ValueError,
 )  # fmt: skip
+with contextlib.suppress(ImportError):  # some builds of Python lack it
+    from lzma import LZMAError
+
+    DAMAGE += (LZMAError,)
 
 
 def zip_entries(archive: zipfile.ZipFile) -> Iterator[tuple[zipfile.ZipInfo, str]]:

@@ -19,6 +19,7 @@ from support import FIXTURES, MIB, TESTS, logged, make_tree, random_bytes, write
 from torchbucket.cli._main import app
 from torchbucket.testing import Fault
 
+pytestmark = pytest.mark.filterwarnings("ignore:members were grouped", "ignore:the index cannot")
 ZIP = shutil.which("zip") or TESTS.parent / ".tools/zip/bin/zip"
 PETS = {
     "pets/cat/1.jpg": random_bytes(70_000),
@@ -104,13 +105,13 @@ def test_members_group_even_when_tar_did_not_sort_them(tmp_path):
     assert dataset.skipped == 3
 
 
-def test_odd_groups_are_reported_and_links_are_cached_apart(tmp_path, capfd):
+def test_odd_groups_are_reported_and_links_are_cached_apart(tmp_path):
     files = {f"all/cat/c.{n}.jpg": b"1" for n in range(40)} | {"README.md": b""}
     write(
         tmp_path / "a.tar", tarred(files | {"all/dog/d.jpg": (tarfile.LNKTYPE, "all/cat/c.0.jpg")})
     )
-    assert len(tb.ObjectDataset.from_archive(tmp_path / "a.tar")) == 3
-    assert "pass by_stem=False" in capfd.readouterr().err
+    with pytest.warns(UserWarning, match="pass by_stem=False"):
+        assert len(tb.ObjectDataset.from_archive(tmp_path / "a.tar")) == 3
     dataset = tb.ObjectDataset.from_archive(
         tmp_path / "a.tar", by_stem=False, classes=["cat", "dog"]
     )
@@ -119,8 +120,8 @@ def test_odd_groups_are_reported_and_links_are_cached_apart(tmp_path, capfd):
 
 
 def test_a_member_that_is_left_out_need_not_be_readable(tmp_path):
-    make_tree(tmp_path, {"1.zip": bzip2_zip(), "2.zip": zipped(PETS)})
-    assert len(tb.ObjectDataset.from_archive(tmp_path, include="*.jpg")) == 3
+    make_tree(tmp_path, {"v1.0/a.zip": bzip2_zip(), "v2.0/a.zip": zipped(PETS)})
+    assert len(tb.ObjectDataset.from_archive(tmp_path.glob("v*"), include="*.jpg")) == 3
 
 
 def test_names_from_windows_and_classes_across_archives(tmp_path):
@@ -262,7 +263,7 @@ def test_bad_archives_are_named(tmp_path, files, message):
 
 def test_failures_of_the_store_are_not_taken_for_damage(server, config):
     server.put({"a.zip": zipped({"a.bin": random_bytes(MIB)}), "s-0.tar": tarred(PETS)})
-    with pytest.raises(tb.NotFoundError, match=r"s-1.tar, and 1 more"):
+    with pytest.raises(tb.NotFoundError, match=r"no file or folder .*s-1.tar"):
         tb.ObjectDataset.from_archive("s3://bucket/s-{0..2}.tar", config=config)
     dataset = tb.ObjectDataset.from_archive("s3://bucket/s-0.tar", config=config)
     server.put({"s-0.tar": tarred(JUNK | PETS)})

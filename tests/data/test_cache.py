@@ -21,7 +21,7 @@ from torchvision.datasets import ImageFolder
 
 import torchbucket as tb
 from samples import RandomNumbers, draws, number, numbered, png, shaded_images
-from support import FIXTURES, logged, random_bytes, run_python, script, started, write
+from support import FIXTURES, logged, make_tree, random_bytes, run_python, script, started, write
 from torchbucket.data.cache import cache_files, verify
 from torchbucket.data.cache._folder import network_file_system
 
@@ -124,6 +124,22 @@ def test_uncached_cold_and_warm_give_the_same_batches(server, objects, root, num
     assert epoch(Cached(objects(), root, transform=with_draws)) == expected
     assert epoch(Cached(None, root, transform=with_draws)) == expected
     assert gets(server) == []
+
+
+def test_sums_read_ahead_and_split_does_not_slip_past_the_cache(server, objects, root):
+    cached = Cached(objects(), root)
+    assert (cached + cached).__getitems__([1, 42]) == [1, 2]
+    with pytest.raises(AttributeError, match="split the dataset first"):
+        cached.split(0.5, 0.5)
+
+
+def test_a_deleted_local_file_is_a_bad_sample(tmp_path, root):
+    make_tree(tmp_path, numbered(8))
+    cached = Cached(tb.ObjectDataset.from_prefix(tmp_path / "d", transform=number), root)
+    (tmp_path / "d/00003").unlink()
+    with pytest.warns(UserWarning, match="00003"):
+        (batch,) = tb.Loader(cached, 8, max_bad_samples=3)
+    assert (len(batch), 3 in batch) == (8, False)
 
 
 def test_a_record_that_cannot_be_decoded_is_read_again(root):

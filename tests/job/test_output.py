@@ -210,6 +210,19 @@ def test_an_executor_inside_a_job(server, tmp_path):
     assert len(objects_under(server, "out/checkpoints/")) == 3 * 2
 
 
+def test_a_failed_background_save_does_not_skip_the_last_upload(server):
+    source = """
+        import torchbucket as tb
+        job = tb.prepare(output="bos://bucket/out")
+        from torchbucket.checkpoint._background import Background
+        open(job.output_path + "/result", "w").close()
+        Background(lambda: 1 / 0)
+    """
+    with started(script(source), server) as process:
+        assert process.wait(100) == 1
+    assert server.keys() == ["out/result"]
+
+
 class TestOneMachine:
     @pytest.fixture
     def start(self, config, tmp_path):

@@ -1,8 +1,12 @@
+import inspect
+
 import pytest
 
 import torchbucket as tb
+from torchbucket.cli._jobs import run
 from torchbucket.recipes import read_config
 from torchbucket.recipes._config import parse_config
+from torchbucket.recipes._sections import ExecutorSection
 
 CLEAN = """\
 output = "bos://bucket/运行"
@@ -90,3 +94,14 @@ def test_overrides(tmp_path):
 def test_wrong_overrides(override, message):
     with pytest.raises(tb.ConfigError, match=message):
         parse_config(CLEAN, "c", [override])
+
+
+def test_defaults_agree_between_python_and_the_other_ways_in():
+    def defaults(function):
+        return {name: p.default for name, p in inspect.signature(function).parameters.items()}
+
+    usual, fields = defaults(tb.Executor), ExecutorSection.model_fields
+    differing = {name for name, field in fields.items() if field.default != usual[name]}
+    assert differing == {"output", "batch_size", "num_workers", "best", "logs"}  # lists in a config
+    shared = defaults(tb.prepare).keys() & defaults(run).keys()
+    assert {n: defaults(run)[n] for n in shared} == {n: defaults(tb.prepare)[n] for n in shared}

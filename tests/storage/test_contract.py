@@ -54,7 +54,7 @@ def open_uploads(store, prefix, key):
 
 
 def test_awkward_keys_round_trip(backend, store, prefix):
-    has_folders = backend.name in ("minio", "local")
+    has_folders = backend.name in ("minio", "local", "own")
     keys = [key for key in AWKWARD_KEYS if not (has_folders and "//" in key)]
     for key in keys:
         write(backend.root + key, key.encode(), backend.config)
@@ -174,7 +174,7 @@ def test_copy_by_parts_is_pinned_to_its_source(backend, store, prefix, monkeypat
     info = run(store.head, prefix + "a")
     tb.copy(backend.root + "a", backend.root + "b", config=backend.config)
     assert read(backend.root + "b", backend.config) == LARGE
-    if backend.name != "bos":  # whose quirk here is to ignore conditions
+    if store.scheme != "bos":  # which may ignore conditions
         write(backend.root + "a", LARGE[::-1], backend.config)
         with pytest.raises(tb.CopyError, match="has changed"):
             Copying(store, store, None, progress=False).run([File(info, prefix + "c", 0)])

@@ -104,6 +104,8 @@ def test_a_named_file_never_gives_way_to_another_identity(monkeypatch, tmp_path)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
     with pytest.raises(tb.AccessError, match="typo"):
         find("s3", credentials_file=tmp_path / "typo")
+    with pytest.raises(tb.AccessError, match="typo cannot be read"):
+        find("bos", credentials_file=tmp_path / "typo")
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import atexit
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable
 
+from torchbucket._exiting import fail_at_exit
 from torchbucket._progress import warn
 
 _unreported: dict[int, BaseException] = {}
@@ -53,10 +53,7 @@ class Background:
 
 
 @atexit.register
-def _fail_at_exit() -> None:
-    if _unreported:
-        for error in _unreported.values():
-            traceback.print_exception(error)
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)  # an exit handler has no other way to set the status
+def _report_at_exit() -> None:
+    for error in _unreported.values():
+        traceback.print_exception(error)
+        fail_at_exit()

@@ -47,7 +47,7 @@ class VerifyingReader(Reader):
             raise DamageError(f"{self.uri} has {info.size:,} bytes, not {expected.size:,}")
         self._crc32s = expected.crc32s
 
-    def fetch(self, start: int, into: memoryview) -> Job[bytes]:
+    def _fetch(self, start: int, into: memoryview) -> Job[bytes]:
         return Job(_read_verified, self._store, self._info, start, into, self._crc32s)
 
 

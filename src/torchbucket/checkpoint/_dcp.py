@@ -8,17 +8,18 @@ import io
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from torchbucket import storage
 from torchbucket._errors import Error, NotFoundError
+from torchbucket._versions import has_torch_for, require_torch_for
 from torchbucket.checkpoint._checked_files import SummingWriter, VerifyingReader
 from torchbucket.checkpoint._record import FileSum
 from torchbucket.storage import BLOCK, Reader, Span, StoreConfig, Uri
 
-try:
+if TYPE_CHECKING or has_torch_for(_FEATURE := "StorageReader and StorageWriter"):
     from torch.distributed.checkpoint import (
         FileSystemReader,
         FileSystemWriter,
@@ -26,10 +27,13 @@ try:
         LoadPlanner,
     )
     from torch.distributed.checkpoint.filesystem import FileSystemBase
-except ImportError as error:
-    raise Error(
-        f"sharded checkpoints need PyTorch 2.3 or later, not {torch.__version__}"
-    ) from error
+else:
+
+    class FileSystemBase:  # so that the names exist, and say what they need when they are used
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            require_torch_for(_FEATURE)
+
+    FileSystemReader = FileSystemWriter = FileSystemBase
 
 Path = str | os.PathLike[Any]
 

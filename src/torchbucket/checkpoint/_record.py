@@ -59,6 +59,8 @@ class Record:
                 raise DataError(f"{uri} is a checkpoint of version {version}; upgrade torchbucket")
             if document.pop("crc32") != _checksum(document):
                 raise ValueError("its checksum does not match")
+            if document["block_size"] != BLOCK:  # part of the format, though readers share it
+                raise DataError(f"{uri} has another block size; upgrade torchbucket")
             files = {
                 name: FileSum(file["size"], bytes.fromhex(file["crc32"]))
                 for name, file in document["files"].items()

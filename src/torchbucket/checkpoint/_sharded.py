@@ -13,11 +13,13 @@ from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 
 from torchbucket._errors import ConfigError, DataError, Error
 from torchbucket._team import Team
+from torchbucket._versions import require_torch_for
 from torchbucket.checkpoint._dcp import StorageReader, StorageWriter
 from torchbucket.checkpoint._folder import CheckpointFolder
 from torchbucket.checkpoint._record import FileSum, Record
 from torchbucket.checkpoint._snapshot import ShardsLike
 
+require_torch_for("sharded state")
 warnings.filterwarnings("ignore", "torch.distributed is (disabled, )?unavailable", module="torch")
 
 

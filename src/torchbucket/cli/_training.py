@@ -73,11 +73,13 @@ def predict(
     if parse_uri(output) in (parse_uri(inputs), parse_uri(model)):
         raise tb.ConfigError(f"the predictions would replace {output}; choose another output")
     if model.lower().endswith(".toml"):
+        if trust:
+            raise tb.ConfigError("--trust is for a deployed model; a config is always trusted")
         project = _project(model, overrides, allow_change)
         dataset = project.read_inputs(inputs, task)
         project.executor.predict(dataset, output, task=task, checkpoint=_which(checkpoint))
-    elif overrides or checkpoint != "best":
-        raise tb.ConfigError("--set and --checkpoint need a config, not a deployed model")
+    elif overrides or allow_change or checkpoint != "best":
+        raise tb.ConfigError("--set, --allow-change and --checkpoint need a config")
     else:
         tb.load_model(model, trust=trust, device="auto").predict(
             inputs, output, task=task, num_workers=2

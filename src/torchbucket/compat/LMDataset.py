@@ -53,7 +53,7 @@ class LMDataset(Dataset[Any]):
         else:
             self._samples = CachedDataset(dataset, root, name=split)
             if not self._samples.is_complete:
-                self._samples.build(progress=desc or False)
+                self._samples._build(None, desc or "")
 
     def __len__(self) -> int:
         return len(self._samples)

@@ -106,7 +106,7 @@ class ObjectWriter(io.BufferedIOBase):
 
     def write(self, data: Any) -> int:
         count = self._writer.write(data)
-        self._writer.outlive_exit_handlers()
+        self._writer._outlive_exit_handlers()
         return count
 
     def tell(self) -> int:

@@ -3,6 +3,7 @@
 from torchbucket.data._dataset import ObjectDataset
 from torchbucket.data._item import Item
 from torchbucket.data._loader import Loader
+from torchbucket.data._read_ahead import prefetch
 from torchbucket.data._stream import ObjectStream
 
-__all__ = ["Item", "Loader", "ObjectDataset", "ObjectStream"]
+__all__ = ["Item", "Loader", "ObjectDataset", "ObjectStream", "prefetch"]

@@ -7,6 +7,7 @@ import posixpath
 import re
 import stat
 import tarfile
+import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -15,12 +16,12 @@ import numpy as np
 
 from torchbucket._archive_formats import DAMAGE, ZIP_STARTS, tar_entries, zip_entries, zip_mode
 from torchbucket._errors import DataError, Error
-from torchbucket._progress import format_bytes, warn
+from torchbucket._progress import format_bytes
 from torchbucket.data._columns import Piece, pack
+from torchbucket.data._finding import find_objects
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._scanning import (
     Note,
-    find_objects,
     indexed_once,
     refuse_compressed,
     scan_objects,
@@ -109,9 +110,10 @@ def _join(objects: Manifest, archives: list[_Contents], notes: dict[str, str]) -
 def _warn_of_odd_samples(kinds: dict[frozenset[str], str]) -> None:
     if len(kinds) > 1 or any(len(fields) > _MOST_LIKELY_FIELDS for fields in kinds):
         examples = [f"{uri} has {sorted(fields)[:6]}" for fields, uri in kinds.items()]
-        warn(
+        warnings.warn(
             f"members were grouped by their names up to the first dot, and the fields look odd: "
-            f"{'; '.join(examples[:3])}. If that is wrong, pass by_stem=False, or exclude="
+            f"{'; '.join(examples[:3])}. If that is wrong, pass by_stem=False, or exclude=",
+            stacklevel=2,
         )
 
 

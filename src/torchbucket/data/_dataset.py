@@ -32,7 +32,7 @@ from torchbucket.data._lines import index_lines
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._order import Batch, Order, in_arrays, split_rows
 from torchbucket.data._pairs import index_pairs
-from torchbucket.data._read_ahead import ReadTogether
+from torchbucket.data._read_ahead import Concatenation, ReadTogether
 from torchbucket.data._samples import read_in_order
 from torchbucket.data._tables import index_table
 from torchbucket.storage import StoreConfig, Uri
@@ -285,7 +285,7 @@ class ObjectDataset(Dataset[Any]):
         return read_in_order(self, self._in_small_batches(order, in_arrays(range(len(self)))))
 
     def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
-        return _Concatenation([self, other])
+        return Concatenation([self, other])
 
     def prefetch(self, indices: Iterable[int]) -> None:
         """Start fetching samples that will be asked for soon."""
@@ -359,19 +359,10 @@ class ObjectDataset(Dataset[Any]):
             warnings.warn(
                 f"{self!r} is being read one object at a time, which is many times slower. If "
                 "your own class wraps it, add `def prefetch(self, indices): "
-                "self.dataset.prefetch(indices)` and use tb.Loader, or forward `__getitems__` for "
-                "torch's DataLoader. For ConcatDataset, use tb.Loader or write `a + b`",
+                "tb.prefetch(self.dataset, indices)` and use tb.Loader, or forward "
+                "`__getitems__` for torch's DataLoader. For ConcatDataset, use tb.Loader or `a + b`",
                 stacklevel=3,
             )
-
-
-class _Concatenation(ConcatDataset[Any]):
-    """torch's own has no `__getitems__`, so its DataLoader would read one object at a time."""
-
-    __getitems__ = ReadTogether()
-
-    def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
-        return _Concatenation([self, other])
 
 
 def _label_table(manifest: Manifest, classes: list[str]) -> list[int | None]:

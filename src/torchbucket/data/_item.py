@@ -62,8 +62,8 @@ class LargeItem(Item, Reader):
             name, self._offset, self.size = member
             self.key, self.uri = f"{self.key}/{name}", f"{self.uri}/{name}"
 
-    def fetch(self, start: int, into: memoryview) -> Job[bytes]:
-        return super().fetch(self._offset + start, into)
+    def _fetch(self, start: int, into: memoryview) -> Job[bytes]:
+        return super()._fetch(self._offset + start, into)
 
 
 def _raise(error: Exception) -> None:

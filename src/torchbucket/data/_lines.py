@@ -12,10 +12,10 @@ from torchbucket._errors import DataError
 from torchbucket._progress import format_bytes
 from torchbucket._text import encoding_of
 from torchbucket.data._columns import ENCODINGS, Piece, pack
+from torchbucket.data._finding import find_objects
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._scanning import (
     Note,
-    find_objects,
     indexed_once,
     refuse_compressed,
     scan_objects,

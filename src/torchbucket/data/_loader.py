@@ -24,6 +24,7 @@ from torchbucket._errors import ConfigError, require_at_least, require_one_of
 from torchbucket._ranks import Ranks, find_ranks, given_ranks
 from torchbucket._seeds import derive, generators_restored, seed_generators
 from torchbucket.data._bad_samples import report_bad_samples
+from torchbucket.data._fingerprint import fingerprint
 from torchbucket.data._order import (
     ORDER_VERSION,
     TAILS,
@@ -35,7 +36,7 @@ from torchbucket.data._order import (
     even_batches,
 )
 from torchbucket.data._parcel import Parcel
-from torchbucket.data._read_ahead import fingerprint, samples_ahead
+from torchbucket.data._read_ahead import samples_ahead
 from torchbucket.data._samples import SampleReader
 from torchbucket.data._state import check_state
 

@@ -9,7 +9,6 @@ leaves unused ends with it.
 
 from __future__ import annotations
 
-import hashlib
 import operator
 import os
 import sys
@@ -21,7 +20,6 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
-import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from torchbucket._counters import local as counts
@@ -60,8 +58,13 @@ def resolve(dataset: Any, index: int) -> tuple[Any, int]:
             return dataset, index
 
 
-def prefetch(dataset: Any, indices: Iterable[int]) -> list[tuple[Any, int]]:
-    """Tell each leaf which of its samples are coming. Returns the indices, resolved."""
+def prefetch(dataset: Any, indices: Iterable[int]) -> None:
+    """For a wrapper's own `prefetch`: pass it on, through Subset and ConcatDataset too."""
+    _tell_leaves(dataset, indices)
+
+
+def _tell_leaves(dataset: Any, indices: Iterable[int]) -> list[tuple[Any, int]]:
+    """Returns the indices, resolved."""
     if type(dataset).__getitem__ in (Subset.__getitem__, ConcatDataset.__getitem__):
         resolved = [resolve(dataset, index) for index in indices]
     else:
@@ -79,35 +82,6 @@ def by_leaf(resolved: Sequence[tuple[Any, int]]) -> Iterable[tuple[Any, list[int
     for place, (leaf, _) in enumerate(resolved):
         groups.setdefault(id(leaf), (leaf, []))[1].append(place)
     return groups.values()
-
-
-def is_image_folder(dataset: Any) -> bool:
-    """Whether it is torchvision's `ImageFolder` or the like: sample i is file `samples[i]`."""
-    module = sys.modules.get("torchvision.datasets.folder")
-    return bool(module and type(dataset).__getitem__ is module.DatasetFolder.__getitem__)
-
-
-def fingerprint(dataset: Any) -> str:
-    """What a saved position is tied to. Of a dataset that offers none, only the length is known."""
-    getter = type(dataset).__getitem__
-    if offers(dataset, "fingerprint"):
-        return str(dataset.fingerprint())
-    if getter is Subset.__getitem__:
-        content = (
-            fingerprint(dataset.dataset).encode() + np.asarray(dataset.indices, "<i8").tobytes()
-        )
-    elif getter is ConcatDataset.__getitem__:
-        content = " ".join(map(fingerprint, dataset.datasets)).encode()
-    elif is_image_folder(dataset):
-        root = os.fspath(dataset.root)
-        rows = [
-            (os.fspath(path).removeprefix(root).lstrip("/"), label)
-            for path, label in dataset.samples
-        ]
-        content = repr(rows).encode()
-    else:
-        return f"{type(dataset).__name__} of {len(dataset)}"
-    return hashlib.sha256(content).hexdigest()[:32]
 
 
 class _Download:
@@ -150,7 +124,7 @@ class ReadAhead:
         outer, self._announcement = self._announcement, []
         try:
             with self:
-                return Announced(self, prefetch(dataset, indices), self._announcement)
+                return Announced(self, _tell_leaves(dataset, indices), self._announcement)
         finally:
             self._announcement = outer
 
@@ -257,3 +231,12 @@ def _read_together(dataset: Any, indices: Sequence[int]) -> list[Any]:
     """It goes through `dataset[i]`, so that a subclass's override counts."""
     with ReadAhead.current().announce(dataset, indices):
         return [dataset[index] for index in indices]
+
+
+class Concatenation(ConcatDataset[Any]):
+    """For `a + b`. torch's own has no `__getitems__`, so would read one object at a time."""
+
+    __getitems__ = ReadTogether()
+
+    def __add__(self, other: Any) -> ConcatDataset[Any]:
+        return Concatenation([self, other])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -23,6 +24,8 @@ _SAMPLE, _COLLATE, _REPLACEMENT, _WATCH = range(4)
 _MOST_REPLACEMENTS = 32  # in a row, for one sample
 # Faults of the sample itself. A store that is away would make the result depend on the moment.
 BAD_SAMPLE = (SampleError, NotFoundError, ChangedError, DataError)
+
+_frozen_in: set[int] = set()
 
 
 class SampleReader:
@@ -156,7 +159,8 @@ def read_in_order(dataset: Any, batches: Iterable[Batch] | None = None) -> Itera
 
 def _freeze_inherited_objects() -> None:
     """Spare a worker's garbage collector the parent's objects, whose pages it would also copy."""
-    if get_worker_info() and not gc.get_freeze_count():
+    if get_worker_info() and os.getpid() not in _frozen_in:
+        _frozen_in.add(os.getpid())
         gc.freeze()
 
 

@@ -1,4 +1,4 @@
-"""Finding the samples inside objects: which objects, in parallel, and only once."""
+"""Finding the samples inside objects: in parallel, and only once."""
 
 from __future__ import annotations
 
@@ -6,73 +6,33 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from typing import IO, TypeVar
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
-from torchbucket._progress import Progress, format_bytes, warn
+from torchbucket._progress import Progress, format_bytes
 from torchbucket.data._indexing import (
-    index_folder,
     load_manifest,
-    look_up,
-    relative_to_root,
     save_manifest,
-    unlabelled,
 )
 from torchbucket.data._manifest import Manifest
-from torchbucket.storage import Location, ObjectInfo, Reader, StoreConfig, Uri
-from torchbucket.storage._selection import Selection, glob_expression
-from torchbucket.storage._trees import file_at
+from torchbucket.storage import ObjectInfo, Reader, StoreConfig, Uri
 
 T = TypeVar("T")
 Note = Callable[[int], None]  # tells how far into its object a scan has come
 
 _THREADS = 8
-_NUMBERS = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
-_MOST_NUMBERED = 1_000_000
 _COMPRESSORS = {
     b"\x1f\x8b": "gzip",
     b"BZh91AY": "bzip2",
     b"\xfd7zXZ": "xz",
     b"\x28\xb5\x2f\xfd": "zstd",
 }
-
-
-def find_objects(
-    uris: Uri | Iterable[Uri], config: StoreConfig | None, in_folders: Selection, but: Uri | None
-) -> Manifest:
-    """Each URI is an object, a folder, a pattern with `*`, or has numbers as in `{000..127}`."""
-    given = map(storage.parse_uri, [uris] if isinstance(uris, str | os.PathLike) else uris)
-    locations = [each._replace(key=key) for each in given for key in _numbered(each.key)]
-    found: list[tuple[Location, ObjectInfo | None]] = []
-    skipped = 0
-    for location in locations:
-        has_extension = os.path.splitext(location.key)[1] and not os.path.isdir(str(location))
-        if "*" in location.key:
-            found += _matching(location, config)
-        elif has_extension and len(locations) > 1:
-            found.append((location, None))  # looked up together, below
-        elif details := file_at(*storage.connect(str(location), config)):
-            found.append((location._replace(key=details.info.key), details.info))
-        else:
-            listing = index_folder(str(location), config, in_folders)
-            found += _listed(location, listing)
-            skipped += listing.skipped
-    if but is not None:
-        own = storage.parse_uri(but)
-        found = [(place, info) for place, info in found if place != own] or found
-    if not found:
-        raise ConfigError("no URIs were given")
-    looked_up = iter(look_up([place for place, info in found if not info], config))
-    infos = [info or next(looked_up) for _, info in found]
-    root, keys = relative_to_root([place for place, _ in found])
-    sizes, etags = [info.size for info in infos], [info.etag for info in infos]
-    return Manifest.build(root, [unlabelled(keys, sizes, etags)], skipped=skipped)
 
 
 def scan_objects(
@@ -158,7 +118,7 @@ def indexed_once(
             try:
                 save_manifest(manifest, path, None)
             except OSError as error:
-                warn(f"the index cannot be kept, and will be built again next time: {error}")
+                warnings.warn(f"the index cannot be kept for next time: {error}", stacklevel=2)
     if saved_at is not None:
         save_manifest(manifest, saved_at, config)
     return manifest
@@ -186,36 +146,3 @@ def _try_to_lock(file: IO[str]) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
-
-
-def _numbered(key: str) -> list[str]:
-    if not (match := _NUMBERS.search(key)):
-        return [key]
-    first, last, rests = int(match[1]), int(match[2]), _numbered(key[match.end() :])
-    if not 0 < (last - first + 1) * len(rests) <= _MOST_NUMBERED:
-        raise ConfigError(f"{match[0]} must count upwards, to at most {_MOST_NUMBERED:,} objects")
-    numbers = (str(number).zfill(len(match[1])) for number in range(first, last + 1))
-    return [key[: match.start()] + number + rest for number in numbers for rest in rests]
-
-
-def _matching(pattern: Location, config: StoreConfig | None) -> list[tuple[Location, ObjectInfo]]:
-    store = storage.connect(str(pattern), config)[0]
-    prefix = pattern.key.partition("*")[0]
-    folder = prefix[: prefix.rfind("/") + 1]
-    is_match, is_visible = glob_expression(pattern.key, "*").match, Selection().accepts
-    is_deep = "/" in pattern.key[len(folder) :]
-    infos = sorted(
-        info
-        for page in store.scan(prefix, recursive=is_deep)
-        for info in page
-        if is_match(info.key) and is_visible(info.key[len(folder) :]) and info.key[-1] != "/"
-    )
-    if not infos:
-        raise NotFoundError(f"nothing matches {pattern}")
-    return [(pattern._replace(key=info.key), info) for info in infos]
-
-
-def _listed(folder: Location, listing: Manifest) -> Iterator[tuple[Location, ObjectInfo]]:
-    for row in range(len(listing)):
-        key = storage.as_folder(folder.key) + listing.key(row)
-        yield folder._replace(key=key), ObjectInfo(key, listing.sizes[row], listing.etag(row))

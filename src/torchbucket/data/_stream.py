@@ -54,7 +54,7 @@ class ObjectStream(IterableDataset[Any]):
         dataset: ObjectDataset,
         *,
         shuffle: bool = False,
-        block_size: int | None = None,
+        block_size: int = 1,
         seed: int = 0,
         tail: Tail = "pad",
         max_bad_samples: int = 0,
@@ -64,9 +64,11 @@ class ObjectStream(IterableDataset[Any]):
         if not isinstance(dataset, ObjectDataset):
             raise ConfigError("ObjectStream takes an ObjectDataset; for a URI, use from_prefix")
         require_at_least(0, seed=seed, max_bad_samples=max_bad_samples)
-        if block_size is None:
-            block_size = _NEIGHBOURS if dataset._files.are_ranges and not shuffle else 1
         require_at_least(1, block_size=block_size)
+        if block_size > 1 and not shuffle:
+            raise ConfigError("block_size is a way to shuffle; pass shuffle=True too")
+        if dataset._files.are_ranges and not shuffle:
+            block_size = _NEIGHBOURS
         require_one_of(TAILS, tail=tail)
         self.dataset = dataset
         self._shuffle, self._seed, self._tail = bool(shuffle), int(seed), tail

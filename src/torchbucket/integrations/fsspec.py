@@ -30,7 +30,7 @@ _default_config: list[StoreConfig | None] = [None]
 
 def register(config: StoreConfig | None = None) -> None:
     """Serve those of `bos://`, `obs://` and `s3://` that no other package does, with `config`."""
-    _default_config[0] = config
+    _default_config[0] = config or _default_config[0]
     for scheme, ours in _CLASSES.items():
         with contextlib.suppress(ImportError, ValueError):
             if fsspec.get_filesystem_class(scheme) is not ours:

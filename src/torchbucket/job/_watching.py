@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from torchbucket._exiting import exit_if_failed, fail_at_exit, flush_streams
 from torchbucket._progress import warn
 from torchbucket._ranks import find_ranks
 from torchbucket.job._output import Output
@@ -102,8 +103,9 @@ class OwnWatch(Watch):
             has_failed = self._torn or hasattr(sys, "last_value")  # an exception ended the script
             has_worked = self.end(self._torn.__contains__ if has_failed else None)
         if not has_worked:
-            _flush_streams()
-            os._exit(1)  # an exit handler has no other way to set the status
+            fail_at_exit()
+            if _is_worker():
+                exit_if_failed()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         earlier, is_ours = self._earlier[number], os.getpid() == self._pid
@@ -122,7 +124,7 @@ class OwnWatch(Watch):
         if is_ours and not self._has_ended.is_set():
             self._is_uploading = True
             self.end((self._torn | set(open_for_writing(self.output.folder))).__contains__)
-            _flush_streams()
+            flush_streams()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
         os._exit(128 + number)  # a container's first process does not die of its own signal
@@ -143,9 +145,3 @@ def _written_beside(folder: str, since: float) -> list[str]:
 def _is_worker() -> bool:
     module = sys.modules.get("multiprocessing")
     return bool(module and module.parent_process())
-
-
-def _flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()

@@ -73,6 +73,8 @@ class Project:
         else:
             if section.valid and section.valid_fraction:
                 raise ConfigError(f"tasks.{name}: give valid or valid_fraction, not both")
+            if "temperature" in section.model_fields_set and not section.teacher:
+                raise ConfigError(f"tasks.{name}.temperature does nothing without a teacher")
             teacher = load_teacher(section.teacher, name, self._store) if section.teacher else None
             task = self._recipes.task(name, section, teacher)
         weight = task.weight if section.weight is None else section.weight
@@ -119,4 +121,6 @@ def _choose_recipes(config: TrainingConfig) -> type[Recipes]:
         return ImageRecipes
     if any(isinstance(section, ImageTaskSection) for section in sections):
         raise ConfigError("the tasks share a model, so cannot be for both images and language")
+    if config.cache:
+        raise ConfigError("cache is for images; sentences are kept in memory")
     return LanguageRecipes

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from torchbucket._errors import ConfigError
-from torchbucket.data._read_ahead import fingerprint, prefetch
+from torchbucket.data._fingerprint import fingerprint
+from torchbucket.data._read_ahead import prefetch
 from torchbucket.recipes._plugins import call, classes_in, find
 from torchbucket.recipes._sections import AugmentSection
 

@@ -91,6 +91,9 @@ class CredentialSource:
         variables = {" and ".join(_VARIABLES[scheme][:2]): lambda: _from_variables(scheme)}
         if scheme == "bos":
             first = os.fspath(config.credentials_file or "~/.baidubce/credentials")
+            if config.credentials_file and not read_sections(first):
+                # Going on to the next place would quietly use another identity.
+                raise AccessError(f"the credentials_file {first} cannot be read, or is empty")
             second = "~/.go-bcecli/credentials"
             return {first: lambda: _from_bos(first), second: lambda: _from_bos(second), **variables}
         if scheme == "obs":
@@ -101,7 +104,6 @@ class CredentialSource:
         )
         profile = _aws_profile(config)
         if config.credentials_file and not _section(read_sections(path), profile):
-            # Going on to the next place would quietly use another identity.
             raise AccessError(f"the credentials_file {path} cannot be read, or has no [{profile}]")
         return {
             **({} if config.profile or config.credentials_file else variables),

@@ -22,7 +22,7 @@ from torchbucket.storage._store import ObjectInfo, Store
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-BLOCK = 256 << 10
+BLOCK = 256 << 10  # stored checkpoints have a checksum for each, so it cannot change
 _LARGEST_SEGMENT = 16 * BLOCK
 _SMALLEST_DIRECT_READ = 4 * BLOCK
 _SEGMENTS_AHEAD = 16
@@ -42,7 +42,7 @@ class Reader(io.BufferedIOBase):
     def __init__(self, store: Store, info: ObjectInfo) -> None:
         self._store, self._info = store, info
         self.bucket, self.key, self.size = store.bucket, info.key, info.size
-        self.uri, self.budget = store.uri(info.key), store.budget
+        self.uri, self._budget = store.uri(info.key), store.budget
         self._position = self._run_stop = self._sequence_start = self._sequence_stop = 0
         self._at_hand = _NOTHING  # the segment last read from, which serves most small reads
         self._segments: deque[_Segment] = deque()
@@ -122,7 +122,7 @@ class Reader(io.BufferedIOBase):
         self._failure = None
         return stop - start
 
-    def fetch(self, start: int, into: memoryview) -> Job[bytes]:
+    def _fetch(self, start: int, into: memoryview) -> Job[bytes]:
         """A job, not yet started, that fills `into` with whole blocks from `start` on."""
         return Job(self._store.read, self._info, start, start + len(into), into)
 
@@ -163,7 +163,7 @@ class Reader(io.BufferedIOBase):
                 step = _segment_size(last - first)
                 for at in range(first, last, step):
                     end = min(last, at + step)
-                    direct.append(self.fetch(at, view[at - start : end - start]))
+                    direct.append(self._fetch(at, view[at - start : end - start]))
                     direct[-1].start()
                 self._run_stop = last
             self._extend_to(stop)
@@ -192,7 +192,7 @@ class Reader(io.BufferedIOBase):
         in_sequence = stop - self._sequence_start
         if self._store.is_local or in_sequence < _KEPT_BEHIND:  # the kernel reads files ahead
             return
-        budget, reach = self.budget, in_sequence * _REACH_PER_BYTE_READ
+        budget, reach = self._budget, in_sequence * _REACH_PER_BYTE_READ
         size = _segment_size(min(reach, budget // 2))
         while self._run_stop < min(self.size, stop + reach) and self._share.admits(size, budget):
             self._append(size)
@@ -205,7 +205,7 @@ class Reader(io.BufferedIOBase):
         is_reusable = size == _LARGEST_SEGMENT and self._spare
         buffer = self._spare.pop() if is_reusable else allocate(size, will_be_filled=size > BLOCK)
         start, stop = self._run_stop, min(self.size, self._run_stop + size)
-        job = self.fetch(start, buffer[: stop - start])
+        job = self._fetch(start, buffer[: stop - start])
         self._share.add(size)
         self._segments.append(_Segment(start, stop, buffer, job))
         self._run_stop = stop

@@ -30,7 +30,7 @@ class Span(io.RawIOBase):
         self.jobs: list[Job[bytes]] = []
         for at in range(0, self.size, _PIECE):
             piece = self._buffer[at : at + _PIECE]
-            self.jobs.append(reader.fetch(self._start + at, piece))
+            self.jobs.append(reader._fetch(self._start + at, piece))
 
     def readable(self) -> bool:
         return True
@@ -65,7 +65,7 @@ def read_spans(ranges: Iterable[tuple[Reader, int, int]]) -> Generator[Span, Non
 
     try:
         for reader, start, stop in ranges:
-            while not share.admits(stop - start, reader.budget):
+            while not share.admits(stop - start, reader._budget):
                 yield finish_oldest()
             started.append(Span(reader, start, stop))
             share.add(started[-1].size)

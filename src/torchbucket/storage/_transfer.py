@@ -23,7 +23,7 @@ from torchbucket.storage._sameness import (
     stamped_time_ns,
 )
 from torchbucket.storage._store import ObjectInfo, Part, Store, Upload, seconds_of
-from torchbucket.storage._uploader import MOST_PARTS, abort_upload
+from torchbucket.storage._uploader import MOST_PARTS, aborting_on_failure
 
 _MOST_KEYS_KNOWN = 250_000
 _SERVER_PART = 256 << 20
@@ -165,14 +165,11 @@ class Transfer:
         part_size = max(least, _SERVER_PART if in_store else self._part_size)
         create = partial(target.create_upload, file.key, for_copy=in_store, origin=origin)
         (upload,) = yield [Step(create)]
-        try:
+        with aborting_on_failure(target, upload):
             send = partial(self._part_in_store if in_store else self._part_up, upload, file.info)
             steps = self._in_parts(size, part_size, send)
             parts = yield [Step(s.operation, self._part_size) for s in steps] if in_store else steps
             yield [Step(partial(target.complete_upload, upload, parts))]
-        except BaseException:
-            abort_upload(target, upload)
-            raise
 
     def _in_parts(self, size: int, part_size: int, send: Callable[..., Op[Any]]) -> list[Step]:
         return [

@@ -21,7 +21,7 @@ _PARTS_A_SIZE = 1000
 
 
 def part_size(number: int, first_mib: int, *, equal: bool) -> int:
-    """Parts double every thousand, so that 10,000 of them hold 8 TiB at the default size."""
+    """Parts double every thousand, so that 10,000 of them hold terabytes."""
     doublings = 0 if equal else (number - 1) // _PARTS_A_SIZE
     return min(first_mib << doublings, LARGEST_PART_MIB) << 20
 
@@ -98,7 +98,7 @@ class Writer(io.BufferedIOBase):
             self._uploader = None
             self._abort_upload()
 
-    def outlive_exit_handlers(self) -> None:
+    def _outlive_exit_handlers(self) -> None:
         """For an owner that closes or aborts it in an exit handler of its own."""
         if self._uploader is not None:
             self._abort_upload.atexit = False

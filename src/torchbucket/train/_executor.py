@@ -106,6 +106,7 @@ class Executor:
         config: StoreConfig | None = None,
     ) -> None:
         optional = {"micro_batch_size": micro_batch_size, "steps_per_epoch": steps_per_epoch}
+        optional["keep_checkpoints"] = keep_checkpoints
         require_at_least(1, **{name: size for name, size in optional.items() if size is not None})
         require_at_least(1, batch_size=batch_size, epochs=epochs, log_every_steps=log_every_steps)
         require_at_least(1, checkpoint_every_steps=checkpoint_every_steps)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from torchbucket._errors import ConfigError, Error
+from torchbucket._versions import require_torch_for
 from torchbucket.train._deployment import METADATA_KEY
 
 _TOLERANCE = 1e-3  # of an output's largest magnitude
@@ -25,8 +26,7 @@ def export_onnx(model: nn.Module, example: tuple[Any, ...], text: str) -> bytes:
     """`example` is a batch of the model's arguments, and `text` goes into the metadata."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise ConfigError("ONNX needs some packages: pip install onnx onnxruntime onnxscript")
-    if torch.__version__ < "2.6":
-        raise ConfigError(f"ONNX needs PyTorch 2.6 or later, not {torch.__version__}")
+    require_torch_for("ONNX")
     if not example or not all(isinstance(part, Tensor) and part.ndim for part in example):
         raise ConfigError("for ONNX, the task's model_inputs must give tensors with a row a sample")
     model = copy.deepcopy(model).cpu().eval()

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from torchbucket._errors import ConfigError, require_at_least, require_one_of
+from torchbucket._versions import require_torch_for
 from torchbucket.train._replica import Replica, like
 
 MakeScheduler = Callable[[Optimizer, int], Any]
@@ -60,8 +61,9 @@ class Optimization:
         }
         self._scaler: Any = None
         if replica.dtype is torch.float16:
-            if not hasattr(torch.amp, "GradScaler") or replica.device.own_step:
-                raise ConfigError("precision 'fp16' needs PyTorch 2.3, and a device with autocast")
+            require_torch_for("precision 'fp16'")
+            if replica.device.own_step:
+                raise ConfigError("precision 'fp16' needs a device with autocast")
             self._scaler = torch.amp.GradScaler(replica.device.place.type)
 
     @property

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchbucket._errors import ConfigError, require_one_of
 from torchbucket._ranks import find_ranks
 from torchbucket._team import Team
+from torchbucket._versions import require_torch_for
 from torchbucket.checkpoint._snapshot import is_sharded
 from torchbucket.train._devices import Device
 
@@ -188,11 +189,10 @@ def _take_first_ranks_weights(model: nn.Module, device: Device) -> None:
 
 
 def _shard(model: nn.Module, device: Device, team: Team) -> nn.Module:
-    try:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-    except ImportError as error:
-        raise ConfigError(f"fsdp needs PyTorch 2.6 or later, not {torch.__version__}") from error
+    require_torch_for("fsdp")
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
     mesh = init_device_mesh(device.place.type, (team.size,))
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     for block in _blocks(model):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -52,9 +53,10 @@ class BosClientConfig:
 
 def _store_config(endpoint: str | None, settings: BosClientConfig | None) -> StoreConfig:
     settings = settings or BosClientConfig()
+    is_there = os.path.exists(os.path.expanduser(settings.credentials_path))  # else it looks on
     return StoreConfig(
         endpoint=endpoint,
-        credentials_file=settings.credentials_path,
+        credentials_file=settings.credentials_path if is_there else None,
         part_size_mib=whole_mib(settings.part_size),
         max_attempts=settings.max_attempts,
     )

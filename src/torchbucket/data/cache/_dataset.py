@@ -12,18 +12,25 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import lmdb
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 from torchbucket._counters import is_first_notice
-from torchbucket._errors import ConfigError, DataError, Error, SampleError, require_at_least
+from torchbucket._errors import (
+    ConfigError,
+    DataError,
+    Error,
+    NotFoundError,
+    SampleError,
+    require_at_least,
+)
 from torchbucket._progress import Progress
 from torchbucket._seeds import generators_drawn_from
+from torchbucket.data._fingerprint import fingerprint, is_image_folder
 from torchbucket.data._loader import Loader
 from torchbucket.data._read_ahead import (
+    Concatenation,
     ReadAhead,
     ReadTogether,
-    fingerprint,
-    is_image_folder,
     offers,
     prefetch,
     resolve,
@@ -40,6 +47,7 @@ from torchbucket.data.cache._folder import (
 from torchbucket.data.cache._records import decode, encode
 from torchbucket.data.cache._sources import Source, leaves_of
 from torchbucket.storage import Uri
+from torchbucket.storage._local import translated
 
 _MISSES_WATCHED = 4  # for random draws, which is too slow to do for all
 
@@ -107,9 +115,14 @@ class CachedDataset(Dataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         return read_in_order(self)
 
+    def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
+        return Concatenation([self, other])
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("dataset", "sample_id"):
             raise AttributeError(name)
+        if name == "split":  # its parts would be neither cached nor transformed
+            raise AttributeError("split the dataset first and cache each part, or use random_split")
         if self.dataset is not None:
             return getattr(self.dataset, name)
         if name == "classes" and self._view.classes is not None:
@@ -129,7 +142,10 @@ class CachedDataset(Dataset[Any]):
         if not any(offers(source.leaf, "prefetch") for source in self._sources):
             return
         indices = list(map(self._checked, indices))
-        present = self._database.has(list(map(self._key, indices)))
+        try:
+            present = self._database.has(list(map(self._key, indices)))
+        except NotFoundError:
+            return  # a local file is gone, which reading its sample will report
         prefetch(
             self.dataset, [i for i, is_there in zip(indices, present, strict=True) if not is_there]
         )
@@ -138,15 +154,17 @@ class CachedDataset(Dataset[Any]):
         """The source's, so that a position saved without the cache resumes with it."""
         return self._view.fingerprint
 
-    def build(self, *, num_workers: int | None = None, progress: bool | str = True) -> None:
-        """Fill the cache now, as far as it has room. `progress` may be a title for the bar."""
+    def build(self, *, num_workers: int | None = None, progress: bool = True) -> None:
+        """Fill the cache now, as far as it has room."""
+        self._build(num_workers, f"Caching {self._view.name}" if progress else "")
+
+    def _build(self, num_workers: int | None, title: str) -> None:
         if num_workers is None:
             num_workers = min(8, os.cpu_count() or 1, len(self) // 256)
         loader = Loader(
             _Filling(self), 64, rank=0, world_size=1, num_workers=num_workers, collate_fn=list
         )
-        title = progress if isinstance(progress, str) else f"Caching {self._view.name}"
-        with Progress(title, total=len(self), show=bool(progress)) as bar:
+        with Progress(title, total=len(self), show=bool(title)) as bar:
             for has_room in loader:
                 bar.advance(len(has_room))
                 if not all(has_room):
@@ -260,7 +278,10 @@ class CachedDataset(Dataset[Any]):
 
     def _content(self, path: str) -> bytes:
         """A digest of a file, which is read only when it was not seen in this state before."""
-        status = os.stat(path)
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise translated(error, path) from error
         key = FILE_DIGEST + _digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if (content := self._database.get(key)) is None:
             digest = hashlib.sha256()

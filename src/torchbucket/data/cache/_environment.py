@@ -86,7 +86,11 @@ def open_environment(path: str, *, read_only: bool = False) -> Environment | Non
         try:
             environment = Environment(path, is_locked=is_writable)
         except lmdb.Error as error:
-            raise DataError(f"cannot open the cache {path} ({error}); delete it") from error
+            lacks_room = isinstance(error, lmdb.MemoryError)
+            remedy = (
+                "it maps 1 TiB of addresses, so lift `ulimit -v`" if lacks_room else "delete it"
+            )
+            raise DataError(f"cannot open the cache {path} ({error}); {remedy}") from error
         _open[_identity(path)] = environment
         return environment
 

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from torch.utils.data import ConcatDataset, Subset
 
 from torchbucket.data._dataset import ObjectDataset
-from torchbucket.data._read_ahead import is_image_folder, offers
+from torchbucket.data._fingerprint import is_image_folder
+from torchbucket.data._read_ahead import offers
 from torchbucket.data.cache._digest import digest_of
 
 _NAMES_A_FOLDER = re.compile(r"root|dir|folder|path", re.IGNORECASE)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torchbucket._progress import Progress, say
 from torchbucket._text import decode_text
 from torchbucket.data import Item, ObjectDataset
-from torchbucket.data._scanning import find_objects
+from torchbucket.data._finding import find_objects
 from torchbucket.storage import StoreConfig
 from torchbucket.storage._selection import Selection
 
