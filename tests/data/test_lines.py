@@ -100,7 +100,13 @@ def test_the_cache_tells_the_lines_of_a_local_file_apart(tmp_path):
 
 @pytest.mark.parametrize(
     ("pattern", "expected"),
-    [("*.txt", "a"), ("**/*.txt", "abc"), ("v*/*.txt", "b"), ("v{0..1}/**/*.txt", "bc")],
+    [
+        ("*.txt", "a"),
+        ("**/*.txt", "abc"),
+        ("v*/*.txt", "b"),
+        ("v{0..1}/**/*.txt", "bc"),
+        ("{*.txt,v1/**/*,none/*}", "ac"),
+    ],
 )
 def test_a_star_stays_within_its_folder(tmp_path, pattern, expected):
     make_tree(tmp_path, {"a.txt": b"a", "v0/b.txt": b"b", "v1/x/c.txt": b"c"})

@@ -360,7 +360,7 @@ class ObjectDataset(Dataset[Any]):
                 f"{self!r} is being read one object at a time, which is many times slower. If "
                 "your own class wraps it, add `def prefetch(self, indices): "
                 "tb.prefetch(self.dataset, indices)` and use tb.Loader, or forward "
-                "`__getitems__` for torch's DataLoader. For ConcatDataset, use tb.Loader or `a + b`",
+                "`__getitems__` for torch's DataLoader. To join datasets, write `a + b`",
                 stacklevel=3,
             )
 

@@ -20,6 +20,7 @@ from torchbucket.storage._selection import Selection, glob_expression
 from torchbucket.storage._trees import file_at
 
 _NUMBERS = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+_CHOICE = re.compile(r"\{([^{}]*,[^{}]*)\}")
 _MOST_NUMBERED = 1_000_000
 
 
@@ -66,11 +67,22 @@ def _numbered(key: str) -> list[str]:
     return [key[: match.start()] + number + rest for number in numbers for rest in rests]
 
 
+def _alternatives(pattern: str) -> list[str]:
+    if not (match := _CHOICE.search(pattern)):
+        return [pattern]
+    start, rests = pattern[: match.start()], _alternatives(pattern[match.end() :])
+    return [start + choice + rest for choice in match[1].split(",") for rest in rests]
+
+
 def _matching(pattern: Location, config: StoreConfig | None) -> list[tuple[Location, ObjectInfo]]:
     store = storage.connect(str(pattern), config)[0]
-    prefix = pattern.key.partition("*")[0]
+    patterns = _alternatives(pattern.key)
+    prefix = os.path.commonprefix([each.partition("*")[0] for each in patterns])  # noqa: RUF071
     folder = prefix[: prefix.rfind("/") + 1]
-    is_match, is_visible = glob_expression(pattern.key, "*").match, Selection().accepts
+    is_match = re.compile(
+        "|".join(glob_expression(p, "*").pattern for p in patterns), re.DOTALL
+    ).match
+    is_visible = Selection().accepts
     is_deep = "/" in pattern.key[len(folder) :]
     infos = sorted(
         info

@@ -158,7 +158,7 @@ def test_a_file_a_folder_a_pattern_or_a_list(server):
     assert first_words("['d/sub', 'd/a1.txt']") == ["sub/b", "a1"]
     with pytest.raises(tb.NotFoundError, match="s3://bucket/e"):
         first_words("e")
-    with pytest.raises(tb.NotFoundError, match=r"no file matches \*\.conllu: s3://bucket/d/"):
+    with pytest.raises(tb.NotFoundError, match=r"nothing matches s3://bucket/d/\*\.conllu"):
         first_words("d/*.conllu")
 
 
