@@ -21,18 +21,21 @@ parser.add_argument("--lr", type=float, default=0.002)
 
 
 def find_device():
-    """Returns the device, and how to take an optimizer's step on it."""
-    if importlib.util.find_spec("torch_dtu"):  # an Enflame GCU with the older plug-in
+    """Returns the device, and how to take a step on it. Enflame's GCU has had three plug-ins."""
+    name = "cuda" if torch.cuda.is_available() else "cpu"
+    if importlib.util.find_spec("torch_dtu"):
         import torch_dtu.core.dtu_model as dm
 
-        return dm.dtu_device(), lambda optimizer: dm.optimizer_step(optimizer, barrier=True)
+        return dm.dtu_device(), lambda optimizer, *_: dm.optimizer_step(optimizer, barrier=True)
     if importlib.util.find_spec("torch_gcu"):
-        import torch_gcu  # noqa: F401 - it adds the device to torch
+        import torch_gcu as gcu
 
+        if hasattr(gcu, "gcu_device"):
+            return gcu.gcu_device(0), lambda o, model, loss: gcu.optimizer_step(
+                o, [loss], model=model
+            )
         name = "gcu"
-    else:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.device(name), lambda optimizer: optimizer.step()
+    return name, lambda optimizer, *_: optimizer.step()
 
 
 def lenet():
@@ -54,6 +57,7 @@ def main():
     for folder in (context.dataset_path, context.pretrain_model_path, context.output_path):
         print(folder, os.listdir(folder))
 
+    torch.manual_seed(0)
     device, take_step = find_device()
     root, to_tensor = context.dataset_path + "/FashionMNIST", transforms.ToTensor()
     train = DataLoader(datasets.FashionMNIST(root, True, to_tensor), args.batch_size, shuffle=True)
@@ -73,8 +77,9 @@ def main():
     for epoch in range(done + 1, args.epoch_size + 1):
         for images, labels in train:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images.to(device)), labels.to(device)).backward()
-            take_step(optimizer)
+            loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
+            loss.backward()
+            take_step(optimizer, model, loss)
         with torch.no_grad():
             right = sum((model(x.to(device)).argmax(1).cpu() == y).sum().item() for x, y in test)
         print(f"Epoch {epoch} on {device}: accuracy {right / len(test.dataset):.4f}")

@@ -25,9 +25,11 @@ from support import (
     wait_until,
     write,
 )
+from torchbucket._progress import format_bytes
 from torchbucket.storage import connect, run
 from torchbucket.testing import Fault
 
+SHARDED = pytest.mark.skipif(torch.__version__ < "2.7", reason="needs PyTorch 2.7")
 URI = "s3://bucket/run"
 
 
@@ -197,7 +199,9 @@ def test_a_newer_version_is_an_error_and_is_never_pruned(server, config):
     assert data_key(server, 2)
 
 
-@pytest.mark.parametrize("name", ["checkpoint-v1", "sharded-checkpoint-v1"])
+@pytest.mark.parametrize(
+    "name", ["checkpoint-v1", pytest.param("sharded-checkpoint-v1", marks=SHARDED)]
+)
 def test_version_1_still_opens(tmp_path, name):
     checkpoint = tb.Checkpoints(shutil.copytree(FIXTURES / name, tmp_path / "copy")).load()
     assert_whole(checkpoint)
@@ -229,6 +233,7 @@ def test_a_save_that_ends_at_every_request_in_turn(server, scheme, last, is_kill
         runs = tb.Checkpoints(uri, keep=1, config=fragile)
         with warnings.catch_warnings():
             warnings.simplefilter("error")
+            warnings.filterwarnings("ignore", "TypedStorage")  # PyTorch 2.0 warns itself
             outcomes.append(runs.load().step)
             for step in runs.steps():
                 assert_whole(runs.load(step))
@@ -257,6 +262,7 @@ def test_kill_9_in_the_middle_of_an_upload(server, config):
     assert server.uploads() == ["run/step-by-step.mp4"]
 
 
+@SHARDED
 def test_into_is_never_silently_left_unfilled(tmp_path):
     with pytest.raises(tb.ConfigError, match="not sharded"):
         filled(tmp_path, None, [1]).load(into=state_at(0))
@@ -288,10 +294,8 @@ def test_command(server, config):
     server.put({"run/step-000000000003-0123abcd/state.pt": b""})
     command = ["-m", "torchbucket", "checkpoints", URI]
     rows = [line.split()[:5] for line in run_python(command, server).splitlines()[1:]]
-    assert [row[2:] for row in rows[:2]] == [
-        ["KiB", "complete"],
-        ["KiB", "complete", r"loss\x1b[2J=0.25"],
-    ]
+    assert rows[0][1:3] == format_bytes(len(server.get(data_key(server, 1)))).split()
+    assert [row[3:] for row in rows[:2]] == [["complete"], ["complete", r"loss\x1b[2J=0.25"]]
     assert rows[2][:2] == ["3", "incomplete"]
     DAMAGE["first byte"](server, data_key(server, 1))
     with started([*command, "--verify"], server) as process:

@@ -1,13 +1,17 @@
 import gzip
 import re
+import runpy
 import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import torchbucket
 from archives import zipped
-from support import TESTS, environment_for, objects_under
+from support import TESTS, environment_for, make_tree, objects_under
+from torchbucket.compat.c2net import context
 
 ROOT = TESTS.parent
 SAMPLE = Path(torchbucket.__file__).parent / "cli" / "fashion_mnist"
@@ -42,6 +46,27 @@ def test_the_openi_job(server, run, folder, least):
     )
     assert accuracy(output) > least
     assert {"epoch002.pkl", "epoch003.pkl"} <= set(objects_under(server, "second/"))
+
+
+@pytest.mark.parametrize(
+    ("plug_in", "source", "expected"),
+    [
+        ("torch_dtu/core/dtu_model.py", "dtu_device = lambda: 'xla:0'", ("xla:0", "own")),
+        ("torch_gcu.py", "gcu_device = lambda n: f'xla:{n}'", ("xla:0", "own")),
+        ("torch_gcu.py", "", ("gcu", "usual")),
+    ],
+)
+def test_the_openi_job_finds_a_gcu(tmp_path, monkeypatch, plug_in, source, expected):
+    """Against stand-ins for the vendor's plug-ins."""
+    source += "\noptimizer_step = lambda *args, **kwargs: 'own'"
+    monkeypatch.syspath_prepend(make_tree(tmp_path, {plug_in: source.encode()}))
+    monkeypatch.setitem(sys.modules, "c2net.context", context)
+    try:
+        device, take_step = runpy.run_path(ROOT / "examples/openi/train.py")["find_device"]()
+    finally:
+        for name in [name for name in sys.modules if name.startswith(("torch_dtu", "torch_gcu"))]:
+            del sys.modules[name]
+    assert (device, take_step(SimpleNamespace(step=lambda: "usual"), None, None)) == expected
 
 
 @pytest.mark.peers

@@ -147,6 +147,8 @@ WRAPPINGS = {
     [(name, kind) for name in WRAPPINGS for kind in (tb.Loader, DataLoader)][:-1],
 )
 def test_batches_are_fetched_concurrently(server, config, wrapping, loader):
+    if (wrapping, loader) == ("random_split", DataLoader) and not hasattr(Subset, "__getitems__"):
+        pytest.skip("in PyTorch 2.0 a Subset passes on one index at a time")
     server.put(numbered(128))
     dataset = tb.ObjectDataset.from_prefix("s3://bucket/d", transform=number, config=config)
     server.configure(latency_s=0.3)

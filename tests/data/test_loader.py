@@ -206,7 +206,8 @@ def test_start_methods_after_the_parent_has_read(server, config, method):
 
 def test_tensors_of_every_kind_cross_from_workers():
     tensors = [torch.arange(6).reshape(2, 3).T, torch.ones(2).bfloat16(), torch.ones(50_000)]
-    tensors += [torch.tensor(True), torch.empty(0), torch.eye(2).to_sparse()]
+    tensors += [torch.tensor(True), torch.empty(0)]
+    tensors += [torch.eye(2).to_sparse()] * (torch.__version__ >= "2.1")  # as for its own loader
     (batch,) = tb.Loader(tensors, len(tensors), collate_fn=list, num_workers=1)
     torch.testing.assert_close(batch, tensors)
 
