@@ -38,6 +38,11 @@ class _Segment(NamedTuple):
     job: Job[bytes]
 
 
+class _Result(io.BytesIO):
+    def close(self) -> None:
+        """After a failed read, views of it outlive it; closing would complain from Python 3.13."""
+
+
 class Reader(io.BufferedIOBase):
     def __init__(self, store: Store, info: ObjectInfo) -> None:
         self._store, self._info = store, info
@@ -82,7 +87,7 @@ class Reader(io.BufferedIOBase):
         left = max(0, self.size - self._position)
         size = left if size is None or size < 0 else min(size, left)
         # Filled in place, BytesIO hands over its bytes without another copy.
-        result = io.BytesIO()
+        result = _Result()
         if size:
             result.seek(size - 1)
             result.write(b"\0")
