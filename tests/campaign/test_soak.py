@@ -23,6 +23,7 @@ from training import run_ranks
 
 DURATION_S = 20 * 60
 SAMPLES, SIZE = 600, 20_000
+WEIGHTS = 9 << 20  # over 32 MiB: glibc keeps smaller tensors in its heap, which they fragment
 
 
 def size_of(item):
@@ -64,7 +65,7 @@ def soak(folder, duration_s):
             for loader in loaders:
                 assert sum(batch.sum() for batch in loader) == len(loader.dataset) * SIZE
             next(iter(loaders[1 + step % 4]))  # an epoch that is broken off
-            runs.save(step, torch.full((3 << 20,), float(step)))
+            runs.save(step, torch.full((WEIGHTS,), float(step)))
             assert runs.load().state[-1] == step
             (folder / "note").write_text(str(step))
             tb.copy(folder / "note", "obs://bucket/note", config=config)
@@ -87,10 +88,8 @@ def test_nothing_grows(tmp_path):
     for process, (name, margin) in itertools.product(
         ("main", "worker"), {"MiB": 16, "threads": 0, "descriptors": 16}.items()
     ):
-        early, late = (
-            statistics.median(each[process][name] for each in part)
-            for part in (rounds[fifth : 2 * fifth], rounds[-fifth:])
-        )
-        print(f"{len(rounds)} rounds: {name} of the {process} went from {early:.0f} to {late:.0f}")
-        grown += [(process, name)] * (late > early + margin)
+        parts = (rounds[n * fifth : (n + 1) * fifth] for n in range(5))
+        medians = [round(statistics.median(each[process][name] for each in part)) for part in parts]
+        print(f"{len(rounds)} rounds: {name} of the {process} by fifths: {medians}")
+        grown += [(process, name)] * (medians[-1] > medians[1] + margin)
     assert grown == []

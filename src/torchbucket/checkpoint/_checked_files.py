@@ -37,11 +37,14 @@ class SummingWriter(Writer):
 
 
 class VerifyingReader(Reader):
-    def __init__(self, store: Store, key: str, expected: FileSum) -> None:
+    @classmethod
+    def open(cls, store: Store, key: str, expected: FileSum) -> VerifyingReader:
         try:
-            info = storage.run(store.head, key)
+            return cls(store, storage.run(store.head, key), expected)
         except NotFoundError as error:
             raise DamageError(f"{store.uri(key)} is missing") from error
+
+    def __init__(self, store: Store, info: storage.ObjectInfo, expected: FileSum) -> None:
         super().__init__(store, info)
         if info.size != expected.size:
             raise DamageError(f"{self.uri} has {info.size:,} bytes, not {expected.size:,}")

@@ -188,7 +188,7 @@ class Checkpoints:
                 )
             key = folder.key(record.folder, STATE_FILE)
             state = load_from(
-                VerifyingReader(folder.store, key, record.files[STATE_FILE]), "cpu", True
+                VerifyingReader.open(folder.store, key, record.files[STATE_FILE]), "cpu", True
             )
         else:
             from torchbucket.checkpoint._sharded import read_shards

@@ -143,7 +143,7 @@ class _Files(FileSystemBase):
         if self.expected is None:
             return storage.open(uri, config=self._config)
         store, key = storage.connect(uri, self._config)
-        return VerifyingReader(store, key, self.expected[os.path.basename(uri)])
+        return VerifyingReader.open(store, key, self.expected[os.path.basename(uri)])
 
     def rename(self, path: Path, new_path: Path) -> None:
         with self.create_stream(new_path, "wb") as file:

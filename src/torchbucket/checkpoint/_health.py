@@ -42,7 +42,9 @@ def _health_of(folder: CheckpointFolder, record: Record, verify: bool) -> Health
     scratch = bytearray(8 << 20)
     try:
         for name, expected in record.files.items():
-            with VerifyingReader(folder.store, folder.key(record.folder, name), expected) as file:
+            with VerifyingReader.open(
+                folder.store, folder.key(record.folder, name), expected
+            ) as file:
                 while verify and file.readinto(scratch):
                     pass
     except DamageError as error:
