@@ -23,7 +23,7 @@ from training import run_ranks
 
 DURATION_S = 20 * 60
 SAMPLES, SIZE = 600, 20_000
-WEIGHTS = 9 << 20  # over 32 MiB: glibc keeps smaller tensors in its heap, which they fragment
+WEIGHTS = 9 << 20
 
 
 def size_of(item):

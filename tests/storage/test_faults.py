@@ -75,6 +75,7 @@ def test_lost_reply_to_complete_is_recognised(server, uri, config):
 @pytest.mark.parametrize("others", [0, 1])
 def test_lost_reply_to_create_leaks_no_upload_and_spares_others(server, uri, config, others):
     store, key = connect(uri, config)
+    write(uri, b"so that there is a used connection", config)
     for _ in range(others):
         run(store.create_upload, key)
     server.inject(Fault("lost_reply", "create_upload"))

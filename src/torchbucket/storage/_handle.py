@@ -140,6 +140,8 @@ class Handle:
         setopt(pycurl.HTTPGET, 1)
         setopt(pycurl.UPLOAD, request.body is not None)
         setopt(pycurl.CUSTOMREQUEST, request.method)
+        # On a used connection that dies, libcurl sends again unseen, which would make two uploads.
+        setopt(pycurl.FRESH_CONNECT, request.url.endswith(("?uploads", "?uploads=")))
         if request.method == "HEAD":
             setopt(pycurl.NOBODY, 1)
         if request.body is not None:
