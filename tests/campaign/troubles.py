@@ -175,4 +175,5 @@ MAY_STOP_A_JOB = {
     "stuck cursor": "the store ignores the cursor",
     "replaced object": "has changed",
     "full disk": "No space left on device",
+    "few descriptors": "Too many open files",
 }

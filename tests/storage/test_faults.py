@@ -83,6 +83,12 @@ def test_lost_reply_to_create_leaks_no_upload_and_spares_others(server, uri, con
     assert len(server.uploads()) == 2 * others
 
 
+def test_a_damaged_list_of_parts_and_an_error_inside_a_head(server, uri, config):
+    server.inject(Fault("corrupt", "complete_upload", times=2), Fault("error_in_200", "head"))
+    write(uri, DATA, config)
+    assert read(uri, config) == DATA
+
+
 def test_upload_aborted_by_another_is_not_taken_for_complete(server, uri, config):
     write(uri, DATA, config)
     store, key = connect(uri, config)

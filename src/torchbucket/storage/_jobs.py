@@ -110,7 +110,8 @@ def wait_for_any(jobs: Collection[Job[T]], *, timeout_s: float | None = None) ->
 
 def settle() -> None:
     """Close the connections of this thread's cancelled jobs now, not at the next wait."""
-    _current_transport().step(0.0)
+    if getattr(_thread, "transports", None):
+        _current_transport().step(0.0)
 
 
 def _current_transport() -> Transport:

@@ -27,6 +27,7 @@ from torchbucket.storage._store import Details, ObjectInfo, Page, Part, Store, U
 
 _MOST_DELETES = 1000
 _IGNORED_RANGE_ATTEMPTS = 3
+_COMPLETE_ATTEMPTS = 5
 
 
 class RemoteStore(Store):
@@ -50,12 +51,15 @@ class RemoteStore(Store):
         return ours == theirs
 
     def inspect(self, key: str) -> Op[Details]:
-        def parse(response: Response) -> Details:
+        def parse(response: Response) -> Details | None:
+            if not response.header("etag"):  # an error inside a 200, whose body HEAD leaves out
+                return None
             origin = response.header(f"{self._dialect.prefix}meta-{ORIGIN}")
             return Details(_describe(key, response), response.time("last-modified"), origin)
 
         try:
-            return (yield from self.client.send(self._on("HEAD", key), parse))
+            if details := (yield from self.client.send(self._on("HEAD", key), parse)):
+                return details
         except StoreError as error:
             if error.status not in (301, 400, 403):
                 raise
@@ -164,12 +168,17 @@ class RemoteStore(Store):
         return Part(number, (yield from self._copy(source, info, _on_part(upload, number), span)))
 
     def complete_upload(self, upload: Upload, parts: Sequence[Part]) -> Op[None]:
-        try:
-            yield from self.client.send(self._dialect.complete_call(upload, parts), self._etag_in)
-        except StoreError as error:
-            # An attempt whose reply was lost may have completed it.
-            if error.code != "NoSuchUpload" or not (yield from self._was_completed(upload)):
-                raise
+        call = self._dialect.complete_call(upload, parts)
+        for attempts_left in reversed(range(_COMPLETE_ATTEMPTS)):
+            try:
+                yield from self.client.send(call, self._etag_in)
+            except StoreError as error:
+                if error.status == 400 and attempts_left:
+                    continue  # the list of parts has no checksum, and may have been damaged
+                # An attempt whose reply was lost may have completed it.
+                if error.code != "NoSuchUpload" or not (yield from self._was_completed(upload)):
+                    raise
+            return
 
     def abort_upload(self, upload: Upload) -> Op[None]:
         yield from self._remove(Call("DELETE", upload.key, {"uploadId": upload.upload_id}))

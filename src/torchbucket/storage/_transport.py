@@ -12,6 +12,7 @@ Invariants:
 
 from __future__ import annotations
 
+import errno
 import heapq
 import itertools
 import select
@@ -24,6 +25,7 @@ from typing import Any
 import pycurl
 
 from torchbucket._counters import local as counts
+from torchbucket._errors import StoreError
 from torchbucket.storage._handle import Handle
 from torchbucket.storage._http import Failure, Op, Pause, Request, Response, Route
 from torchbucket.storage._pacing import Duplicates, Window, connections_allowed
@@ -84,7 +86,10 @@ class Transport:
         self._ready: list[tuple[int, int]] = []
         # poll(), unlike select(), sees descriptors above 1023, and has none of its own to inherit.
         self._poller = select.poll()
-        self._multi = pycurl.CurlMulti()
+        try:
+            self._multi = pycurl.CurlMulti()
+        except pycurl.error as error:
+            raise StoreError(errno.EMFILE, "Too many open files; raise `ulimit -n`") from error
         self._multi.setopt(pycurl.M_SOCKETFUNCTION, _socket_watcher(self._poller))
         self._fit_descriptors()
 

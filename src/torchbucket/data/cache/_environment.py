@@ -7,6 +7,7 @@ child must close what it inherited before it opens anything. No transaction may 
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import threading
@@ -22,6 +23,8 @@ _MAP_SIZE = 1 << 40
 _LARGE_RECORD = 16 << 10
 
 _open: weakref.WeakValueDictionary[tuple[int, int], Environment] = weakref.WeakValueDictionary()
+_MOST_READERS = 2048
+_LOCK_BYTES = 64 * (_MOST_READERS + 4)
 _lock = threading.RLock()
 
 
@@ -56,7 +59,7 @@ class Environment:
             readonly=not self.is_locked,
             lock=self.is_locked,
             map_size=_MAP_SIZE,
-            max_readers=2048,
+            max_readers=_MOST_READERS,
             max_spare_txns=0,  # a spare one would cross a fork
             metasync=False,  # a power cut can lose the last batch, never the file
             readahead=readahead,
@@ -83,6 +86,10 @@ def open_environment(path: str, *, read_only: bool = False) -> Environment | Non
             # Left by a file that was deleted, it may describe that file to a job still running.
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(lock_path)
+        if is_writable and not _reserve(lock_path):
+            if not os.path.exists(path):
+                return None
+            is_writable = False
         try:
             environment = Environment(path, is_locked=is_writable)
         except lmdb.Error as error:
@@ -93,6 +100,17 @@ def open_environment(path: str, *, read_only: bool = False) -> Environment | Non
             raise DataError(f"cannot open the cache {path} ({error}); {remedy}") from error
         _open[_identity(path)] = environment
         return environment
+
+
+def _reserve(lock_path: str) -> bool:
+    """LMDB maps its lock file while it is sparse, which on a full disk ends in SIGBUS."""
+    try:
+        with open(lock_path, "ab") as file:
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, _LOCK_BYTES)
+    except OSError as error:
+        return error.errno not in (errno.ENOSPC, errno.EDQUOT)
+    return True
 
 
 @contextlib.contextmanager
