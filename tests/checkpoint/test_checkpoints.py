@@ -77,6 +77,12 @@ def test_saving_an_earlier_or_the_same_step_again(server, config):
     assert (runs.steps(), len(server.keys())) == ([5, 9], 4)
 
 
+def test_a_second_object_for_the_same_place_waits_for_the_save_in_flight(server, config):
+    server.inject(Fault("late", "put", delay_s=0.3))
+    tb.Checkpoints(URI, config=config).save(1, state_at(1))
+    assert tb.Checkpoints(URI + "/", config=config).load().step == 1
+
+
 def test_save_returns_early_with_a_snapshot_whose_ties_hold(server, config):
     model = torch.nn.Sequential(
         torch.nn.Embedding(4, 2), torch.nn.Linear(2, 4), torch.nn.BatchNorm1d(4)

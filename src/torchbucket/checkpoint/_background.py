@@ -30,10 +30,15 @@ class Background:
         if not threading.main_thread().is_alive():  # and will not wait for threads again
             self.wait()
 
-    def wait(self) -> None:
-        """Wait for the work, and raise its failure the first time."""
+    def join(self) -> None:
+        """Wait for the work, and leave its failure to whoever started it."""
         if os.getpid() == self._pid:
             self._is_done.wait()
+
+    def wait(self) -> None:
+        """Wait for the work, and raise its failure the first time."""
+        self.join()
+        if os.getpid() == self._pid:
             error, self._error = self._error, None
             if error:
                 _unreported.pop(id(error), None)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
@@ -28,6 +29,9 @@ from torchbucket.checkpoint._record import LAST_STEP, STATE_FILE, DamageError, R
 from torchbucket.checkpoint._retention import best_step, steps_to_remove
 from torchbucket.checkpoint._snapshot import ShardsLike, Snapshots, has_shards, require_loadable
 from torchbucket.storage import ObjectInfo, StoreConfig, Uri, run
+
+# By URI, so that a second `Checkpoints` in this process neither misses a save nor prunes it.
+_last_saves: weakref.WeakValueDictionary[str, Background] = weakref.WeakValueDictionary()
 
 
 class Checkpoint(NamedTuple):
@@ -96,16 +100,16 @@ class Checkpoints:
             if len(set(places)) > 1:
                 raise ConfigError(f"ranks must save shards to one place, not {sorted(set(places))}")
             name = names[0]
-            self._saving = Background(partial(self._write_shards, step, name, taken[0], numbers))
+            self._start(partial(self._write_shards, step, name, taken[0], numbers))
         elif self._per_rank or find_ranks().rank == 0:
             if is_first_save:
                 require_loadable(state)  # later ones are checked in the background
-            self._saving = Background(
-                partial(self._write, step, self._snapshots.take(state), numbers)
-            )
+            self._start(partial(self._write, step, self._snapshots.take(state), numbers))
 
     def wait(self) -> None:
         """Return once the last save is complete. At exit this happens by itself."""
+        if last := _last_saves.get(self._folder.uri):
+            last.join()
         if self._saving:
             self._saving.wait()
 
@@ -166,6 +170,9 @@ class Checkpoints:
     @cached_property
     def _team(self) -> Team:
         return Team()
+
+    def _start(self, write: Callable[[], None]) -> None:
+        self._saving = _last_saves[self._folder.uri] = Background(write)
 
     def _numbers(self, metrics: Mapping[str, float]) -> dict[str, float]:
         try:
