@@ -63,7 +63,9 @@ class _Pool:
     def __init__(self, route: Route) -> None:
         self.route = route
         self.waiting: deque[Task] = deque()
-        self.idle: list[Handle] = []
+        # Those without a body, and those with: libcurl keeps an upload's buffer with its handle,
+        # so in one list each handle would in time come to hold one.
+        self.idle: tuple[list[Handle], list[Handle]] = [], []
         self.in_flight = 0
         self.window = Window(route.max_requests)
         self.duplicates = Duplicates()
@@ -195,7 +197,8 @@ class Transport:
 
     def _send(self, task: Task, request: Request) -> None:
         pool = task.pool
-        handle = pool.idle.pop() if pool.idle else Handle(pool.route)
+        idle = pool.idle[request.body is not None]
+        handle = idle.pop() if idle else Handle(pool.route)
         handle.begin(request, self._clock)
         task.handles.append(handle)
         pool.in_flight += 1
@@ -268,7 +271,7 @@ class Transport:
         del self._active[handle.curl]
         task.handles.remove(handle)
         task.pool.in_flight -= 1
-        task.pool.idle.append(handle)
+        task.pool.idle[handle.request.body is not None].append(handle)
 
     def _abort(self, task: Task) -> None:
         while task.handles:
