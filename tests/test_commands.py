@@ -64,6 +64,14 @@ def test_an_error_is_one_plain_line(server, tmp_path):
     assert re.fullmatch(r"Error: .*No such file.*\\x1b\[2Jnone.toml'\n", output)
 
 
+def test_options_that_could_have_no_effect_are_refused(server, tmp_path):
+    arguments = ["-m", "torchbucket", "run", "--no-restore", "--restore-only", "*.pt", "true"]
+    with started(arguments, server) as process:
+        assert "--restore-only or --no-restore" in process.communicate()[0]
+    with pytest.raises(tb.ConfigError, match="size_hint_bytes is for writing"):
+        tb.open(tmp_path / "file", size_hint_bytes=1)
+
+
 class Breaker(socketserver.ThreadingTCPServer):
     """A relay to a store that freezes half-way through the upload of one key."""
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torchbucket._errors import SampleError as SampleError
     from torchbucket._errors import StoreError as StoreError
     from torchbucket._errors import UnavailableError as UnavailableError
+    from torchbucket.checkpoint import Checkpoint as Checkpoint
     from torchbucket.checkpoint import Checkpoints as Checkpoints
     from torchbucket.checkpoint import load as load
     from torchbucket.checkpoint import save as save
@@ -33,12 +34,15 @@ if TYPE_CHECKING:
     from torchbucket.data.cache import CachedDataset as CachedDataset
     from torchbucket.job import Job as Job
     from torchbucket.job import prepare as prepare
+    from torchbucket.recipes import DeployedModel as DeployedModel
     from torchbucket.recipes import load_model as load_model
+    from torchbucket.storage import CopyResult as CopyResult
     from torchbucket.storage import Credentials as Credentials
     from torchbucket.storage import StoreConfig as StoreConfig
     from torchbucket.storage import copy as copy
     from torchbucket.storage import open as open
     from torchbucket.train import Callback as Callback
+    from torchbucket.train import CheckReport as CheckReport
     from torchbucket.train import Executor as Executor
     from torchbucket.train import Task as Task
 
@@ -48,14 +52,14 @@ _NAMES = {
     "_counters": "Counters counters",
     "_errors": "AccessError ChangedError ConfigError CopyError DataError Error NotFoundError "
     "SampleError StoreError UnavailableError",
-    "checkpoint": "Checkpoints load save",
+    "checkpoint": "Checkpoint Checkpoints load save",
     "checkpoint._dcp": "StorageReader StorageWriter",
     "data": "Item Loader ObjectDataset ObjectStream prefetch",
     "data.cache": "CachedDataset",
-    "storage": "Credentials StoreConfig copy open",
+    "storage": "CopyResult Credentials StoreConfig copy open",
     "job": "Job prepare",
-    "recipes": "load_model",
-    "train": "Callback Executor Task",
+    "recipes": "DeployedModel load_model",
+    "train": "Callback CheckReport Executor Task",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

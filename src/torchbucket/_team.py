@@ -17,14 +17,16 @@ class Team:
     """All ranks, on a CPU group of their own, so that its collectives mix with no others.
 
     Every rank must make each call. If the work fails on any rank, all raise, so none is left
-    waiting. With `alone`, or without torch.distributed, the team is this process.
+    waiting. With `alone`, or without torch.distributed, the team is this process. With `group`, it
+    is those ranks.
     """
 
-    def __init__(self, *, alone: bool = False) -> None:
-        is_distributed = not alone and dist.is_available() and dist.is_initialized()
-        self.group: Any = dist.new_group(backend="gloo") if is_distributed else None
-        self.rank = dist.get_rank() if is_distributed else 0
-        self.size = dist.get_world_size() if is_distributed else 1
+    def __init__(self, *, alone: bool = False, group: dist.ProcessGroup | None = None) -> None:
+        self.group: Any = group
+        if group is None and not alone and dist.is_available() and dist.is_initialized():
+            self.group = dist.new_group(backend="gloo")
+        self.rank = 0 if self.group is None else dist.get_rank(self.group)
+        self.size = 1 if self.group is None else dist.get_world_size(self.group)
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Do `work` on every rank and return all results."""

@@ -90,10 +90,10 @@ def test_a_stream_longer_than_the_most_parts(server, monkeypatch, equal):
     if equal:
         server.configure(quirks=["equal_parts"])
         connect("s3://bucket", config)[0].needs_equal_parts = True
-        with pytest.raises(tb.StoreError, match=r"size_hint.*part_size_mib"):
+        with pytest.raises(tb.StoreError, match=r"size_hint_bytes.*part_size_mib"):
             write("s3://bucket/k", data, config)
     with tb.open(
-        "s3://bucket/k", "wb", config=config, size_hint=len(data) if equal else None
+        "s3://bucket/k", "wb", config=config, size_hint_bytes=len(data) if equal else None
     ) as file:
         file.write(data)
     assert (server.get("k"), server.uploads()) == (data, [])

@@ -102,6 +102,11 @@ def test_changing_a_sample_never_changes_the_cache(root):
         image.putpixel((0, 0), 1)
 
 
+def test_a_version_cannot_choose_among_caches(root):
+    with pytest.raises(tb.ConfigError, match="chosen by name, not by version"):
+        Cached(None, root, version=2)
+
+
 def test_version_1_still_opens(root):
     write(root / ".torchbucket-cache-0123456789abcdef.mdb", (FIXTURES / "cache-v1").read_bytes())
     ((tensor, array, image, data, item),) = Cached(None, root)
@@ -445,6 +450,7 @@ def test_command_shows_verifies_and_clears(server, root):
     assert code == 1
     still_open = Cached(samples, root, name="mine")
     assert list(still_open) == samples
+    assert command("--clear", "--verify")[1] != 0
     assert command("--clear")[1] == 0
     assert os.listdir(root) == ["notes.mdb"]
     assert list(still_open) == list(Cached(samples, root)) == samples

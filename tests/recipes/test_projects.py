@@ -77,7 +77,7 @@ def executor_with(*overrides):
 
 
 def test_from_check_to_deployment(server, tmp_path):
-    assert "a/train: 24 samples, 0 bad\n  labels: " in command("check c.toml")
+    assert "train/a: 24 samples, 0 bad\n  labels: " in command("check c.toml")
     command("train c.toml")
     assert command("eval c.toml --task b").endswith("b/accuracy: 1\n")
     command("predict c.toml bos://bucket/b trained.jsonl --task b")
@@ -100,7 +100,7 @@ def test_from_check_to_deployment(server, tmp_path):
 
         session = onnxruntime.InferenceSession(tb.open("bos://bucket/run/deployed/model.onnx").read())
         config = json.loads(session.get_modelmeta().custom_metadata_map["torchbucket"])
-        facts, labels = config["description"]["tasks"]["b"], config["labels"]["b"]
+        facts, labels = config["description"]["tasks"]["b"], config["classes"]["b"]
         pixels = numpy.stack([PIL.Image.open(tb.open(row["input"])) for row in rows])[:, None]
         floats = ((pixels / 255 - facts["mean"]) / facts["std"]).astype("float32")
         (scores,) = session.run(None, {session.get_inputs()[0].name: floats})
@@ -179,6 +179,8 @@ def test_parameter_groups_and_torchs_schedulers():
     [
         ('optimizer.groups=[{match = "fc"}]', "no parameter matches 'fc'"),
         ('optimizer.groups=[{match = "0", args.decay = 1}]', "args.decay"),
+        ('optimizer.groups=[{match = "0", args.lr = 1}]', "set optimizer.groups.0.lr instead"),
+        ("optimizer.args.lr=1", "set optimizer.lr instead"),
         ("optimizer=rmsprob", "did you mean 'RMSprop'"),
         ("scheduler=cosin", "did you mean 'cosine'"),
         ("tasks.a.augment=flipp", "did you mean 'flip'"),
@@ -229,7 +231,7 @@ def test_version_1_of_a_deployed_model(tmp_path):
     """The fixture is LeNet-5 at 12 pixels, trained on `shaded_images`."""
     deployed = tb.load_model(FIXTURES / "deployed-v1")
     rows = deployed.predict([Image.new("RGB", (30, 20), (shade,) * 3) for shade in (0, 255)])
-    assert [row["label"] for row in rows] == deployed.labels["shade"]
+    assert [row["label"] for row in rows] == deployed.classes["shade"]
     command(f"predict {FIXTURES}/deployed-v1 bos://bucket/b out.csv")
     lines = (tmp_path / "out.csv").read_text("utf-8-sig").splitlines()
     assert (lines[0], len(lines)) == ("input,label,probability", 17)

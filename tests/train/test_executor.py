@@ -237,7 +237,9 @@ class TestBestAndPatience:
         assert executor.epoch == epochs
         expected = weights[best_epoch - 1].state_dict()
         torch.testing.assert_close(tb.load(tmp_path / "model.pt"), expected)
-        assert json.loads(read(tmp_path / "results.json"))["step"] == 2 * best_epoch
+        results = json.loads(read(tmp_path / "results.json"))
+        assert results.pop("scores")["t/score"] == scores[best_epoch - 1]
+        assert results == {"format": "torchbucket.results", "version": 1, "step": 2 * best_epoch}
 
     def test_both_survive_a_resume(self, tmp_path):
         scripted(tmp_path, [5, 1], mode="max", patience=2).train()

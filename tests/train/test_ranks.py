@@ -74,7 +74,7 @@ def test_out_of_memory_under_fsdp_ends_the_job(tmp_path):
 def test_the_other_verbs(tmp_path, fsdp):
     (executor := training.build(tmp_path)).train()
     outputs = succeed(3, tmp_path, training.use_verbs, tmp_path, fsdp=fsdp)
-    assert "kind/train: 22 samples, 0 bad\n  labels: low 8, middle 7, high 7" in outputs[0]
+    assert "train/kind: 22 samples, 0 bad\n  labels: low 8, middle 7, high 7" in outputs[0]
     rows = list(map(json.loads, (tmp_path / "predictions.jsonl").read_text().splitlines()))
     expected = executor.predict(training.Points(13), task="kind")
     torch.testing.assert_close(torch.tensor(rows), torch.tensor(expected))

@@ -42,9 +42,9 @@ def test_a_missing_checkpoint_is_an_error(trained, tmp_path):
         build(trained[0]).deploy(checkpoint=5)
 
 
-def test_a_checkpoint_is_not_used_under_other_labels(trained, monkeypatch):
+def test_a_checkpoint_is_not_used_under_other_classes(trained, monkeypatch):
     monkeypatch.setattr(Points, "classes", ("low", "high", "middle"))
-    with pytest.raises(tb.DataError, match=r"tasks.kind.labels was"):
+    with pytest.raises(tb.DataError, match=r"tasks.kind.classes was"):
         build(trained[0]).evaluate()
 
 
@@ -90,7 +90,7 @@ def test_deploying_a_model_of_ones_own(tmp_path):
         assert deployed.predict(Points(9), task="kind", batch_size=6) == executor.predict(
             Points(9), task="kind"
         )
-        assert (deployed.labels["kind"], deployed.description) == (
+        assert (deployed.classes["kind"], deployed.description) == (
             list(Points.classes),
             description,
         )
@@ -129,8 +129,8 @@ def test_check_reports_and_changes_nothing(tmp_path, monkeypatch):
         patch.setattr(Points, "__getitem__", lambda self, n: 1 / 0 if n == 15 else good(self, n))
         report = executor.check()
     assert not report.is_clean
-    assert report.splits["kind/train"].labels == {"low": 7, "middle": 7, "high": 7}
-    assert "kind/train: 22 samples, 1 bad" in str(report)
+    assert report.splits["train/kind"].labels == {"low": 7, "middle": 7, "high": 7}
+    assert "train/kind: 22 samples, 1 bad" in str(report)
     assert "bad: sample 15 of Points: ZeroDivisionError" in str(report)
     assert list(report.losses) == ["kind", "size"]
     assert not list(tmp_path.iterdir())

@@ -5,8 +5,9 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
@@ -34,7 +35,10 @@ from torchbucket.storage import ObjectInfo, StoreConfig, Uri, run
 _last_saves: weakref.WeakValueDictionary[str, Background] = weakref.WeakValueDictionary()
 
 
-class Checkpoint(NamedTuple):
+@dataclass(frozen=True)
+class Checkpoint:
+    """What `Checkpoints.load` returns."""
+
     step: int
     state: Any
     metrics: dict[str, float]
@@ -208,7 +212,7 @@ class Checkpoints:
         folder, name = self._folder, self._folder.new_folder(step)
         has_leftovers, self._may_have_leftovers = self._may_have_leftovers, True
         key = folder.key(name, STATE_FILE)
-        with SummingWriter(folder.store, key, size_hint=self._snapshots.size) as file:
+        with SummingWriter(folder.store, key, size_hint_bytes=self._snapshots.size) as file:
             torch.save(state, file)  # type: ignore[arg-type]
         self._commit(Record(step, name, {STATE_FILE: file.file_sum}, metrics), has_leftovers)
 

@@ -18,13 +18,13 @@ _REFUSED_TYPE = re.compile(
 
 
 def save(
-    state: Any, uri: Uri, *, size_hint: int | None = None, config: StoreConfig | None = None
+    state: Any, uri: Uri, *, size_hint_bytes: int | None = None, config: StoreConfig | None = None
 ) -> None:
     """`torch.save` straight to `uri`. If it fails, what was there before stays.
 
     A name that ends in `.safetensors` gets that format.
     """
-    with storage.open(uri, "wb", config=config, size_hint=size_hint) as file:
+    with storage.open(uri, "wb", config=config, size_hint_bytes=size_hint_bytes) as file:
         if file.key.lower().endswith(".safetensors"):
             write_safetensors(state, file)
         else:
@@ -59,8 +59,8 @@ def load_from(reader: Reader, map_location: Any, weights_only: bool) -> Any:
             if name := refused_type(error):
                 raise DataError(
                     f"{reader.uri} holds a {name}, which weights_only=True does not load. If you "
-                    "trust the file, allow that with torch.serialization.add_safe_globals, or use "
-                    "tb.load(..., weights_only=False)"
+                    "trust the file, allow that with torch.serialization.add_safe_globals "
+                    "(PyTorch 2.4), or use tb.load(..., weights_only=False)"
                 ) from error
             raise DataError(f"torch cannot load {reader.uri}: {error!r}") from error
 

@@ -92,7 +92,8 @@ def require_loadable(state: Any) -> None:
         f"{path} is a {type(state).__module__}.{type(state).__name__}, which could not be loaded "
         f"again ({problem}). Save plain data instead: float(x) for a NumPy scalar, "
         "torch.as_tensor(x) for an array, vars(x) for a Namespace, str(x) for a Path. For a class "
-        "that you trust, call torch.serialization.add_safe_globals before saving and loading"
+        "that you trust, call torch.serialization.add_safe_globals (PyTorch 2.4) before saving "
+        "and loading"
     )
 
 

@@ -13,6 +13,8 @@ from torchbucket.data import cache
 
 def manage_caches(root: str, only: str, *, verify: bool, clear: bool) -> bool:
     """Returns whether all is sound."""
+    if verify and clear:
+        raise ConfigError("give --verify or --clear, not both")
     paths = {path[-20:-4]: path for path in cache.cache_files(root)}
     if only and only not in paths:
         raise ConfigError(f"{root} has no cache with the id {only}, only {list(paths)}")

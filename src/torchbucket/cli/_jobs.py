@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from torchbucket._errors import ConfigError
+
 Location = Annotated[str | None, typer.Option(metavar="URI", help="A folder, file or archive.")]
 
 
@@ -45,6 +47,8 @@ def run(
     from torchbucket.job._inputs import Staging
     from torchbucket.job._run import run_script
 
+    if restore_only and not restore:
+        raise ConfigError("give --restore-only or --no-restore, not both")
     code = run_script(
         command,
         data=data,

@@ -20,7 +20,7 @@ Allowed = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Use checkpoints although this changed.")
 ]
 TaskName = Annotated[str | None, typer.Option(help="One task, by name.")]
-Checkpoint = Annotated[str, typer.Option(help="best, last or a step.")]
+Checkpoint = Annotated[str, typer.Option(help="best (without that setting, last), last or a step.")]
 
 
 def demo(
@@ -95,7 +95,7 @@ def deploy(
     overrides: Overrides = None,
     allow_change: Allowed = None,
 ) -> None:
-    """Write a checkpoint's model for inference, with its config and labels."""
+    """Write a checkpoint's model for inference, with its config and classes."""
     executor = _project(config, overrides, allow_change).executor
     folder = executor.deploy(uri, onnx=onnx, checkpoint=_which(checkpoint))
     if executor.rank == 0:

@@ -7,7 +7,6 @@ import errno
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress, pairwise
-from typing import Any
 
 import numpy as np
 import torch.distributed as dist
@@ -17,12 +16,12 @@ from torchbucket._errors import (
     AccessError,
     ConfigError,
     DataError,
-    Error,
     NotFoundError,
     StoreError,
 )
 from torchbucket._progress import Progress
 from torchbucket._shared_memory import SharedMemory
+from torchbucket._team import Team
 from torchbucket.data._columns import Piece, pack
 from torchbucket.data._manifest import Manifest, compact
 from torchbucket.storage import Job, Location, ObjectInfo, Page, Store, StoreConfig, Uri
@@ -127,29 +126,21 @@ def from_first_rank(make: Callable[[], Manifest], group: dist.ProcessGroup | Non
     """Have the group's first rank make the manifest. If it fails, all ranks raise its error."""
     if group is None:
         return make()
-    source = dist.get_global_rank(group, 0)
+    made: list[Manifest] = []
 
-    def broadcast(value: object = None) -> Any:
-        box = [value]
-        dist.broadcast_object_list(box, src=source, group=group)
-        return box[0]
+    def make_and_measure() -> int:
+        made.append(make())
+        return len(made[0].view)
 
-    if dist.get_rank(group) == 0:
-        try:
-            manifest = make()
-        except Exception as error:
-            broadcast(error if isinstance(error, Error) else Error(f"rank {source}: {error!r}"))
-            raise
-        for at in range(0, broadcast(len(manifest.view)), _BROADCAST_BYTES):
-            broadcast(bytes(manifest.view[at : at + _BROADCAST_BYTES]))
-        return manifest
-    size = broadcast()
-    if isinstance(size, Error):
-        raise size
-    memory = SharedMemory.allocate(size)
+    size = Team(group=group).first(make_and_measure)
+    memory = None if made else SharedMemory.allocate(size)
     for at in range(0, size, _BROADCAST_BYTES):
-        memory.view[at : at + _BROADCAST_BYTES] = broadcast()
-    return Manifest(compact(memory))
+        piece = slice(at, at + _BROADCAST_BYTES)
+        box = [bytes(made[0].view[piece]) if made else b""]
+        dist.broadcast_object_list(box, src=dist.get_global_rank(group, 0), group=group)
+        if memory is not None:
+            memory.view[piece] = box[0]
+    return made[0] if memory is None else Manifest(compact(memory))
 
 
 def _find_in(store: Store, keys: dict[str, None]) -> Iterator[ObjectInfo]:

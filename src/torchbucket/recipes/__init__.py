@@ -2,6 +2,6 @@
 
 from torchbucket.recipes._assemble import Project
 from torchbucket.recipes._config import read_config
-from torchbucket.recipes._deployed import load_model
+from torchbucket.recipes._deployed import DeployedModel, load_model
 
-__all__ = ["Project", "load_model", "read_config"]
+__all__ = ["DeployedModel", "Project", "load_model", "read_config"]

@@ -117,10 +117,13 @@ class Project:
 
 def _choose_recipes(config: TrainingConfig) -> type[Recipes]:
     sections = config.tasks.values()
-    if not any(isinstance(section, LanguageSection) for section in sections):
-        return ImageRecipes
-    if any(isinstance(section, ImageTaskSection) for section in sections):
+    has_images = any(isinstance(section, ImageTaskSection) for section in sections)
+    has_language = any(isinstance(section, LanguageSection) for section in sections)
+    if has_images and has_language:
         raise ConfigError("the tasks share a model, so cannot be for both images and language")
-    if config.cache:
-        raise ConfigError("cache is for images; sentences are kept in memory")
-    return LanguageRecipes
+    if config.cache and not has_images:
+        raise ConfigError(
+            "cache is for images. Sentences are kept in memory, and a task of your own can use "
+            "tb.CachedDataset"
+        )
+    return LanguageRecipes if has_language else ImageRecipes

@@ -35,16 +35,16 @@ class DeployedModel:
 
     Attributes:
         model: The `nn.Module`, in evaluation mode.
-        labels: The names of each task's classes.
+        classes: The names of each task's classes.
         description: What the Executor was given under that name.
     """
 
     def __init__(self, replica: Replica, document: Mapping[str, Any], config: StoreConfig | None):
         self.model = replica.model.eval()
-        self.labels: dict[str, list[str]] = document["labels"]
+        self.classes: dict[str, list[str]] = document["classes"]
         self.description: dict[str, Any] = document["description"]
         self._replica, self._config = replica, config
-        self._heads = {name: self._head(name) for name in self.labels}
+        self._heads = {name: self._head(name) for name in self.classes}
         for head in filter(None, self._heads.values()):
             head.meet(filter(None, self._heads.values()))
 
@@ -79,7 +79,7 @@ class DeployedModel:
         facts = tasks.get(name) if isinstance(tasks, dict) else None
         if not isinstance(facts, dict) or facts.get("recipe") not in _HEADS:
             return None
-        return _HEADS[facts["recipe"]](name, self.labels[name], facts)
+        return _HEADS[facts["recipe"]](name, self.classes[name], facts)
 
 
 def load_model(

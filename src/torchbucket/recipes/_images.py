@@ -35,10 +35,10 @@ from torchbucket.train import Task
 
 
 class ImageHead(Head):
-    def __init__(self, name: str, labels: Sequence[str], facts: Mapping[str, Any]) -> None:
-        super().__init__(name, labels, facts)
+    def __init__(self, name: str, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
+        super().__init__(name, classes, facts)
         self.shape = ImageShape(facts["image_size"], facts["channels"])
-        self._columns = slice(facts["first_output"], facts["first_output"] + len(labels))
+        self._columns = slice(facts["first_output"], facts["first_output"] + len(classes))
         self._mean, self._std = (
             255 * torch.tensor(facts[key]).reshape(-1, 1, 1) for key in ("mean", "std")
         )
@@ -70,7 +70,7 @@ class ImageHead(Head):
         chances, numbers = self.forward(model, batch).float().softmax(1).max(1)
         names = batch[1].tolist() if isinstance(batch[1], Tensor) else batch[1]
         return [
-            {"input": name, "label": self.labels[number], "probability": round(chance, 6)}
+            {"input": name, "label": self.classes[number], "probability": round(chance, 6)}
             for name, number, chance in zip(names, numbers.tolist(), chances.tolist(), strict=True)
         ]
 
@@ -110,11 +110,11 @@ class ImageRecipes(Recipes):
             **section.model_dump(include={"recipe", "mean", "std"}),
             "image_size": shape.size,
             "channels": shape.channels,
-            "first_output": sum(len(head.labels) for head in self.heads.values()),
+            "first_output": sum(len(head.classes) for head in self.heads.values()),
         }
         head = self.heads[name] = ImageHead(name, classes, facts)
         other = teacher.head if teacher else head
-        if (other.labels, getattr(other, "shape", None)) != (classes, shape):
+        if (other.classes, getattr(other, "shape", None)) != (classes, shape):
             raise ConfigError(f"tasks.{name}.teacher must have the same classes, size and channels")
         return Task(
             name,
@@ -122,7 +122,7 @@ class ImageRecipes(Recipes):
             loss=partial(head.loss, section),
             metrics={"accuracy": MulticlassAccuracy(len(classes), average="micro")},
             metric_inputs=head.metric_inputs,
-            labels=classes,
+            classes=classes,
             model_inputs=head.model_inputs,
             predict=head.predict,
             teacher=teacher.model if teacher else None,
@@ -130,9 +130,9 @@ class ImageRecipes(Recipes):
         )
 
     def describe_model(self, tasks: Sequence[Task]) -> dict[str, Any]:
-        facts: dict[str, Any] = {"labels": {task.name: task.labels for task in tasks}}
+        facts: dict[str, Any] = {"classes": {task.name: task.classes for task in tasks}}
         heads = list(self.heads.values())
-        if count := sum(len(part.labels or ()) for part in heads or tasks):
+        if count := sum(len(part.classes or ()) for part in heads or tasks):
             facts["num_classes"] = count
         for key in ("channels", "image_size"):
             values = {head.facts[key] for head in heads}

@@ -18,6 +18,10 @@ from torchbucket.train._optimization import DECAYS, MakeScheduler
 def build_optimizer(section: OptimizerSection, model: nn.Module) -> Optimizer:
     """A parameter belongs to the first group that matches its name."""
     make = find("optimizer.name", section.name, classes_in(torch.optim))
+    tables = {f"optimizer.groups.{n}": group.args for n, group in enumerate(section.groups)}
+    for key, arguments in {"optimizer": section.args, **tables}.items():
+        if "lr" in arguments:
+            raise ConfigError(f"{key}.args.lr: set {key}.lr instead")
     left, groups = dict(model.named_parameters()), []
     for number, group in enumerate(section.groups):
         members = []
@@ -37,7 +41,7 @@ def build_optimizer(section: OptimizerSection, model: nn.Module) -> Optimizer:
         for group in [{"params": left.values()}, *groups]
         if (trained := [member for member in group["params"] if member.requires_grad])
     ]
-    optimizer: Optimizer = call("optimizer", make, groups, **{"lr": section.lr, **section.args})
+    optimizer: Optimizer = call("optimizer", make, groups, lr=section.lr, **section.args)
     for number, group in enumerate(section.groups):
         for key in group.args.keys() - optimizer.defaults.keys():
             raise ConfigError(f"optimizer.groups.{number}.args.{key}: {section.name} takes no such")

@@ -24,8 +24,8 @@ class Head(ABC):
 
     collate_fn: Callable[[list[Any]], Any] | None = None
 
-    def __init__(self, name: str, labels: Sequence[str], facts: Mapping[str, Any]) -> None:
-        self.name, self.labels, self.facts = name, list(labels), facts
+    def __init__(self, name: str, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
+        self.name, self.classes, self.facts = name, list(classes), facts
         self._last: tuple[Any, Any] | None = None
 
     def meet(self, heads: Iterable[Head]) -> None:  # noqa: B027 - most need no other
@@ -85,5 +85,5 @@ def soft_target_loss(scores: Tensor, teachers: Tensor, temperature: float) -> Te
     return functional.kl_div(student, teacher, reduction="sum", log_target=True) * temperature**2
 
 
-def some(labels: Sequence[str]) -> str:
-    return ", ".join(labels[:10]) + ", ..." * (len(labels) > 10)
+def some(classes: Sequence[str]) -> str:
+    return ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)

@@ -3,7 +3,7 @@
 from torchbucket.storage._budget import Lane
 from torchbucket.storage._config import Credentials, StoreConfig
 from torchbucket.storage._connect import connect
-from torchbucket.storage._copy import copy
+from torchbucket.storage._copy import CopyResult, copy
 from torchbucket.storage._http import Op
 from torchbucket.storage._jobs import Job, run, run_all
 from torchbucket.storage._open import open
@@ -15,6 +15,7 @@ from torchbucket.storage._writer import Writer
 
 __all__ = [
     "BLOCK",
+    "CopyResult",
     "Credentials",
     "Job",
     "Lane",

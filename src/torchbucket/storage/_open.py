@@ -22,24 +22,33 @@ def open(
     mode: Literal["wb"],
     *,
     config: StoreConfig | None = None,
-    size_hint: int | None = None,
+    size_hint_bytes: int | None = None,
 ) -> Writer: ...
 @overload
 def open(
     uri: Uri,
-    mode: Literal["r", "w"],
+    mode: Literal["r"],
     *,
     config: StoreConfig | None = None,
-    size_hint: int | None = None,
     encoding: str | None = None,
     newline: str | None = None,
 ) -> io.TextIOWrapper: ...
+@overload
+def open(
+    uri: Uri,
+    mode: Literal["w"],
+    *,
+    config: StoreConfig | None = None,
+    size_hint_bytes: int | None = None,
+    encoding: str | None = None,
+    newline: str | None = None,
+) -> TextWriter: ...
 def open(
     uri: Uri,
     mode: str = "rb",
     *,
     config: StoreConfig | None = None,
-    size_hint: int | None = None,
+    size_hint_bytes: int | None = None,
     encoding: str | None = None,
     newline: str | None = None,
 ) -> Reader | Writer | io.TextIOWrapper:
@@ -51,8 +60,8 @@ def open(
 
     Args:
         mode: "rb", "wb", "r" or "w".
-        size_hint: About how many bytes will be written. Needed only beyond 78 GiB, on a store
-            that demands equal parts.
+        size_hint_bytes: About how many bytes will be written. Needed only beyond 78 GiB, on a
+            store that demands equal parts.
         encoding: For text. UTF-8 by default; a byte order mark is skipped on reading.
         newline: For text, as in the built-in `open`.
 
@@ -62,11 +71,13 @@ def open(
     require_one_of(("rb", "wb", "r", "w"), mode=mode)
     if "b" in mode and (encoding or newline is not None):
         raise ConfigError(f"mode {mode!r} takes no encoding or newline")
-    if size_hint is not None:
-        require_at_least(0, size_hint=size_hint)
+    if size_hint_bytes is not None:
+        if "r" in mode:
+            raise ConfigError("size_hint_bytes is for writing")
+        require_at_least(0, size_hint_bytes=size_hint_bytes)
     store, key = connect(uri, config)
     if "w" in mode:
-        writer = Writer(store, key, size_hint=size_hint)
+        writer = Writer(store, key, size_hint_bytes=size_hint_bytes)
         return writer if mode == "wb" else TextWriter(writer, encoding or "utf-8", newline)
     reader = Reader(store, run(store.head, key))
     if mode == "rb":

@@ -27,13 +27,13 @@ def part_size(number: int, first_mib: int, *, equal: bool) -> int:
 
 
 class Writer(io.BufferedIOBase):
-    def __init__(self, store: Store, key: str, *, size_hint: int | None = None) -> None:
+    def __init__(self, store: Store, key: str, *, size_hint_bytes: int | None = None) -> None:
         self._uploader: Uploader | None = None
         if not key or key.endswith("/"):
             raise ConfigError(f"{store.uri(key)} names a folder; expected the name of a file")
         self._store, self.bucket, self.key, self.uri = store, store.bucket, key, store.uri(key)
         # A tenth to spare, since a hint is often an estimate.
-        hinted_mib = -(-(size_hint or 0) * 11 // (10 * MOST_PARTS << 20))
+        hinted_mib = -(-(size_hint_bytes or 0) * 11 // (10 * MOST_PARTS << 20))
         self._first_mib = max(store.config.part_size_mib, hinted_mib)
         self._number = 1
         self._buffer = allocate(self._part_size())
@@ -132,8 +132,8 @@ class Writer(io.BufferedIOBase):
     def _send_part(self) -> None:
         if self._number == MOST_PARTS:
             raise StoreError(
-                f"{self.uri} needs more than {MOST_PARTS} parts. Pass size_hint, or "
-                f"raise part_size_mib from {self._first_mib}"
+                f"{self.uri} needs more than {MOST_PARTS} parts. Pass size_hint_bytes, "
+                f"or raise part_size_mib from {self._first_mib}"
             )
         if self._uploader is None:
             self._uploader = Uploader(self._store, self.key, len(self._buffer))

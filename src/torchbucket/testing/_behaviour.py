@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
 Operation = Literal[
@@ -72,6 +72,7 @@ class Fault:
 
     kind: FaultKind
     operation: Operation | None = None
+    _: KW_ONLY
     key: str = ""
     after: int = 0
     times: int | None = 1

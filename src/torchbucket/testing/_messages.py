@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 Chunk = bytes | memoryview
 
@@ -42,7 +41,8 @@ class Refusal(Exception):
         self.headers, self.details = headers or {}, details or {}
 
 
-class LoggedRequest(NamedTuple):
+@dataclass(frozen=True)
+class LoggedRequest:
     """One request as the server saw it."""
 
     operation: str

@@ -26,7 +26,7 @@ _MOST_NAMED = 20  # bad samples, and labels
 
 @dataclass
 class SplitReport:
-    """`problems` names the first 20 of the `bad` samples."""
+    """`problems` names the first 20 of the `bad` samples; `labels` counts by class."""
 
     samples: int = 0
     bad: int = 0
@@ -35,8 +35,8 @@ class SplitReport:
 
 
 @dataclass
-class Report:
-    """What `Executor.check` found, under names such as "pos/train". It prints as text."""
+class CheckReport:
+    """What `Executor.check` found, under names such as "train/pos". It prints as text."""
 
     splits: dict[str, SplitReport] = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
@@ -61,9 +61,9 @@ class Report:
 
 def read_split(task: Task, split: str, reading: Reading) -> SplitReport:
     """Of a user's own loader, only the samples are counted."""
-    data, name, team = getattr(task, split), f"{task.name}/{split}", reading.team
+    data, name, team = getattr(task, split), f"{split}/{task.name}", reading.team
     own, counts = SplitReport(), Counter[int]()
-    probed = data if is_loader(data) else _Probe(data, len(task.labels or ()))
+    probed = data if is_loader(data) else _Probe(data, len(task.classes or ()))
     feed = replace(reading, micro_batch_size=None, pin_memory=False).feed(probed, list, name)
 
     def read() -> tuple[SplitReport, Counter[int]]:
@@ -85,7 +85,7 @@ def read_split(task: Task, split: str, reading: Reading) -> SplitReport:
         sum(report.samples for report in reports),
         sum(report.bad for report in reports),
         [problem for report in reports for problem in report.problems][:_MOST_NAMED],
-        {label: total[n] for n, label in enumerate(task.labels or ())} if total else {},
+        {label: total[n] for n, label in enumerate(task.classes or ())} if total else {},
     )
 
 

@@ -1,7 +1,7 @@
 """A deployed model's files. Their format is in docs/formats.md.
 
 Each file is whole by itself: the config is inside the weights, so that an interrupted deployment
-can never pair one model's labels with another's weights.
+can never pair one model's classes with another's weights.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ _FORMAT = "torchbucket.model"
 _WEIGHTS = "model.safetensors"
 
 
-def model_config(step: int, labels: Mapping[str, Any], description: Mapping[str, Any]) -> str:
+def model_config(step: int, classes: Mapping[str, Any], description: Mapping[str, Any]) -> str:
     head = {"format": _FORMAT, "version": VERSION, "step": step}
-    document = {**head, "labels": labels, "description": description}
+    document = {**head, "classes": classes, "description": description}
     return (
         json.dumps(document, indent=1, ensure_ascii=False)
         .encode(errors="backslashreplace")
@@ -71,7 +71,7 @@ def read_deployment(
                 raise ValueError
             is_later = document["version"] > VERSION
             if not is_later and not all(
-                type(document[k]) is dict for k in ("labels", "description")
+                type(document[k]) is dict for k in ("classes", "description")
             ):
                 raise ValueError
         except (ValueError, KeyError, TypeError, RecursionError):

@@ -18,7 +18,7 @@ from torchbucket._progress import say
 from torchbucket._seeds import generators_restored
 from torchbucket.checkpoint import Checkpoints, save
 from torchbucket.storage import StoreConfig, Uri
-from torchbucket.train._check import Report, read_split, rehearse, undone
+from torchbucket.train._check import CheckReport, read_split, rehearse, undone
 from torchbucket.train._deployment import model_config, write_deployment
 from torchbucket.train._devices import choose_device
 from torchbucket.train._evaluation import predict, rows_of_output, score
@@ -39,6 +39,7 @@ from torchbucket.train._tables import to_json
 from torchbucket.train._task import SPLITS, Callback, Task, choose_task, is_loader, require_samples
 
 Which = int | Literal["best", "last"] | None
+_RESULTS_FORMAT = {"format": "torchbucket.results", "version": 1}
 
 
 class Executor:
@@ -46,7 +47,8 @@ class Executor:
 
     Under torchrun, every rank makes the same calls. `evaluate`, `predict` and `deploy` take a
     `checkpoint`: "best", "last" or a step. Without one they use the weights at hand, except that
-    an Executor that has not trained yet first loads the output's best, if there is one.
+    an Executor that has not trained yet first loads the output's best, if it has any checkpoint.
+    Without the setting `best`, the last one counts as the best.
 
     Args:
         output: Gets checkpoints, logs, and at the end `model.pt` and `results.json`.
@@ -274,9 +276,9 @@ class Executor:
             raise ConfigError("a sharded model cannot be exported to ONNX; deploy in one process")
         folder = f"{self._output}deployed" if uri is None else str(storage.parse_uri(uri))
         self._choose_weights(checkpoint)
-        labels = {task.name: task.labels for task in self.tasks}
+        classes = {task.name: task.classes for task in self.tasks}
         description = {key: v for key, v in self._run.description.items() if key != "training"}
-        text = model_config(self._run.weights_step or 0, labels, description)
+        text = model_config(self._run.weights_step or 0, classes, description)
         weights, task = self._replica.whole_weights(), self.tasks[0]
         feed = self._reading.feed(task.train, task.collate_fn, task.name)
 
@@ -291,20 +293,20 @@ class Executor:
         self._team.first(write)
         return folder
 
-    def check(self) -> Report:
+    def check(self) -> CheckReport:
         """Read every split, and try one step of each task. Nothing is written or changed."""
-        report = Report()
+        report = CheckReport()
         for task in self.tasks:
             for split in SPLITS:
                 if getattr(task, split) is not None:
-                    report.splits[f"{task.name}/{split}"] = read_split(task, split, self._reading)
+                    report.splits[f"{split}/{task.name}"] = read_split(task, split, self._reading)
         with generators_restored(), undone(self._replica, self._run.optimization):
             if self._pretrained and self._run.weights_step is None:
                 load_pretrained(self._replica, self._pretrained, self._config)
             for task in self.tasks:
-                bad = report.splits[f"{task.name}/train"].bad
-                if bad < report.splits[f"{task.name}/train"].samples:
-                    reading = replace(self._reading, max_bad_samples=1 << 30 if bad else 0)
+                found = report.splits[f"train/{task.name}"]
+                if found.bad < found.samples:
+                    reading = replace(self._reading, max_bad_samples=1 << 30 if found.bad else 0)
                     report.losses[task.name] = rehearse(
                         task, reading, self._run.passes, self._loop.stepper
                     )
@@ -343,7 +345,7 @@ class Executor:
         scores: dict[str, float] = {}
         for task in tasks:
             if (data := getattr(task, split)) is not None:
-                feed = self._reading.feed(data, task.collate_fn, f"{task.name}/{split}")
+                feed = self._reading.feed(data, task.collate_fn, f"{split}/{task.name}")
                 scores |= score(self._run.passes, task, feed, should_stop)
         return scores
 
@@ -360,8 +362,9 @@ class Executor:
         def write() -> None:
             run.logs.write(run.history.rows)
             save(weights, f"{self._output}model.pt", config=self._config)
+            results = {**_RESULTS_FORMAT, "step": run.weights_step, "scores": scores}
             with storage.open(f"{self._output}results.json", "w", config=self._config) as file:
-                file.write(to_json({"step": run.weights_step, "scores": scores}, 1) + "\n")
+                file.write(to_json(results, 1) + "\n")
 
         self._team.first(write)
         say_results(f"Step {run.weights_step}", {"valid": valid, "test": test})

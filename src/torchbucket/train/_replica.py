@@ -100,6 +100,7 @@ class Replica:
         """Call this before training, and whenever parameters may have been frozen or thawed."""
         if self.team.size > 1 and not self.is_sharded and self.trainable() != self._watched:
             if self._averager:
+                require_torch_for("freezing or thawing under DDP")
                 self._averager._remove_autograd_hooks()
             anchor, self._watched = _Anchor(self.model, self.device.place), self.trainable()
             self._averager = DistributedDataParallel(anchor, find_unused_parameters=True)

@@ -18,8 +18,7 @@ from zlib_ng import zlib_ng
 
 from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
 from torchbucket._progress import say
-from torchbucket.checkpoint import Checkpoints
-from torchbucket.checkpoint._checkpoints import Checkpoint
+from torchbucket.checkpoint import Checkpoint, Checkpoints
 from torchbucket.checkpoint._snapshot import ShardsLike, is_sharded
 from torchbucket.train._changes import allowed_changes, flattened
 from torchbucket.train._feeds import Feed, identify
@@ -113,7 +112,7 @@ class Run:
     ) -> None:
         """Those of a step, of the "last" checkpoint or of the "best".
 
-        Other data may be scored with them, but not under other labels or another description,
+        Other data may be scored with them, but not under other classes or another description,
         unless that is `allowed`. None allows everything.
         """
         if which not in ("best", "last") and type(which) is not int:
@@ -199,7 +198,7 @@ class Run:
             task.name: {
                 "train": identify(task.train),
                 "valid": None if task.valid is None else identify(task.valid),
-                "labels": task.labels,
+                "classes": task.classes,
                 "weight": float(task.weight),
                 "lengths": task.lengths is not None,
                 "block_size": task.block_size,
@@ -239,8 +238,8 @@ class Run:
 
 
 def _for_inference(identity: Mapping[str, Any]) -> dict[str, dict[str, str]]:
-    labels = {name: v for name, v in identity["settings"].items() if name.endswith(".labels")}
-    return {"settings": labels, "training": {}, "description": identity["description"]}
+    classes = {name: v for name, v in identity["settings"].items() if name.endswith(".classes")}
+    return {"settings": classes, "training": {}, "description": identity["description"]}
 
 
 def _checksum(model: nn.Module) -> str:

@@ -38,7 +38,7 @@ class Task:
         block_size: Shuffle `train` in runs of this many neighbours, as `Loader` does.
         metrics: torchmetrics by name, computed on `valid` and `test`.
         metric_inputs: From the model and a batch, the arguments of each metric's `update`.
-        labels: The names of the classes, for `check` and `deploy`. By default `train.classes`.
+        classes: Their names in label order, for `check` and `deploy`. By default `train.classes`.
         model_inputs: From a batch, the model's arguments; by default its first field.
         predict: From the model and a batch, one result for each sample. By default, the rows of
             the model's output.
@@ -59,7 +59,7 @@ class Task:
     block_size: int = 1
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     metric_inputs: Callable[[Any, Any], tuple[Any, ...]] | None = None
-    labels: Sequence[str] | None = None
+    classes: Sequence[str] | None = None
     model_inputs: Callable[[Any], tuple[Any, ...]] = first_field
     predict: Callable[[Any, Any], Iterable[Any]] | None = None
     teacher: nn.Module | None = None
@@ -87,8 +87,8 @@ class Task:
             raise ConfigError(f"task {self.name!r}: the name 'loss' is taken; rename that metric")
         if (self.teacher is None) != (self.distill is None):
             raise ConfigError(f"task {self.name!r} needs both teacher and distill, or neither")
-        labels = getattr(self.train, "classes", ()) if self.labels is None else self.labels
-        object.__setattr__(self, "labels", [str(label) for label in labels])
+        classes = getattr(self.train, "classes", ()) if self.classes is None else self.classes
+        object.__setattr__(self, "classes", [str(name) for name in classes])
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,7 +54,7 @@ def test_english_through_a_bucket(server, monkeypatch):
     shutil.rmtree(ENGLISH)
     overrides = [*TINY, "epochs=8", f"data=bos://bucket/{ENGLISH}", "output=bos://bucket/run"]
     report = command("check", "english", overrides=overrides)
-    assert "pos/valid: 10 samples, 0 bad\n  labels: ADJ " in report
+    assert "valid/pos: 10 samples, 0 bad\n  labels: ADJ " in report
     assert "root 45" in report
     command("train", "english", overrides=overrides)
     scores = command("eval", "english", "--split", "test", overrides=overrides)
@@ -118,7 +118,7 @@ def test_teachers_are_distilled_into_a_joint_student():
             for student in (untrained, executor.model.eval())
         )
         assert abs(itself) < 1e-3 < after < before / 4
-    with pytest.raises(tb.ConfigError, match="teacher must have the same recipe, labels and unit"):
+    with pytest.raises(tb.ConfigError, match="teacher must have the same recipe, classes and unit"):
         project("distilled", "tasks.pos.teacher=runs/parse/deployed")
 
 
@@ -198,7 +198,7 @@ def test_what_training_has_not_seen_counts_as_wrong(capsys):
     odd = [("the", "DET", 2, "det"), ("zebra", "NEW", 0, "root"), ("é" * 99, "NOUN", 2, "new")]
     Path(ENGLISH, "test/0.conllu").write_text(conllu([odd]))
     scores = project("english", *TINY, "epochs=2").executor.train()
-    assert "pos/test has labels that training lacks" in capsys.readouterr().err
+    assert "test/pos has labels that training lacks" in capsys.readouterr().err
     assert 0 < scores["test/pos/accuracy"] <= 2 / 3
     assert scores["test/parse/las"] <= 2 / 3
     assert scores["test/parse/loss"] < 100
@@ -246,6 +246,7 @@ def test_a_fresh_process_needs_nothing_else(server):
         ("model.name=lenet5", "language tasks need bilstm or huggingface"),
         ("model.args.hiden_size=3", "model.args.hiden_size: unknown key; did you mean"),
         ("model.name=huggingface", "model.args.encoder: is required"),
+        ("cache=cache", "cache is for images"),
         ("tasks.pos.unit=word", "tasks.pos.unit: unknown key"),
         ("tasks.pos.valid_fraction=0.5", "give valid or valid_fraction, not both"),
         ("tasks.x={recipe='image-classification', train='x'}", "both images and language"),

@@ -89,6 +89,8 @@ class CachedDataset(Dataset[Any]):
         self._source_of: dict[int, Source] = {}
         folder = local_folder(root)
         if dataset is None:
+            if version is not None:
+                raise ConfigError("without a dataset, a cache is chosen by name, not by version")
             path, self._view, _ = find_complete(folder, name)
             self._database = Database(path)
         else:

@@ -46,8 +46,8 @@ class LanguageHead(Head):
     metrics: ClassVar[tuple[str, ...]]
     reads_text: ClassVar[bool] = False  # whether a sentence on each line can be training data
 
-    def __init__(self, name: str, labels: Sequence[str], facts: Mapping[str, Any]) -> None:
-        super().__init__(name, labels, facts)
+    def __init__(self, name: str, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
+        super().__init__(name, classes, facts)
         self.unit: str = facts["unit"]
         self._segmenter: Head | None = None
         self._punctuated = frozenset(facts.get("punctuated", ()))
@@ -58,7 +58,7 @@ class LanguageHead(Head):
         """A labelled file's sentence as this task learns it."""
 
     @classmethod
-    def labels_of(cls, sentences: Sequence[Sentence]) -> list[str]:
+    def classes_of(cls, sentences: Sequence[Sentence]) -> list[str]:
         return sorted({tag for sentence in sentences for tag in sentence.tags})
 
     @classmethod
@@ -67,7 +67,7 @@ class LanguageHead(Head):
         return {}
 
     def scorer_sizes(self) -> dict[str, int]:
-        return {"labels": len(self.labels)}
+        return {"labels": len(self.classes)}
 
     @abstractmethod
     def label_loss(self, outputs: Any, batch: Batch) -> Tensor:
@@ -93,7 +93,7 @@ class LanguageHead(Head):
         self._segmenter = next((h for h in heads if h.facts["recipe"] == SEGMENTATION), None)
 
     def read_inputs(self, source: Any, config: StoreConfig | None) -> Sentences:
-        return read_unlabelled(source, self.facts.get("word_column"), self.labels, config)
+        return read_unlabelled(source, self.facts.get("word_column"), self.classes, config)
 
     def loss(self, mean_length: float, model: Any, batch: Batch) -> tuple[Tensor, float]:
         total = self.label_loss(self.outputs(model, batch), batch)

@@ -58,7 +58,7 @@ class ParsingHead(LanguageHead):
         }
 
     def scorer_sizes(self) -> dict[str, int]:
-        return {"labels": len(self.labels), "arc_size": 192, "label_size": 48}
+        return {"labels": len(self.classes), "arc_size": 192, "label_size": 48}
 
     def forward(self, model: Any, batch: Batch) -> Scores:
         scorer, states = model.scorer(self.name), model(batch.tokens)
@@ -99,12 +99,12 @@ class ParsingHead(LanguageHead):
                 trees[member] = trees[member]._replace(heads=heads)
         allowed = torch.tensor(
             [
-                [label not in self.facts["root_only"] for label in self.labels],
-                [label in self.facts["root_relations"] for label in self.labels],
+                [label not in self.facts["root_only"] for label in self.classes],
+                [label in self.facts["root_relations"] for label in self.classes],
             ]
         )[[int(head == 0) for tree in trees for head in tree.heads]]
         best = outputs.relations(trees).cpu().masked_fill(~allowed, -torch.inf).argmax(1)
-        relations = (self.labels[number] for number in best.tolist())
+        relations = (self.classes[number] for number in best.tolist())
         return [tree._replace(tags=list(islice(relations, len(tree.heads)))) for tree in trees]
 
     def tally(self, found: Sequence[Sentence], wanted: Sequence[Sentence]) -> Tallies:

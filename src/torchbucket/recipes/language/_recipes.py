@@ -68,13 +68,14 @@ class LanguageRecipes(Recipes):
         self._scorers[name] = head.scorer_sizes()
         lengths = [len(sentence.tokens) for sentence in train]
         counts = f"{len(train):,} sentences of {sum(lengths):,} {unit}s"
-        say(f"{name}: {counts} to train on, with {len(head.labels):,} labels ({some(head.labels)})")
+        classes = f"{len(head.classes):,} classes ({some(head.classes)})"
+        say(f"{name}: {counts} to train on, in {classes}")
         other, mean_length = teacher.head if teacher else head, sum(lengths) / len(lengths)
-        if type(other) is not type(head) or (other.labels, other.unit) != (head.labels, unit):
-            raise ConfigError(f"tasks.{name}.teacher must have the same recipe, labels and unit")
+        if type(other) is not type(head) or (other.classes, other.unit) != (head.classes, unit):
+            raise ConfigError(f"tasks.{name}.teacher must have the same recipe, classes and unit")
         distill = partial(head.distill, mean_length, section.temperature, other)
         datasets: dict[str, Any] = {
-            split: _numbered(sentences, head.labels, f"{name}/{split}")
+            split: _numbered(sentences, head.classes, f"{split}/{name}")
             for split, sentences in splits.items()
         }
         return Task(
@@ -85,7 +86,7 @@ class LanguageRecipes(Recipes):
             lengths=lengths,
             metrics={key: Share(key) for key in head.metrics},
             metric_inputs=head.metric_inputs,
-            labels=head.labels,
+            classes=head.classes,
             model_inputs=_refuse_onnx,
             predict=head.predict,
             teacher=teacher.model if teacher else None,
@@ -143,7 +144,7 @@ class LanguageRecipes(Recipes):
         facts = section.model_dump(include={"recipe", "word_column"}, exclude_none=True)
         if unit == "word" and not self._segments:
             facts["punctuated"] = punctuated({word for s in train for word in s.tokens})
-        return kind(name, kind.labels_of(train), {**facts, "unit": unit, **kind.facts_of(train)})
+        return kind(name, kind.classes_of(train), {**facts, "unit": unit, **kind.facts_of(train)})
 
 
 def _numbered(sentences: list[Sentence], labels: list[str], what: str) -> Sentences:

@@ -49,7 +49,7 @@ class TaggingHead(LanguageHead):
         return soft_target_loss(outputs, teachers, temperature)
 
     def decode(self, outputs: Tensor, batch: Batch) -> list[Sentence]:
-        tags = (self.labels[number] for number in outputs.argmax(1).tolist())
+        tags = (self.classes[number] for number in outputs.argmax(1).tolist())
         return [s._replace(tags=list(islice(tags, len(s.tokens)))) for s in batch.sentences]
 
     def tally(self, found: Sequence[Sentence], wanted: Sequence[Sentence]) -> Tallies:
@@ -67,9 +67,9 @@ class _SpanHead(TaggingHead):
     def decode(self, outputs: Tensor, batch: Batch) -> list[Sentence]:
         scores, found = outputs.detach().cpu(), list(batch.sentences)
         for group in groups_of([len(tokens) for tokens in batch.tokens], scores.device):
-            paths = best_tags(scores[group.rows].numpy(), group.lengths, self.labels)
+            paths = best_tags(scores[group.rows].numpy(), group.lengths, self.classes)
             for member, path in zip(group.members, paths, strict=True):
-                found[member] = found[member]._replace(tags=[self.labels[n] for n in path])
+                found[member] = found[member]._replace(tags=[self.classes[n] for n in path])
         return found
 
     def tally(self, found: Sequence[Sentence], wanted: Sequence[Sentence]) -> Tallies:
@@ -95,8 +95,8 @@ class EntityHead(_SpanHead):
         return Sentence(words, tags=tags_of(spans, len(words)))
 
     @classmethod
-    def labels_of(cls, sentences: Sequence[Sentence]) -> list[str]:
-        return ["O", *all_tags({tag[2:] for tag in super().labels_of(sentences) if tag != "O"})]
+    def classes_of(cls, sentences: Sequence[Sentence]) -> list[str]:
+        return ["O", *all_tags({tag[2:] for tag in super().classes_of(sentences) if tag != "O"})]
 
     def result(self, sentence: Sentence) -> dict[str, Any]:
         text, places, entities = sentence.text, offsets(sentence.text, sentence.tokens), []
@@ -121,7 +121,7 @@ class SegmentationHead(_SpanHead):
         return _in_characters(words, spans)
 
     @classmethod
-    def labels_of(cls, sentences: Sequence[Sentence]) -> list[str]:
+    def classes_of(cls, sentences: Sequence[Sentence]) -> list[str]:
         return all_tags([""])
 
     def result(self, sentence: Sentence) -> dict[str, Any]:
@@ -136,7 +136,7 @@ class SegmentationHead(_SpanHead):
             first += len(sentence.tokens)
         scores = outputs.clone()
         for tag in "IE":
-            scores[rows, self.labels.index(tag)] = -1e9
+            scores[rows, self.classes.index(tag)] = -1e9
         return super().decode(scores, batch)
 
 
