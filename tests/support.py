@@ -1,6 +1,7 @@
 """Helpers that the tests share."""
 
 import contextlib
+import itertools
 import os
 import random
 import socket
@@ -17,6 +18,7 @@ import botocore.config
 import torchbucket as tb
 from torchbucket.testing import Server
 
+_ports = itertools.count(os.getpid())
 MIB = 1 << 20
 TESTS = Path(__file__).parent
 FIXTURES = TESTS / "fixtures"
@@ -65,9 +67,12 @@ def logged(server, operation):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Below the ports that the kernel hands out, and in this pytest worker's own range."""
+    first = 20_000 + 500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 24)
+    while True:
+        with socket.socket() as listener, contextlib.suppress(OSError):
+            listener.bind(("127.0.0.1", first + next(_ports) % 500))
+            return listener.getsockname()[1]
 
 
 def wait_until(condition, timeout_s=60):

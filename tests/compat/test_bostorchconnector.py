@@ -81,7 +81,8 @@ def test_resnet_round_trips_and_a_failed_write_keeps_it(server, tmp_path, home):
     with checkpoint.writer("bos://bucket/model.pt") as writer:
         assert isinstance(writer, BosWriter)
         torch.save(state, writer)
-    assert logged(server, "put_part")[0].headers["content-length"] == str(6 * MIB)
+    (first,) = (part for part in logged(server, "put_part") if part.query["partNumber"] == "1")
+    assert first.headers["content-length"] == str(6 * MIB)
     with pytest.raises(AttributeError), checkpoint.writer("bos://bucket/model.pt") as writer:
         torch.save(lambda: None, writer)
     with checkpoint.reader("bos://bucket/model.pt") as reader:

@@ -82,10 +82,10 @@ def test_resume_under_stateful_dataloader(make, num_workers, stop):
 
 
 def test_resume_skips_without_fetching_and_refuses_other_ranks(make, server):
-    stream = make()
-    list(islice(stream, 20))
-    resumed = make()
-    resumed.load_state_dict(stream.state_dict())
+    samples = iter(stream := make())
+    list(islice(samples, 20))
+    (resumed := make()).load_state_dict(stream.state_dict())
+    list(samples)  # so that none of its requests is still on its way
     server.take_log()
     assert list(resumed) == [20, 21, 22]
     assert len(logged(server, "get")) == 3

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -19,6 +20,7 @@ from support import (
     wait_until,
 )
 from torchbucket.job._output import Output
+from torchbucket.job._run import _is_exiting
 from torchbucket.storage._selection import Selection
 from torchbucket.testing import Fault
 
@@ -152,6 +154,13 @@ def test_run_saves_what_it_can_of_a_script_that_is_killed_outright(server):
         "last.pt": b"good",
         "last.pt.unfinished": b"half",
     }
+
+
+def test_a_process_on_its_way_out_is_not_taken_to_have_closed_its_files():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        assert not _is_exiting(process.pid)
+        process.kill()
+        wait_until(lambda: _is_exiting(process.pid))
 
 
 def test_a_save_that_an_exception_breaks_off(server, job):

@@ -96,10 +96,10 @@ def test_fork_during_a_tls_transfer(tls_server, certificates):
 def test_pause_longer_than_every_timeout(server, idle_timeout_s):
     server.put({"k": DATA})
     server.configure(bytes_per_s=20e6, idle_timeout_s=idle_timeout_s)
-    config = config_for(server, stall_timeout_s=0.5, max_attempts=3 if idle_timeout_s else 1)
+    config = config_for(server, stall_timeout_s=2, max_attempts=3 if idle_timeout_s else 1)
     with tb.open("bos://bucket/k", config=config) as file:
         first = file.read(2 * MIB)
-        time.sleep(1.5)
+        time.sleep(3)
         assert first + file.read() == DATA
 
 

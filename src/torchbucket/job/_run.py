@@ -29,10 +29,12 @@ from torchbucket.job._places import (
 from torchbucket.job._prepare import stage
 from torchbucket.job._watching import Watch
 from torchbucket.job._writing import open_for_writing
+from torchbucket.storage._sameness import CLOCK_TICK_S
 
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _ENDED_IN_ORDER = (0, 75)  # the second is the Executor's, after it has saved
 _SHELLS = ("sh", "bash", "dash", "zsh")
+_PF_EXITING = 0x4
 _LONGEST_SAVE_S = 300
 _PLACEHOLDERS = ("{dataset_path}", "{pretrain_model_path}", "{code_path}", "{output_path}")
 
@@ -141,7 +143,7 @@ class _Child:
 
         def is_torn(name: str) -> bool:
             with contextlib.suppress(OSError):
-                if os.stat(f"{self._folder}/{name}").st_mtime >= self._looked_at:
+                if os.stat(f"{self._folder}/{name}").st_mtime >= self._looked_at - CLOCK_TICK_S:
                     return True
             return name in self._open
 
@@ -150,7 +152,7 @@ class _Child:
     def _look(self) -> None:
         if self._folder:
             started_at, names = time.time(), set(open_for_writing(self._folder))
-            if self._process.poll() is None:
+            if not _is_exiting(self._process.pid) and self._process.poll() is None:
                 self._looked_at, self._open = started_at, names
 
 
@@ -172,11 +174,16 @@ def _name_of(pid: int) -> str:
     return "" if state == "Z" else name
 
 
+def _is_exiting(pid: int) -> bool:
+    """Its files go out of sight before it counts as dead, by seconds if it had much memory."""
+    return any(int(flags) & _PF_EXITING for flags in _status_of(pid)[7:8])
+
+
 def _status_of(pid: int) -> list[str]:
-    """Its name, state and parent."""
+    """Its name, state, parent and so on, as in proc(5)."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", errors="replace") as file:
         name, _, rest = file.read().partition("(")[2].rpartition(")")
-        return [name, *rest.split()[:2]] if rest else []
+        return [name, *rest.split()] if rest else []
     return []
 
 

@@ -15,6 +15,7 @@ from torchbucket.storage._http import Op, Pause
 from torchbucket.storage._moxing import MoxingStore, copy_by_moxing
 from torchbucket.storage._partial import Destination, PartialFile
 from torchbucket.storage._sameness import (
+    CLOCK_TICK_S,
     has_plain_etag,
     is_same,
     origin_text,
@@ -27,7 +28,6 @@ from torchbucket.storage._uploader import MOST_PARTS, aborting_on_failure
 
 _MOST_KEYS_KNOWN = 250_000
 _SERVER_PART = 256 << 20
-_CLOCK_TICK_S = 0.02  # within which a file can change again and keep its time
 
 
 class File(NamedTuple):
@@ -110,8 +110,8 @@ class Transfer:
     def _prepare(self, file: File) -> Op[tuple[int, float] | None]:
         """The stamp and time for the copy, or None if none is needed."""
         source, info, modified_s = self._source, file.info, seconds_of(file.modified)
-        if source.is_local and 0 <= time.time() - modified_s < _CLOCK_TICK_S:
-            yield Pause(_CLOCK_TICK_S, False)
+        if source.is_local and 0 <= time.time() - modified_s < CLOCK_TICK_S:
+            yield Pause(CLOCK_TICK_S, False)
         found = (yield from self._look_up(file.key)) if self._compare else None
         if found and (yield from is_same(source, info, self._target, found)):
             return None

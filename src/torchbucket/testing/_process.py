@@ -23,12 +23,13 @@ async def _serve(channel: Channel, port: int, certificate: str) -> None:
     if certificate:
         tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         tls.load_cert_chain(certificate)
-    listener = await loop.create_server(
-        lambda: Connection(service), "127.0.0.1", port, ssl=tls, backlog=4096
-    )
-    channel.send(listener.sockets[0].getsockname()[1])
 
-    def obey(name: str, arguments: tuple[object, ...]) -> tuple[object, Exception | None]:
+    async def obey(name: str, arguments: tuple[object, ...]) -> tuple[object, Exception | None]:
+        if name == "listen":
+            listener = await loop.create_server(
+                lambda: Connection(service), "127.0.0.1", port, ssl=tls, backlog=4096
+            )
+            return listener.sockets[0].getsockname()[1], None
         try:
             return getattr(service, name)(*arguments), None
         except Exception as error:
@@ -37,7 +38,7 @@ async def _serve(channel: Channel, port: int, certificate: str) -> None:
     # The channel closes when the parent ends in any way, so no server is left behind.
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            outcome = obey(*await asyncio.to_thread(channel.recv))
+            outcome = await obey(*await asyncio.to_thread(channel.recv))
             await asyncio.to_thread(channel.send, outcome)
     os._exit(0)
 

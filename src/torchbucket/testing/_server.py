@@ -55,14 +55,15 @@ class Server:
                 start_new_session=True,  # Ctrl-C must not take the store from a job that is saving
             )
         try:
-            self.port: int = self._channel.recv()
-        except EOFError:
+            self.set_credentials(self.access_key_id, self.secret_access_key)
+            self.put({})
+            self.configure(**settings)
+            # Last, so that a client which is already trying this port meets a whole store.
+            self.port: int = self._ask("listen")
+        except (EOFError, ConnectionError):
             self.close()
             raise OSError("the loopback server did not start; its error is above") from None
         self.endpoint = f"{'https' if certificate else 'http'}://127.0.0.1:{self.port}"
-        self.set_credentials(self.access_key_id, self.secret_access_key)
-        self.put({})
-        self.configure(**settings)
 
     def configure(self, **settings: Any) -> None:
         """Change standing behaviour. The settings are listed in docs/testing.md."""
