@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import socket
 import socketserver
 import threading
@@ -36,7 +37,9 @@ def test_demo(server, tmp_path):
     output = run_python(["-m", "torchbucket", "demo", "--folder", tmp_path], server)
     assert float(re.search(r"Accuracy: ([\d.]+)%", output)[1]) >= 75
     assert "objects a second" in output
-    assert tb.load(tmp_path / "model.pt")["0.weight"].shape == (6, 1, 5, 5)
+    run_python(["-m", *shlex.split(output.partition("Next, try:")[2])], server)
+    rows = (tmp_path / "predictions.csv").read_text("utf-8-sig").splitlines()[1:]
+    assert sum(",sneaker," in row for row in rows) > len(rows) / 2
     assert server.take_log() == []  # the endpoint in the user's variables is left alone
 
 

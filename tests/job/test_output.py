@@ -176,6 +176,15 @@ def test_a_save_that_an_exception_breaks_off(server, job):
         }
 
 
+def test_a_file_that_an_exception_leaves_open_does_not_replace_its_copy(server):
+    server.put({"out/model.bin": b"good"})
+    body = "file = open(out / 'model.bin', 'w'); file.write('half written'); 1 / 0"
+    with started(["-c", PREPARE + body], server) as process:
+        assert process.wait(60) == 1
+    expected = {"model.bin": b"good", "model.bin.unfinished": b"half written"}
+    assert objects_under(server, "out/") == expected
+
+
 def test_a_signal_reaches_what_a_shell_script_started(server):
     save = "lambda *_: [time.sleep(0.3), (out / 'saved').write_text('s'), sys.exit()]"
     body = f"import signal; signal.signal(15, {save}); print('ready', flush=True); time.sleep(30)"

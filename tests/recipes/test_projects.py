@@ -182,6 +182,8 @@ def test_parameter_groups_and_torchs_schedulers():
         ('optimizer.groups=[{match = "0", args.lr = 1}]', "set optimizer.groups.0.lr instead"),
         ("optimizer.args.lr=1", "set optimizer.lr instead"),
         ("optimizer=rmsprob", "did you mean 'RMSprop'"),
+        ("model.name=resnet18", "such as torchvision.models:resnet18"),
+        ("model.name=absent.models:net", "pip install absent"),
         ("scheduler=cosin", "did you mean 'cosine'"),
         ("tasks.a.augment=flipp", "did you mean 'flip'"),
         ("tasks.a.image_size=32", "need one image_size"),

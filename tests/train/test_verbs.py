@@ -57,7 +57,7 @@ def test_predictions_keep_their_order(trained, server, config):
     torch.testing.assert_close(torch.tensor(rows), expected)
     executor.predict(Points(40), "bos://bucket/out.jsonl", task="kind")
     assert list(map(json.loads, server.get("out.jsonl").splitlines())) == rows
-    with pytest.raises(tb.ConfigError, match="task must be one of 'kind', 'size'"):
+    with pytest.raises(tb.ConfigError, match=r"\['kind', 'size'\], with task= or --task"):
         executor.predict(Points(1))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import re
 from typing import Any
 
@@ -61,6 +62,11 @@ def load_from(reader: Reader, map_location: Any, weights_only: bool) -> Any:
                     f"{reader.uri} holds a {name}, which weights_only=True does not load. If you "
                     "trust the file, allow that with torch.serialization.add_safe_globals "
                     "(PyTorch 2.4), or use tb.load(..., weights_only=False)"
+                ) from error
+            if isinstance(error, pickle.UnpicklingError):  # torch would advise to drop the guard
+                raise DataError(
+                    f"torch cannot load {reader.uri}: it is no file of torch.save's, or holds what "
+                    "weights_only=True does not load"
                 ) from error
             raise DataError(f"torch cannot load {reader.uri}: {error!r}") from error
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import shlex
 import time
 from pathlib import Path
 
@@ -40,7 +41,7 @@ valid = "bos://demo/fashion/test"
 
 
 def run_demo(folder: Path) -> None:
-    config_path, model_path = folder / "config.toml", folder / "model.pt"
+    config_path, model_path = folder / "config.toml", folder / "model"
     if folder.is_file() or (config_path.exists() and config_path.read_bytes() != _CONFIG.encode()):
         raise tb.ConfigError(f"{folder} holds work of yours; choose another place with --folder")
     with tb.open(config_path, "w") as file:
@@ -57,12 +58,15 @@ def run_demo(folder: Path) -> None:
         started_at = time.perf_counter()
         scores = executor.train()
         elapsed_s = time.perf_counter() - started_at
-        tb.save(tb.load(f"{config.output}/model.pt", config=store), model_path)
+        executor.deploy(model_path)
+        tb.copy("bos://demo/fashion/test/sneaker", folder / "sneakers", config=store)
 
     objects = config.epochs * (len(task.train) + len(task.valid))
     print(f"Accuracy: {scores['fashion/accuracy']:.1%} after {elapsed_s:.0f} s")
     print(f"Speed:    {objects / elapsed_s:,.0f} objects a second, training included")
     print(f"Config:   {config_path}\nModel:    {model_path}")
+    places = (model_path, folder / "sneakers", folder / "predictions.csv")
+    print(f"The bucket is gone. Next, try: torchbucket predict {shlex.join(map(str, places))}")
 
 
 def _upload_sample(config: tb.StoreConfig) -> int:

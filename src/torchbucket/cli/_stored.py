@@ -25,6 +25,8 @@ def index(
     anonymous: Anonymous = False,
 ) -> None:
     """Find a dataset's samples once and save its manifest, so that jobs start at once."""
+    from torchbucket.data._indexing import MANIFEST_NAME
+
     config = tb.StoreConfig(endpoint=endpoint, anonymous=anonymous)
     if lines and (archives or include or exclude or hidden):
         raise tb.ConfigError("--lines goes with no other choice of samples; put a * in the URI")
@@ -38,7 +40,7 @@ def index(
             dataset = tb.ObjectDataset.from_archive(uri, manifest=output, config=config, **options)
         else:
             dataset = tb.ObjectDataset.from_prefix(uri, config=config, **options)
-            dataset.save_manifest(output := output or f"{uri.rstrip('/')}/.torchbucket-manifest")
+            dataset.save_manifest(output := output or f"{uri.rstrip('/')}/{MANIFEST_NAME}")
     show(f"{len(dataset):,} samples, {len(dataset.classes):,} classes, {dataset.skipped:,} skipped")
     show(f"Manifest: {output}")
 

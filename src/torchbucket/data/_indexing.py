@@ -27,6 +27,7 @@ from torchbucket.data._manifest import Manifest, compact
 from torchbucket.storage import Job, Location, ObjectInfo, Page, Store, StoreConfig, Uri
 from torchbucket.storage._selection import Selection, is_folder_marker
 
+MANIFEST_NAME = ".torchbucket-manifest"
 _BROADCAST_BYTES = 64 << 20
 _MOST_ASKED_SINGLY = 5000  # more are found sooner by listing their folder
 _LISTED_PER_KEY = 20  # unless it turns out to hold far more than is wanted
@@ -105,16 +106,25 @@ def unlabelled(keys: Sequence[str], sizes: Sequence[int], etags: Sequence[str]) 
 
 def load_manifest(uri: Uri, config: StoreConfig | None) -> Manifest:
     store, key = storage.connect(uri, config)
-    with storage.open(uri, config=config) as file:
+    with _open_manifest(store, key) as file:
         if file.read(9)[8:] != b"{":  # before a large file of another kind is downloaded
             return Manifest.parse(b"", file.uri)
         if store.is_local:
-            memory = SharedMemory(os.open(key, os.O_RDONLY), writable=False)
+            memory = SharedMemory(os.open(file.key, os.O_RDONLY), writable=False)
         else:
             memory = SharedMemory.allocate(file.size)
             file.seek(0)
             file.readinto(memory.view)
         return Manifest.parse(compact(memory), file.uri)
+
+
+def _open_manifest(store: Store, key: str) -> storage.Reader:
+    """That file, or else the one that `torchbucket index` leaves in that folder."""
+    inside = storage.as_folder(key) + MANIFEST_NAME
+    for name in [inside] if key == storage.as_folder(key) else [key, inside]:
+        with contextlib.suppress(NotFoundError):
+            return storage.Reader(store, storage.run(store.head, name))
+    raise NotFoundError(f"there is no manifest at {store.uri(key)}; `torchbucket index` makes one")
 
 
 def save_manifest(manifest: Manifest, uri: Uri, config: StoreConfig | None) -> None:
@@ -212,9 +222,14 @@ class _Builder:
                 f"{self._a_skipped_key!r}, are hidden or left out by the patterns"
             )
         if not self._pieces:
+            advice = "check its spelling and letter case"
+            if "*" in self.root:
+                advice = "give a pattern apart from it, as include"
+            elif self.root.lower().endswith((".zip/", ".tar/")):
+                advice = "read an archive with from_archive"
             raise NotFoundError(
                 f"{self.root} is empty or does not exist. Expected a folder with objects in it; "
-                "check its spelling and letter case"
+                + advice
             )
         classes = sorted(folder[:-1] for folder in self._folders if folder)
         label_of = np.full(len(self._folders), -1, np.int32)  # so that label_of[-1] is -1

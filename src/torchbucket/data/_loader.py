@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -110,7 +111,9 @@ class Loader:
         self._fingerprint = ""
         self._epoch = self._position = self._bad_samples = self._passes = 0
         self._is_finished = self._is_placed = self._has_begun = False
-        self._global_size(self._ranks)
+        size = self._global_size(self._ranks)
+        if tail == "drop" and not batch_order and len(dataset) < size:
+            warnings.warn(f"{len(dataset)} samples fill no batch of {size}", stacklevel=2)
 
         self._tickets = _Tickets(num_workers, samples_ahead(num_workers, block_size))
         options = {"replace_bad": max_bad_samples > 0, "restore": self._restores_generators}
@@ -310,7 +313,7 @@ class _Worker(Dataset[Any]):
         for batch in (ticket.batch, *ticket.later):
             reader.announce(batch)
         collated, bad = reader.read(ticket.batch, self._collate)
-        return collated, list(chain(*bad.values())), ticket.batch.next_position
+        return collated, list(bad.values()), ticket.batch.next_position
 
     def end(self, number: int) -> None:
         if reader := self._readers.pop(number, None):

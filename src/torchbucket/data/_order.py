@@ -10,6 +10,7 @@ import hashlib
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from numbers import Real
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -51,6 +52,8 @@ def permute(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> N
 
 def split_rows(size: int, fractions: Sequence[float], seed: int) -> list[NDArray[np.int64]]:
     """Deal the rows below `size` at random into disjoint, sorted parts."""
+    if not all(isinstance(fraction, Real) for fraction in fractions):
+        raise ConfigError("give each fraction as an argument of its own, as in split(0.9, 0.1)")
     if not fractions or min(fractions) <= 0 or not math.isclose(sum(fractions), 1):
         raise ConfigError(f"fractions must be positive and add up to 1, not {fractions}")
     rows = permute(np.arange(size), size, seed, _SPLIT_EPOCH)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,7 +18,7 @@ from torchbucket._seeds import derive, generators_restored, seed_generators, wer
 from torchbucket.data._order import Batch, Order, even_batches
 from torchbucket.data._read_ahead import Announced, ReadAhead, by_leaf, offers, samples_ahead
 
-Reasons = dict[int, list[str]]  # why samples were replaced, by their place in the batch
+Reasons = dict[int, str]  # why samples were replaced, by their place in the batch
 
 _SAMPLE, _COLLATE, _REPLACEMENT, _WATCH = range(4)
 _MOST_REPLACEMENTS = 32  # in a row, for one sample
@@ -56,7 +56,7 @@ class SampleReader:
     def read(self, batch: Batch, collate: Callable[[list[Any]], Any]) -> tuple[Any, Reasons]:
         """Return the collated batch, and what was wrong with each sample that was replaced."""
         self.announce(batch)
-        bad: Reasons = defaultdict(list)
+        bad: Reasons = {}
         with (
             generators_restored() if self._restore else contextlib.nullcontext(),
             self._announced.pop(batch.next_position) as resolved,
@@ -72,7 +72,7 @@ class SampleReader:
                     self._draws = self._draws or were_drawn_from(self._seed_at(position, _SAMPLE))
             if len(samples) == len(resolved):
                 self._seed_for(batch.positions[0], _COLLATE)
-                return collate([samples[place] for place in range(len(resolved))]), dict(bad)
+                return collate([samples[place] for place in range(len(resolved))]), bad
         return self.read(batch, collate)
 
     def read_all(self, batches: Iterable[Batch], ahead: int) -> Iterator[tuple[list[Any], Reasons]]:
@@ -141,8 +141,9 @@ class SampleReader:
             except BAD_SAMPLE as error:
                 if not self._replace_bad or attempt == _MOST_REPLACEMENTS:
                     raise
-                bad[place].append(str(error))
-            counts.replaced_samples += 1
+                if not attempt:  # a bad replacement is counted where its own turn comes
+                    bad[place] = str(error)
+                    counts.replaced_samples += 1
             attempt += 1
             choice = derive((self._seed or 0) + _REPLACEMENT, position, attempt)
             leaf, index = self._dataset, choice % len(self._dataset)

@@ -211,10 +211,10 @@ class ObjectStream(IterableDataset[Any]):
         batches = self.dataset._in_small_batches(order, positions)
         for samples, bad in reader.read_all(batches, samples_ahead(num_workers, order.block_size)):
             for at, sample in enumerate(samples):
-                if reasons := bad.get(at):
+                if at in bad:
                     earlier = place["bad_samples"]
                     place["bad_samples"] = report_bad_samples(
-                        reasons, earlier, self._max_bad_samples
+                        [bad[at]], earlier, self._max_bad_samples
                     )
                 place["consumed"] += 1
                 yield sample

@@ -71,6 +71,10 @@ class Output:
                     self._board.write(dataclasses.asdict(ledger))
             return ledger.uploads
 
+    def names_with_copies(self) -> set[str]:
+        with self._board.locked():
+            return set(Ledger(**self._board.read() or {}).copies)
+
     def _start(self, restore: Selection | None) -> None:
         ledger = Ledger(torn=Ledger(**self._board.read() or {}).torn)
         # Better to learn now than in ten hours that the output cannot be written.

@@ -98,9 +98,11 @@ class OwnWatch(Watch):
         if os.getpid() != self._pid or self._has_ended.is_set():
             return
         with self._uploading():
-            if self._own_open_files():
+            if open_files := self._own_open_files():
                 flush_own_files()
             has_failed = self._torn or hasattr(sys, "last_value")  # an exception ended the script
+            if has_failed and open_files:  # perhaps only forgotten, but not worth a good copy
+                self._torn |= open_files & self.output.names_with_copies()
             has_worked = self.end(self._torn.__contains__ if has_failed else None)
         if not has_worked:
             fail_at_exit()

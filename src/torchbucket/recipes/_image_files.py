@@ -95,7 +95,7 @@ def read_labelled(
         uri, transform=shape.decode, include=patterns, classes=classes, config=config
     )
     if dataset.skipped:
-        say(f"{uri}: left out {dataset.skipped:,} objects that are no images in class folders")
+        say(f"{uri}: objects that are not images in class folders: {dataset.skipped:,} left out")
     return dataset
 
 
@@ -112,7 +112,7 @@ def read_unlabelled(source: Any, shape: ImageShape, config: StoreConfig | None) 
         patterns = [f"*.{extension}" for extension in _EXTENSIONS]
         dataset = ObjectDataset.from_prefix(uri, transform=decode, include=patterns, config=config)
         if dataset.skipped:
-            say(f"{uri}: left out {dataset.skipped:,} objects that are no images")
+            say(f"{uri}: objects that are not images: {dataset.skipped:,} left out")
         return dataset
     images: Any = [source] if isinstance(source, Image.Image) else source
     if isinstance(images, Sequence) and images:

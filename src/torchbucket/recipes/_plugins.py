@@ -24,10 +24,14 @@ def find(key: str, name: str, built_in: Mapping[str, Any]) -> Callable[..., Any]
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         close = difflib.get_close_matches(_plain(name), by_name, n=1)
-        hint = f"did you mean {by_name[close[0]]!r}?" if close else ""
-        raise ConfigError(
-            f"{key}: cannot import {name!r} ({error}); {hint or 'write it as package.module:name'}"
-        ) from error
+        hint = "write it as package.module:name"
+        if close:
+            hint = f"did you mean {by_name[close[0]]!r}?"
+        elif isinstance(error, ModuleNotFoundError) and ":" in name:
+            hint = f"pip install {str(error.name).partition('.')[0]}, or check its spelling"
+        elif key == "model.name":
+            hint += ", such as torchvision.models:resnet18"
+        raise ConfigError(f"{key}: cannot import {name!r} ({error}); {hint}") from error
     if not callable(found):
         raise ConfigError(f"{key}: {name!r} is not a class or a function")
     return found  # type: ignore[no-any-return]

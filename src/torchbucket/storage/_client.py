@@ -201,8 +201,10 @@ class Client:
             kind = UnavailableError
             cause = f"gave up after {attempts.failures} attempts; the last: {cause}"
             remedy = "Check the endpoint and the network, or raise max_attempts"
+            if not self.has_succeeded and response.failure and "SSL" in cause:
+                remedy = "If this store has no TLS, start its endpoint with http://"
         elif status == 404:
-            kind = NotFoundError
+            kind, remedy = NotFoundError, "" if code else "There is no such object, or bucket"
         elif status == 412:
             kind = ChangedError
 

@@ -36,7 +36,8 @@ def file_at(store: Store, key: str) -> Details | None:
             return None
         if isinstance(error, AccessError):
             raise
-        raise NotFoundError(f"there is no file or folder {store.uri(key)}") from None
+        hint = "; give a pattern apart from its folder, as include" * ("*" in key)
+        raise NotFoundError(f"there is no file or folder {store.uri(key)}{hint}") from None
     # Some tools mark a folder with an empty object of its name.
     return None if not details.info.size and is_folder(store, key) else details
 

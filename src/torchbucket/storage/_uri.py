@@ -45,7 +45,10 @@ def parse_uri(uri: Uri) -> Location:
         return _local(unquote(f"/{key}"))
     # The rest stays out of these messages: it may hold a password or a signature.
     if scheme not in ("bos", "obs", "s3"):
-        raise ConfigError(f"{scheme}:// is not supported; use bos://, obs://, s3:// or a path")
+        raise ConfigError(
+            f"{scheme}:// is not supported; use bos://, obs://, s3:// or a path. Other stores, "
+            "such as OSS and COS, are s3:// with their endpoint"
+        )
     if "@" in bucket or ":" in bucket:
         raise ConfigError(f"write {scheme}://BUCKET/KEY; keys and endpoints go in a StoreConfig")
     if not _BUCKET.fullmatch(bucket):

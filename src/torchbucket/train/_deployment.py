@@ -57,6 +57,11 @@ def read_deployment(
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The config and the weights, from the folder or from the weights file itself."""
     place = str(storage.parse_uri(uri))
+    if place.lower().endswith((".pt", ".pth", ".ckpt")):
+        raise DataError(
+            f"{place} names plain weights, which tb.load reads. Give the folder that "
+            "`torchbucket deploy` makes"
+        )
     if not place.lower().endswith(".safetensors"):
         place = storage.as_folder(place) + _WEIGHTS
     try:

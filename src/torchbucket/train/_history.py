@@ -65,7 +65,8 @@ def _direction(name: str, tasks: Sequence[Task]) -> Mode | None:
                 known[f"{task.name}/{key}"] = getattr(metric, "higher_is_better", None)
     key = next((key for key in known if f"{name}/".startswith(f"{key}/")), "")
     if not key:
-        raise ConfigError(f"best={name!r} is no validation score; there are {list(known)}")
+        others = f"there are {list(known)}" if known else "no task has valid data"
+        raise ConfigError(f"best={name!r} is no validation score; {others}")
     return None if known[key] is None else "max" if known[key] else "min"
 
 

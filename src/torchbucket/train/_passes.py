@@ -63,6 +63,11 @@ class Passes:
 
         Call that outside the `except` block, whose traceback holds on to the failed pass's memory.
         """
+        if isinstance(error, ValueError) and "more than 1 value per channel" in str(error):
+            raise Error(
+                f"BatchNorm cannot train on one sample ({error}). Set drop_last, and sizes of "
+                "batches that leave every rank two or more at once"
+            ) from error
         if not is_out_of_memory(error):
             raise error
         if self.replica.is_lockstep:

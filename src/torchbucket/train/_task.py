@@ -116,6 +116,8 @@ class Callback:
 def choose_task(tasks: Mapping[str, T], name: str | None) -> T:
     if name is None and len(tasks) == 1:
         return next(iter(tasks.values()))
+    if name is None:
+        raise ConfigError(f"name one of the tasks {list(tasks)}, with task= or --task")
     require_one_of(tuple(tasks), task=name)
     return tasks[str(name)]
 
