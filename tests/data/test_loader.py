@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 
 import torchbucket as tb
 from samples import RandomNumbers, draws, number, number_with_draws, numbered
-from support import FIXTURES, TESTS, config_for, logged, run_python
+from support import FIXTURES, TESTS, config_for, logged, run_python, script, started
 from torchbucket.testing import Fault
 
 EPOCHS = 2
@@ -300,3 +300,16 @@ def test_a_dataset_that_only_rarely_draws_is_seeded_all_the_same(generator):
 
     rare, always = (torch.cat(list(tb.Loader(Rare(d), 4))) for d in ([9, 10, 17], range(20)))
     assert torch.equal(rare[[9, 10, 17]], always[[9, 10, 17]])
+
+
+def test_workers_end_when_their_parent_is_killed_with_batches_unread(server):
+    source = """
+        import os, torch, torchbucket as tb
+
+        batches = iter(tb.Loader(torch.zeros(99, 15_000), 1, num_workers=2, prefetch_factor=8))
+        print(next(batches).shape, next(batches).shape, flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    with started(script(source), server) as process:
+        output, _ = process.communicate(timeout=90)  # which lasts while a worker has the pipe
+    assert (process.returncode, output.count("15000")) == (-9, 2)

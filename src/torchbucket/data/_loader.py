@@ -40,6 +40,7 @@ from torchbucket.data._parcel import Parcel
 from torchbucket.data._read_ahead import samples_ahead
 from torchbucket.data._samples import SampleReader
 from torchbucket.data._state import check_state
+from torchbucket.data._workers import stop_workers
 
 
 class Loader:
@@ -318,14 +319,6 @@ class _Worker(Dataset[Any]):
     def end(self, number: int) -> None:
         if reader := self._readers.pop(number, None):
             reader.close()
-
-
-def stop_workers(results: object) -> None:
-    # Left to the garbage collector, as after an exception, each worker takes 5 s to be stopped.
-    if stop := getattr(results, "_shutdown_workers", None):
-        stop()
-    for worker in getattr(results, "_workers", ()):
-        worker.kill()  # one that was busy, and ignores SIGTERM, would hold up our exit
 
 
 def _unchanged(value: Any) -> Any:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -17,6 +15,7 @@ from torchbucket._ranks import Ranks
 from torchbucket._seeds import derive, generators_restored, seed_generators, were_drawn_from
 from torchbucket.data._order import Batch, Order, even_batches
 from torchbucket.data._read_ahead import Announced, ReadAhead, by_leaf, offers, samples_ahead
+from torchbucket.data._workers import settle_worker
 
 Reasons = dict[int, str]  # why samples were replaced, by their place in the batch
 
@@ -24,8 +23,6 @@ _SAMPLE, _COLLATE, _REPLACEMENT, _WATCH = range(4)
 _MOST_REPLACEMENTS = 32  # in a row, for one sample
 # Faults of the sample itself. A store that is away would make the result depend on the moment.
 BAD_SAMPLE = (SampleError, NotFoundError, ChangedError, DataError)
-
-_frozen_in: set[int] = set()
 
 
 class SampleReader:
@@ -46,7 +43,7 @@ class SampleReader:
         self._draws: bool | None = replace_bad or seed is None or None  # None: not known yet
         self._read_ahead = ReadAhead()
         self._announced: dict[int, Announced] = {}
-        _freeze_inherited_objects()
+        settle_worker()
 
     def announce(self, batch: Batch) -> None:
         if batch.next_position not in self._announced:
@@ -156,13 +153,6 @@ def read_in_order(dataset: Any, batches: Iterable[Batch] | None = None) -> Itera
     reader = SampleReader(dataset, None, 0, replace_bad=False)
     for samples, _ in reader.read_all(batches, samples_ahead(0)):
         yield from samples
-
-
-def _freeze_inherited_objects() -> None:
-    """Spare a worker's garbage collector the parent's objects, whose pages it would also copy."""
-    if get_worker_info() and os.getpid() not in _frozen_in:
-        _frozen_in.add(os.getpid())
-        gc.freeze()
 
 
 def read_sample(leaf: Any, index: int) -> Any:

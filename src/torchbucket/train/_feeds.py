@@ -23,7 +23,8 @@ from torchbucket._seeds import derive, generators_restored, seed_generators
 from torchbucket._team import Team
 from torchbucket.data import Loader
 from torchbucket.data._fingerprint import fingerprint
-from torchbucket.data._loader import read_again, stop_workers
+from torchbucket.data._loader import read_again
+from torchbucket.data._workers import stop_workers
 from torchbucket.train._batches import NO_BATCH, Batch, InPieces, Piece, ready_made
 from torchbucket.train._by_length import batches_by_length
 from torchbucket.train._preemption import ignore_signals, workers_shielded
