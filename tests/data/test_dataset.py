@@ -51,6 +51,9 @@ def test_patterns_and_folder_markers(server, config):
         ["a", "b"],
         3,
     )
+    assert select(include="*.{jpg,jpeg}", exclude="{tmp,b}/")[0] == ["a/1.JPG", "top.jpg"]
+    with pytest.raises(tb.ConfigError, match="more than 1,000 alternatives"):
+        select(include="{a,b}" * 40)
     assert select(hidden=True) == (sorted(keys), ["a", "b", "tmp"], 0)
     with pytest.raises(tb.DataError, match="all 6 objects"):
         select(include="*.png")

@@ -106,6 +106,8 @@ def test_the_cache_tells_the_lines_of_a_local_file_apart(tmp_path):
         ("v*/*.txt", "b"),
         ("v{0..1}/**/*.txt", "bc"),
         ("{*.txt,v1/**/*,none/*}", "ac"),
+        ("{v1,a.txt}", "ca"),
+        ("v{0..1}{,/}", "bbcc"),
     ],
 )
 def test_a_star_stays_within_its_folder(tmp_path, pattern, expected):
@@ -151,3 +153,9 @@ def test_what_is_not_lines(tmp_path, monkeypatch, data, message):
     monkeypatch.setattr(_lines, "_LONGEST_LINE", 2000)
     with pytest.raises(tb.DataError, match=message):
         tb.ObjectDataset.from_lines(make_tree(tmp_path, {"a.txt": data}))
+
+
+@pytest.mark.parametrize("pattern", ["{3..1}", "{0..999}{0..999}{a,b}"])
+def test_numbers_in_braces_count_upwards_within_a_limit(tmp_path, pattern):
+    with pytest.raises(tb.ConfigError, match="must count upwards, to at most 1,000,000"):
+        tb.ObjectDataset.from_lines(tmp_path / pattern)

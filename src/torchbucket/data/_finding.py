@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -16,20 +18,19 @@ from torchbucket.data._indexing import (
 )
 from torchbucket.data._manifest import Manifest
 from torchbucket.storage import Location, ObjectInfo, StoreConfig, Uri
-from torchbucket.storage._selection import Selection, glob_expression
+from torchbucket.storage._selection import Selection, alternatives, glob_expression
 from torchbucket.storage._trees import file_at
 
 _NUMBERS = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
-_CHOICE = re.compile(r"\{([^{}]*,[^{}]*)\}")
 _MOST_NUMBERED = 1_000_000
 
 
 def find_objects(
     uris: Uri | Iterable[Uri], config: StoreConfig | None, in_folders: Selection, but: Uri | None
 ) -> Manifest:
-    """Each URI is an object, a folder, a pattern with `*`, or has numbers as in `{000..127}`."""
+    """Each URI is an object, a folder, a pattern with `*`, or has `{000..127}` or `{a,b}`."""
     given = map(storage.parse_uri, [uris] if isinstance(uris, str | os.PathLike) else uris)
-    locations = [each._replace(key=key) for each in given for key in _numbered(each.key)]
+    locations = [each._replace(key=key) for each in given for key in _expanded(each.key)]
     # Those that look like files are asked for together, which is quicker.
     likely = [each for each in locations if "*" not in each.key and os.path.splitext(each.key)[1]]
     files = find_existing(likely, config) if len(likely) > 1 else {}
@@ -57,26 +58,25 @@ def find_objects(
     return Manifest.build(root, [unlabelled(keys, sizes, etags)], skipped=skipped)
 
 
-def _numbered(key: str) -> list[str]:
-    if not (match := _NUMBERS.search(key)):
-        return [key]
-    first, last, rests = int(match[1]), int(match[2]), _numbered(key[match.end() :])
-    if not 0 < (last - first + 1) * len(rests) <= _MOST_NUMBERED:
-        raise ConfigError(f"{match[0]} must count upwards, to at most {_MOST_NUMBERED:,} objects")
-    numbers = (str(number).zfill(len(match[1])) for number in range(first, last + 1))
-    return [key[: match.start()] + number + rest for number in numbers for rest in rests]
-
-
-def _alternatives(pattern: str) -> list[str]:
-    if not (match := _CHOICE.search(pattern)):
-        return [pattern]
-    start, rests = pattern[: match.start()], _alternatives(pattern[match.end() :])
-    return [start + choice + rest for choice in match[1].split(",") for rest in rests]
+def _expanded(key: str) -> list[str]:
+    """In a shell's order. Beside a `*`, choices stay in the pattern, so not each has to match."""
+    choose = (lambda text: [text]) if "*" in key else alternatives
+    start, *rest = _NUMBERS.split(key)
+    parts = [choose(start)]
+    for first, last, text in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        numbers = range(int(first), int(last) + 1)
+        count = math.prod(map(len, parts)) * len(numbers) * len(choose(text))
+        if not 0 < count <= _MOST_NUMBERED:
+            raise ConfigError(
+                f"{{{first}..{last}}} must count upwards, to at most {_MOST_NUMBERED:,} objects"
+            )
+        parts += [str(number).zfill(len(first)) for number in numbers], choose(text)
+    return list(map("".join, itertools.product(*parts)))
 
 
 def _matching(pattern: Location, config: StoreConfig | None) -> list[tuple[Location, ObjectInfo]]:
     store = storage.connect(str(pattern), config)[0]
-    patterns = _alternatives(pattern.key)
+    patterns = alternatives(pattern.key)
     prefix = os.path.commonprefix([each.partition("*")[0] for each in patterns])  # noqa: RUF071
     folder = prefix[: prefix.rfind("/") + 1]
     is_match = re.compile(

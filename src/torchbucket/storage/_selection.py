@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import fnmatch
+import itertools
+import math
 import re
 from collections.abc import Iterable
 
@@ -12,6 +14,8 @@ Patterns = str | Iterable[str] | None
 
 _JUNK = re.compile(r"/(?:\.|__MACOSX/|(?i:thumbs\.db|desktop\.ini)$)")
 _GLOB_TOKEN = re.compile(r"(?<![^/])\*\*/|\*+|\[!?[^]*/]+]|.", re.DOTALL)
+_CHOICE = re.compile(r"\{([^{},]*,[^{}]*)\}")
+_MOST_ALTERNATIVES = 1000
 
 
 class Selection:
@@ -36,6 +40,15 @@ class Selection:
 
 def is_folder_marker(key: str) -> bool:
     return not key or key.endswith(("/", "_$folder$"))
+
+
+def alternatives(pattern: str) -> list[str]:
+    """What a shell makes of each `{a,b}`."""
+    pieces = _CHOICE.split(pattern)
+    choices = [piece.split(",") if at % 2 else [piece] for at, piece in enumerate(pieces)]
+    if math.prod(map(len, choices)) > _MOST_ALTERNATIVES:
+        raise ConfigError(f"{pattern!r} has more than {_MOST_ALTERNATIVES:,} alternatives")
+    return list(map("".join, itertools.product(*choices)))
 
 
 def glob_expression(pattern: str, wildcards: str = "*?[") -> re.Pattern[str]:
@@ -65,7 +78,8 @@ def _compile(name: str, patterns: list[str]) -> re.Pattern[str] | None:
     for pattern in patterns:
         if not isinstance(pattern, str) or not pattern:
             raise ConfigError(f"{name} takes patterns such as '*.jpg', not {pattern!r}")
-        pattern = pattern.removeprefix("./") + "*" * pattern.endswith("/")
-        # As in other tools, "**/" may also stand for no folder at all.
-        expressions += map(fnmatch.translate, {pattern, pattern.replace("**/", "")})
+        for choice in {pattern, *alternatives(pattern)}:  # a name may hold the braces itself
+            choice = choice.removeprefix("./") + "*" * choice.endswith("/")
+            # As in other tools, "**/" may also stand for no folder at all.
+            expressions += map(fnmatch.translate, {choice, choice.replace("**/", "")})
     return re.compile("|".join(expressions), re.IGNORECASE) if expressions else None
