@@ -19,8 +19,8 @@ from support import (
     tree_of,
     wait_until,
 )
+from torchbucket.job._child import Child, _is_exiting
 from torchbucket.job._output import Output
-from torchbucket.job._run import _is_exiting
 from torchbucket.storage._selection import Selection
 from torchbucket.testing import Fault
 
@@ -141,19 +141,74 @@ def test_a_script_that_handles_the_signal_itself(server, job):
     assert objects_under(server, "out/") == {"saved": b"s"}
 
 
-def test_run_saves_what_it_can_of_a_script_that_is_killed_outright(server):
+@pytest.mark.parametrize("started_by", ["job.py", "job.sh"])
+def test_run_saves_what_it_can_of_a_script_that_is_killed_outright(server, started_by):
     server.put({"out/last.pt": b"good"})
     body = "(out / 'old').write_text('o'); os.utime(out / 'old', (1, 1))\n"
     body += "time.sleep(0.1); file = open(out / 'last.pt', 'wb', 0); file.write(b'half')\n"
     body += "os.kill(os.getpid(), 9)"
     Path("job.py").write_text(PLAIN + body)
-    with started([*RUN, "job.py"], server) as process:
+    Path("job.sh").write_text(f"set -e\n{sys.executable} job.py\necho never")
+    with started([*RUN, started_by], server) as process:
         assert process.wait(60) == 137
     assert objects_under(server, "out/") == {
         "old": b"o",
         "last.pt": b"good",
         "last.pt.unfinished": b"half",
     }
+
+
+def test_a_file_stays_suspect_when_a_launcher_outlives_its_writer(tmp_path, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    child = Child(["sleep", "60"], dict(os.environ), str(tmp_path))
+    with (
+        open(tmp_path / "half.npy", "w") as half,
+        open(tmp_path / "new.npy", "w") as new,
+        open(tmp_path / "closed.npy", "w"),
+    ):
+        writer = subprocess.Popen(["sleep", "60"], stdout=half, stderr=new)
+        half.close(), new.close()
+        child._look()
+    for process in (writer, child._process):
+        process.kill()
+        process.wait()
+        child._look()
+    names, with_copies = ["half.npy", "new.npy", "closed.npy"], {"half.npy", "closed.npy"}
+    assert list(filter(child.torn(1, with_copies), names)) == ["half.npy"]
+    assert child.torn(0, with_copies) is None
+
+
+def test_a_file_that_workers_inherited_is_finished(server):
+    body = """
+        import multiprocessing
+        with open(out / "found.json", "w") as file:
+            context = multiprocessing.get_context("fork")
+            context.Process(target=time.sleep, args=(60,), daemon=True).start()
+            file.write("[]")
+    """
+    run_python(["-c", "import multiprocessing.util" + PREPARE + textwrap.dedent(body)], server)
+    assert objects_under(server, "out/") == {"found.json": b"[]"}
+
+
+def test_run_keeps_inputs_apart_from_each_other_and_from_the_output(server):
+    server.put({"a/1": b"", "b/2": b""})
+    source = """
+        import os, torchbucket as tb
+        own, other = tb.prepare(data="s3://bucket/a/"), tb.prepare(data="s3://bucket/b")
+        assert own.dataset_path == os.environ["DATASET_PATH"]
+        print(os.listdir(own.dataset_path), os.listdir(other.dataset_path))
+    """
+    Path("job.py").write_text(textwrap.dedent(source))
+    line = "-m torchbucket run --data s3://bucket/a --output s3://bucket/out --output-dir . job.py"
+    assert "['1'] ['2']\n" in run_python(line.split(), server)
+    assert list(objects_under(server, "out/")) == ["job.py"]
+
+
+def test_placeholders_name_folders_that_exist(server, tmp_path):
+    make_tree(tmp_path, {"code/job.py": b"import sys; print(*sys.argv[1:])"})
+    line = f"-m torchbucket run {tmp_path}/code/job.py {{code_path}} {{output_path}}"
+    assert f"{tmp_path}/code {tmp_path}/cwd/output\n" in run_python(line.split(), server)
+    assert os.listdir() == ["output"]
 
 
 def test_a_process_on_its_way_out_is_not_taken_to_have_closed_its_files():
@@ -269,6 +324,36 @@ class TestOneMachine:
         assert len(server.keys()) == 9
         output.upload()
         assert objects_under(server, "out/") == kept | new
+
+    def test_what_was_brought_back_rotates_nothing_out(self, server, start):
+        names = [f"checkpoint-{n}/{name}" for n in (1, 2, 3) for name in ("a.pt", "vocab.txt")]
+        server.put({f"out/{name}": b"" for name in names})
+        output, folder = start()
+        for number in (1, 3):
+            shutil.rmtree(folder / f"checkpoint-{number}")
+        output.upload()
+        assert list(objects_under(server, "out/")) == names
+        make_tree(folder, later := {"checkpoint-4/a.pt": b"", "checkpoint-4/vocab.txt": b""})
+        output.upload()
+        assert list(objects_under(server, "out/")) == [*names[2:4], *later]
+
+    def test_what_is_not_brought_back_does_not_replace_a_newer_copy(self, server, start):
+        output, folder = start()
+        make_tree(folder, {"best.pt": b"first"})
+        output.upload(is_end=True)
+        server.put({"out/best.pt": b"from another machine"})
+        make_tree(folder, {"new.pt": b"new"})
+        start(restore=False)[0].upload(is_end=True)
+        expected = {"best.pt": b"from another machine", "new.pt": b"new"}
+        assert objects_under(server, "out/") == expected
+
+    def test_a_file_that_is_open_already_is_not_replaced(self, server, start, tmp_path):
+        server.put({"out/train.log": b"earlier\n"})
+        with open(make_tree(tmp_path / "out", {"train.log": b""}) / "train.log", "ab") as log:
+            output, _ = start()
+            log.write(b"now\n")
+        output.upload(is_end=True)
+        assert server.get("out/train.log") == b"now\n"
 
     def test_rotated_checkpoints_can_be_kept(self, server, start):
         server.put({"out/1.pt": b""})

@@ -13,6 +13,8 @@ from torchbucket.storage import ObjectInfo
 
 _NUMBER = re.compile(r"(?<![a-z])[0-9a-f]{8,}(?![a-z])|\d+(?:\.\d+)?(?:e-?\d+)?")
 
+_NUMBERED_FOLDER = re.compile(r"(ckpt|checkpoint)[^/\d]*\d[^/]*/", re.IGNORECASE)  # text files too
+
 
 @dataclass
 class Ledger:
@@ -21,15 +23,18 @@ class Ledger:
         copies: By name, oldest first: the local version that was sent or fetched, its size, and
             for a log its checksum.
         torn: By name, a version that may be half written.
+        earlier: The names of those copies that an earlier job made.
     """
 
     copies: dict[str, tuple[str, int, int | None]] = field(default_factory=dict)
     torn: dict[str, str] = field(default_factory=dict)
+    earlier: dict[str, None] = field(default_factory=dict)
     uploads: int = 0
 
     def record(self, name: str, version: str, size: int, log: bytes | None) -> None:
         self.copies.pop(name, None)
         self.torn.pop(name, None)
+        self.earlier.pop(name, None)
         self.copies[name] = version, size, None if log is None else zlib_ng.crc32(log)
 
     def has(self, name: str, info: ObjectInfo) -> bool:
@@ -52,14 +57,16 @@ class Ledger:
         return size < 0.9 * min(sizes, default=0)
 
     def rotated_out(self, present: Collection[str], waiting: Collection[str]) -> list[str]:
-        """Checkpoints that are gone, where one that differs only in numbers was sent later."""
+        """Checkpoints that are gone, where this job later sent one that differs only in numbers."""
         if any(is_checkpoint(name) and _series(name) != name for name in waiting):
             return []  # a checkpoint of several files may be only partly there
         continued, gone = set(), []
-        for name in filter(is_checkpoint, reversed(self.copies)):
-            if name in present:
+        for name in reversed(self.copies):
+            if not (is_checkpoint(name) or _NUMBERED_FOLDER.search(name)):
+                continue
+            if name in present and name not in self.earlier:
                 continued.add(_series(name))
-            elif _series(name) in continued:
+            elif name not in present and _series(name) in continued:
                 gone.append(name)
         return gone
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import multiprocessing
 import os
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -21,6 +22,7 @@ from torchbucket._errors import AccessError, ChangedError, ConfigError, CopyErro
 from torchbucket._progress import say, warn
 from torchbucket.job._ledger import Ledger
 from torchbucket.job._machine import Board
+from torchbucket.job._places import WORK_FOLDER
 from torchbucket.job._writing import is_log, is_whole_zip, open_for_writing
 from torchbucket.storage import ObjectInfo, StoreConfig, as_folder
 from torchbucket.storage._copy import Copying
@@ -76,7 +78,11 @@ class Output:
             return set(Ledger(**self._board.read() or {}).copies)
 
     def _start(self, restore: Selection | None) -> None:
-        ledger = Ledger(torn=Ledger(**self._board.read() or {}).torn)
+        before = Ledger(**self._board.read() or {})
+        ledger = Ledger(torn=before.torn)
+        for name, file in self._files():  # what stays as it is must not replace a newer copy
+            if before.has(name, file.info) and not (restore and restore.accepts(name)):
+                ledger.copies[name] = before.copies[name]
         # Better to learn now than in ten hours that the output cannot be written.
         storage.run(self._store.put, self._prefix + _PROBE, b"")
         with contextlib.suppress(AccessError):
@@ -89,19 +95,26 @@ class Output:
                 ledger, storage.run(self._disk.head, file.key)
             )
             files = copying.files_under(self._prefix, restore.accepts)
-            result = copying.run(filter(partial(self._should_come_back, ledger), files))
+            is_due = partial(self._should_come_back, ledger, open_for_writing(self.folder))
+            result = copying.run(filter(is_due, files))
             if result.files:
                 say(f"Brought back {result} from {self.uri}")
+        ledger.earlier = dict.fromkeys(ledger.copies)
         self._board.write(dataclasses.asdict(ledger))
 
-    def _should_come_back(self, ledger: Ledger, file: File) -> bool:
+    def _should_come_back(self, ledger: Ledger, open_files: Collection[str], file: File) -> bool:
         """Not over a file that a killed job on this machine finished after the copy was made."""
         if file.key.endswith((_UNFINISHED, _PROBE)):
             return False
         if not os.path.isfile(file.key):
             return True
         own = storage.run(self._disk.inspect, file.key)
-        if ledger.torn.get(self._name(own.info)) == own.info.etag or not own.info.size:
+        if ledger.torn.get(name := self._name(own.info)) == own.info.etag:
+            return True
+        if name in open_files:  # its writer would go on writing to a file without a name
+            warn(f"{name} is open already, so it is not brought back, and will replace its copy")
+            return False
+        if not own.info.size:
             return True
         copied_at = seconds_of(file.modified) or storage.run(self._store.inspect, file.info.key)[1]
         return own.modified_s <= copied_at + 1 or is_whole_zip(file.key) is False
@@ -112,11 +125,11 @@ class Output:
         # In this order: a write that begins after the look changes the file, and fails the read.
         files = dict(self._files())
         writers, now = open_for_writing(self.folder), time.time()
-        ready, waiting = [], []
+        ready, waiting, ending = [], [], _ending_with_us() if is_end else set()
         for name, file in files.items():
             if ledger.has(name, file.info):
                 continue
-            holders = writers.get(name, set()) - ({os.getpid()} if is_end else set())
+            holders = writers.get(name, set()) - ending
             age_s = abs(now - seconds_of(file.modified))
             is_torn = bool(torn and _is_torn(ledger, name, file.info, torn(name), age_s))
             if is_torn:
@@ -144,7 +157,8 @@ class Output:
     def _files(self) -> Iterator[tuple[str, File]]:
         for page in self._disk.scan(self._root):
             for info, modified in zip(page, page.times, strict=True):
-                yield self._name(info), File(info, self._prefix + self._name(info), modified)
+                if f"/{WORK_FOLDER}/" not in f"/{(name := self._name(info))}":  # staged inputs
+                    yield name, File(info, self._prefix + name, modified)
 
     def _send(self, ledger: Ledger, files: list[File]) -> list[str]:
         """Returns the names of those that changed or went meanwhile."""
@@ -199,6 +213,11 @@ def _is_torn(ledger: Ledger, name: str, info: ObjectInfo, was_open: bool, age_s:
     if age_s < _LAST_MOMENTS_S and ledger.is_too_small(name, info.size):
         return True
     return was_open and not is_whole_zip(info.key)
+
+
+def _ending_with_us() -> set[int | None]:
+    """A loader's workers keep open what was open when they were forked."""
+    return {os.getpid(), *(c.pid for c in multiprocessing.active_children() if c.daemon)}
 
 
 def _read_log(path: str) -> bytes | None:

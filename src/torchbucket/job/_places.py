@@ -14,6 +14,8 @@ from torchbucket.storage import Uri, parse_uri
 from torchbucket.storage._moxing import is_platform_job
 
 OUTPUT_VARIABLE = "TORCHBUCKET_OUTPUT"  # how `torchbucket run` tells its script
+WORK_FOLDER = "torchbucket-job"
+_CHOSEN_FOR = "TORCHBUCKET_CHOSEN_FOR_"  # and a kind: the sources that `run` chose its folder for
 _SCRATCH = "/cache"  # ModelArts' large local disk
 
 
@@ -82,7 +84,9 @@ def find_place(
     unpack = switch.lower() == "true" if switch else None
     if not folder and len(sources) == 1 and _is_used_in_place(kind, sources[0]):
         return Place(_local(sources[0].uri), [], unpack)
-    if named := folder or _variable(*kind.folder_variables):
+    digest = _digest(sources)
+    is_taken = sources and _variable(_CHOSEN_FOR + kind.name) not in ("", digest)
+    if named := folder or (not is_taken and _variable(*kind.folder_variables)):
         named = _local(named)
         return Place(
             named, [s for s in sources if s.uri.rstrip("/") != named], unpack, is_code=kind is CODE
@@ -90,8 +94,25 @@ def find_place(
     if not sources:
         return Place(_local(kind.name), [], is_named=False)
     # A folder for each URI, so that one run never finds another's data or checkpoints.
-    digest = hashlib.sha256(repr([(s.uri.rstrip("/"), s.name) for s in sources]).encode())
-    return Place(os.path.join(work, f"{kind.name}-{digest.hexdigest()[:8]}"), sources, unpack)
+    return Place(os.path.join(work, f"{kind.name}-{digest}"), sources, unpack)
+
+
+def find_code(script: str | None, work: str) -> Place:
+    """By default the script's folder, or without a script the working one."""
+    place = find_place(CODE, None, [], work)
+    folder = os.path.dirname(os.path.abspath(script)) if script else os.getcwd()
+    return place if place.is_named else Place(folder, [], is_named=False)
+
+
+def variables_for(places: Mapping[Kind, Place], is_output_fixed: bool) -> dict[str, str]:
+    """Tell a script its folders. One that we chose must not get the script's other sources too."""
+    variables: dict[str, str] = {}
+    for kind, place in places.items():
+        if place.is_named:
+            variables |= dict.fromkeys(kind.folder_variables, as_spelt(kind, place.folder))
+            if not _variable(*kind.folder_variables) and not (kind is OUTPUT and is_output_fixed):
+                variables[_CHOSEN_FOR + kind.name] = _digest(place.sources)
+    return variables
 
 
 def unpack_only_if_told(kinds: Iterable[Kind]) -> None:
@@ -109,7 +130,12 @@ def as_spelt(kind: Kind, folder: str) -> str:
 
 def work_folder() -> str:
     has_scratch = is_platform_job() and os.access(_SCRATCH, os.W_OK)
-    return os.path.abspath(os.path.join(_SCRATCH if has_scratch else ".", "torchbucket-job"))
+    return os.path.abspath(os.path.join(_SCRATCH if has_scratch else ".", WORK_FOLDER))
+
+
+def _digest(sources: Sequence[Source]) -> str:
+    described = repr([(source.uri.rstrip("/"), source.name) for source in sources])
+    return hashlib.sha256(described.encode()).hexdigest()[:8]
 
 
 def _is_used_in_place(kind: Kind, source: Source) -> bool:

@@ -11,11 +11,11 @@ from torchbucket._errors import require_at_least
 from torchbucket.job._inputs import Staging
 from torchbucket.job._output import Output
 from torchbucket.job._places import (
-    CODE,
     DATASET,
     OUTPUT,
     PRETRAINED,
     Place,
+    find_code,
     find_place,
     work_folder,
 )
@@ -78,13 +78,8 @@ def prepare(
     require_at_least(0.01, upload_every_s=upload_every_s, max_expansion=max_expansion)
     argv, work = sys.argv[1:] if argv is None else argv, work_folder()
     inputs = [find_place(DATASET, data, argv, work), find_place(PRETRAINED, pretrained, argv, work)]
-    code, out = (
-        find_place(CODE, None, argv, work),
-        find_place(OUTPUT, output, argv, work, output_dir),
-    )
-    if not code.is_named:
-        script = getattr(sys.modules.get("__main__"), "__file__", None) or "script"
-        code = Place(os.path.dirname(os.path.abspath(script)), [], is_named=False)
+    code = find_code(getattr(sys.modules.get("__main__"), "__file__", None), work)
+    out = find_place(OUTPUT, output, argv, work, output_dir)
     staging = Staging(config, unpack, max_expansion)
     # The script's own folder is no input: `unpack=True` must not open the archives in it.
     places = [*inputs, code] if code.is_named else inputs
