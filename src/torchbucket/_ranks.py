@@ -33,4 +33,4 @@ def given_ranks(rank: int | None, world_size: int | None) -> Ranks | None:
         raise ConfigError("give both rank and world_size, or neither")
     require_at_least(0, rank=rank)
     require_at_least(rank + 1, world_size=world_size)
-    return Ranks(rank, world_size)
+    return Ranks(int(rank), int(world_size))

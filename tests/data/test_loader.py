@@ -313,3 +313,10 @@ def test_workers_end_when_their_parent_is_killed_with_batches_unread(server):
     with started(script(source), server) as process:
         output, _ = process.communicate(timeout=90)  # which lasts while a worker has the pipe
     assert (process.returncode, output.count("15000")) == (-9, 2)
+
+
+def test_numpys_integers_leave_the_state_plain():
+    sizes = {"batch_size": 2, "rank": 0, "world_size": 2, "seed": 1}
+    loader = tb.Loader(list(range(9)), shuffle=True, **{k: np.int64(v) for k, v in sizes.items()})
+    next(iter(loader))
+    assert set(map(type, loader.state_dict().values())) == {int, str}

@@ -1,5 +1,7 @@
 """Vendors' plug-ins, against stand-ins that offer what their documentation describes."""
 
+import collections
+import dataclasses
 import importlib
 import sys
 from types import SimpleNamespace
@@ -8,7 +10,7 @@ import pytest
 import torch
 
 import torchbucket as tb
-from torchbucket.train._devices import choose_device
+from torchbucket.train._devices import Device, choose_device
 from training import assert_same_weights, build
 
 LEGACY = {
@@ -81,3 +83,15 @@ def test_a_plug_in_that_raises_without_its_card(monkeypatch, tmp_path):
 def test_wrong_names(name, message):
     with pytest.raises(tb.ConfigError, match=message):
         choose_device(name)
+
+
+def test_a_batch_moves_whole_and_keeps_its_types():
+    @dataclasses.dataclass(frozen=True)
+    class Batch:
+        inputs: dict
+        names: list
+
+    batch = Batch(collections.OrderedDict(x=(torch.ones(1),)), ["a"])
+    moved = Device(torch.device("meta")).move(batch)
+    assert (type(moved.inputs), moved.names) == (collections.OrderedDict, ["a"])
+    assert (moved.inputs["x"][0].is_meta, batch.inputs["x"][0].is_meta) == (True, False)

@@ -26,7 +26,7 @@ def simple(output, model=None, task=None, **options):
     model = model or Net()
     loss = lambda model, batch: functional.cross_entropy(*kind_inputs(model, batch))  # noqa: E731
     task = tb.Task(**{"name": "t", "train": Points(8), "loss": loss} | (task or {}))
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, options.pop("momentum", 0))
     options = {"batch_size": 4, "device": "cpu", **options}
     return tb.Executor(model, [task], optimizer=optimizer, output=output, **options)
 
@@ -123,6 +123,33 @@ def test_a_scheduler_can_follow_the_score(tmp_path):
     scripted(tmp_path, [1, 2], mode="min", scheduler=plateau).train()
     (executor := scripted(tmp_path, [1, 2, 2], mode="min", scheduler=plateau)).train()
     assert executor.optimizer.param_groups[0]["lr"] == 0.05
+
+
+def test_a_plateau_is_judged_by_the_mode_of_best_and_outlasts_other_changes(tmp_path):
+    def plateau(optimizer, _):
+        return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
+
+    options = {"mode": "max", "scheduler": plateau}
+    (executor := scripted(tmp_path, [1, 2, 3, 2], **options)).train()
+    assert executor.optimizer.param_groups[0]["lr"] == 0.05
+    executor = scripted(
+        tmp_path, [1, 2, 3, 2, 2.5], momentum=0.5, allow_changes="optimizer", **options
+    )
+    executor.train()
+    group = executor.optimizer.param_groups[0]
+    assert (group["lr"], group["momentum"]) == (0.025, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda e: {"sample": "text"}, r"returned \['sample'\], which must each be one number"),
+        (lambda e: e.optimizer.add_param_group({"params": torch.ones(1)}), "requires_grad_"),
+    ],
+)
+def test_a_callbacks_mistakes_are_named(tmp_path, action, message):
+    with pytest.raises(tb.ConfigError, match=message):
+        build(tmp_path, callbacks=[tb.Callback(action, every_steps=1)]).train()
 
 
 class TestOutOfMemory:

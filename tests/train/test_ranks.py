@@ -107,7 +107,7 @@ def test_two_torchrun_nodes(tmp_path, server, config):
             stack.callback(node.wait, 40)
             stack.callback(node.terminate)  # torchrun then ends its ranks too
         outputs = [node.communicate(timeout=130)[0] for node in nodes]
-    assert [node.returncode for node in nodes] == [0, 0], outputs
+    assert [node.returncode for node in nodes] == [0, 0], "\n".join(outputs)
     succeed(3, tmp_path, training.train, tmp_path, dropout=0.2, noise=0.1)
     weights = tb.load("bos://bucket/run/model.pt", config=config)
     torch.testing.assert_close(weights, tb.load(tmp_path / "model.pt"), rtol=0, atol=0)

@@ -3,6 +3,7 @@ import random
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler
@@ -182,6 +183,83 @@ def test_a_loader_of_the_users_own(tmp_path, kind):
         run(tmp_path / "broken", callbacks=crash_at(11))
     assert run(tmp_path / "broken") == run(tmp_path / "unbroken")
     assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("kind", [DataLoader, tb.Loader])
+def test_a_callback_may_score_the_loader_that_training_reads(tmp_path, kind):
+    def run(output, callbacks):
+        torch.manual_seed(0)
+        model, loader = training.Net(), kind(Points(22), 4, shuffle=True)
+        task = tb.Task("t", train=loader, loss=lambda m, b: m(b[0]).mean())
+        optimizer = torch.optim.Adam(model.parameters())
+        options = {"output": output, "batch_size": 4, "epochs": 2, "callbacks": callbacks}
+        tb.Executor(model, [task], optimizer=optimizer, **options).train()
+
+    run(tmp_path / "scored", [tb.Callback(lambda e: e.evaluate("train"), every_steps=4)])
+    run(tmp_path / "plain", [])
+    assert_same_weights(tmp_path / "scored", tmp_path / "plain")
+
+
+def test_a_part_stays_in_evaluation_mode_but_the_whole_model_does_not(tmp_path):
+    def freeze(executor):
+        if executor.step == 3:
+            executor.model.norm.eval()
+
+    def run(name, *more):
+        callbacks = [tb.Callback(freeze, every_steps=1), *more]
+        build(tmp_path / name, norm=True, drop_last=True, callbacks=callbacks, **RANDOM).train()
+
+    forgetful = tb.Callback(lambda executor: executor.model.eval(), every_steps=2)
+    with pytest.raises(Crash):
+        run("broken", forgetful, *crash_at(7))
+    run("broken", forgetful)
+    run("unbroken")
+    assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
+    assert tb.load(tmp_path / "broken/model.pt")["norm.num_batches_tracked"] == 3
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda n: np.cos(n / steps)),
+        lambda optimizer, _: lr_scheduler.MultiStepLR(optimizer, np.array([2, 9])),
+    ],
+)
+def test_numpys_numbers_count_as_pythons(tmp_path, scheduler):
+    plain = {"seed": 1, "batch_size": 4, "micro_batch_size": 3, "epochs": 2, "lr": 0.01}
+    options = {name: np.array(value)[()] for name, value in plain.items()}
+    with pytest.raises(Crash):
+        build(tmp_path / "numpy", scheduler=scheduler, callbacks=crash_at(5), **options).train()
+    build(tmp_path / "numpy", scheduler=scheduler, **options).train()
+    build(tmp_path / "plain", scheduler=scheduler, **plain).train()
+    assert_same_weights(tmp_path / "numpy", tmp_path / "plain")
+
+
+def test_a_compiled_model_is_stored_as_the_plain_one(tmp_path):
+    def executor(wrap):
+        model = wrap(torch.nn.Linear(3, 3))
+        task = tb.Task("t", train=Points(8), valid=Points(4), loss=lambda m, b: m(b[0]).mean())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        return tb.Executor(model, [task], optimizer=optimizer, output=tmp_path, batch_size=4)
+
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    scores = (compiled := executor(lambda model: torch.compile(model, backend=backend))).train()
+    assert graphs
+    tb.load_model(compiled.deploy(), model=torch.nn.Linear(3, 3))
+    assert list(tb.load(tmp_path / "model.pt")) == ["weight", "bias"]
+    assert executor(lambda model: model).train() == scores
+
+
+def test_earlier_scores_count_for_a_new_best(tmp_path):
+    options = {"mode": "max", "keep_checkpoints": 1}  # so that the first epoch is the best
+    build(tmp_path, epochs=2, best="kind/loss", **options).train()
+    build(tmp_path, best=["kind/loss", "size/loss"], allow_changes="best", **options).train()
+    assert json.loads((tmp_path / "results.json").read_text())["step"] == 7
 
 
 def test_version_1_of_the_state(tmp_path):

@@ -251,5 +251,8 @@ class Checkpoints:
 
     def _best_of(self, records: Mapping[int, Record | DataError]) -> int | None:
         sound = (record for record in records.values() if isinstance(record, Record))
-        scores = {r.step: r.metrics[self._best] for r in sound if self._best in r.metrics}
+        scores = {r.step: score for r in sound if (score := self._score(r.metrics)) is not None}
         return best_step(scores, self._mode)
+
+    def _score(self, metrics: Mapping[str, float]) -> float | None:
+        return None if self._best is None else metrics.get(self._best)

@@ -104,7 +104,8 @@ class Loader:
         require_one_of(TAILS, tail=tail)
 
         self.dataset = dataset
-        self._batch_size, self._global_batch_size = batch_size, global_batch_size
+        self._batch_size = int(batch_size or 1)
+        self._global_batch_size = int(global_batch_size or 0)
         self._batch_order, self._shuffle, self._seed = batch_order, bool(shuffle), int(seed)
         self._tail, self._max_bad_samples, self._block_size = tail, max_bad_samples, int(block_size)
         self._given_ranks = given_ranks(rank, world_size)
@@ -187,7 +188,7 @@ class Loader:
         return self._given_ranks or find_ranks()
 
     def _global_size(self, ranks: Ranks) -> int:
-        size = self._global_batch_size or (self._batch_size or 1) * ranks.world_size
+        size = self._global_batch_size or self._batch_size * ranks.world_size
         if size < ranks.world_size:
             raise ConfigError(f"a global batch of {size} is too small for {ranks.world_size} ranks")
         return size

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -88,10 +89,21 @@ def _leaves(data: Any) -> Iterator[Any]:
 def _slice(data: Any, rows: slice) -> Any:
     if _is_rows(data):
         return data[rows]
+    return map_fields(partial(_slice, rows=rows), data)
+
+
+def map_fields(function: Callable[[Any], Any], data: Any) -> Any:
+    """A container of the same type, where that can be made. Anything else stays as it is."""
     if isinstance(data, Mapping):
-        fields = {name: _slice(value, rows) for name, value in data.items()}
+        found = {name: function(value) for name, value in data.items()}
         with contextlib.suppress(TypeError):
-            return type(data)(fields)  # type: ignore[call-arg]
-        return fields
-    values = [_slice(value, rows) for value in data]
-    return type(data)(*values) if hasattr(data, "_fields") else type(data)(values)
+            return type(data)(found)  # type: ignore[call-arg]
+        return found
+    if isinstance(data, list | tuple):
+        values = list(map(function, data))
+        return type(data)(*values) if hasattr(data, "_fields") else type(data)(values)
+    if is_dataclass(data) and not isinstance(data, type):
+        data = copy.copy(data)
+        for field in fields(data):
+            object.__setattr__(data, field.name, function(getattr(data, field.name)))
+    return data

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchbucket._errors import ConfigError
 from torchbucket._seeds import seed_generators
+from torchbucket.train._batches import map_fields
 
 # In the order that "auto" tries them: each kind's plug-in, and its backend for collectives.
 _KINDS = {
@@ -51,14 +52,7 @@ class Device:
             return batch.to(self.place, non_blocking=self.place.type == "cuda")
         if self.place.type == "cpu":
             return batch
-        if hasattr(batch, "to"):
-            return batch.to(self.place)
-        if isinstance(batch, Mapping):
-            return {name: self.move(value) for name, value in batch.items()}
-        if isinstance(batch, list | tuple):
-            values = [self.move(value) for value in batch]
-            return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
-        return batch
+        return batch.to(self.place) if hasattr(batch, "to") else map_fields(self.move, batch)
 
 
 def choose_device(name: str | torch.device) -> Device:

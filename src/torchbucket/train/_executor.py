@@ -16,13 +16,13 @@ from torchbucket import storage
 from torchbucket._errors import ConfigError, require_at_least, require_one_of
 from torchbucket._progress import say
 from torchbucket._seeds import generators_restored
-from torchbucket.checkpoint import Checkpoints, save
+from torchbucket.checkpoint import save
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.train._check import CheckReport, read_split, rehearse, undone
 from torchbucket.train._deployment import model_config, write_deployment
 from torchbucket.train._devices import choose_device
 from torchbucket.train._evaluation import predict, rows_of_output, score
-from torchbucket.train._feeds import Reading
+from torchbucket.train._feeds import Feed, Reading
 from torchbucket.train._history import Goal, Mode, say_results
 from torchbucket.train._logs import Logs
 from torchbucket.train._loop import Loop
@@ -32,7 +32,7 @@ from torchbucket.train._passes import Passes
 from torchbucket.train._preemption import EXIT_CODE, Preemption
 from torchbucket.train._pretrained import load_pretrained
 from torchbucket.train._replica import Replica, abandon_ranks, join_ranks
-from torchbucket.train._run import Run
+from torchbucket.train._run import CheckpointsWithGoal, Run
 from torchbucket.train._schedule import Schedule
 from torchbucket.train._step import Stepper, freeze_teacher
 from torchbucket.train._tables import to_json
@@ -115,6 +115,10 @@ class Executor:
         require_at_least(0.0, tau=tau)
         require_at_least(0, seed=seed)
         _require_parts(tasks, callbacks)
+        # NumPy's integers overflow in seeds, and could not be saved.
+        batch_size, epochs, seed = int(batch_size), int(epochs), int(seed)
+        steps_per_epoch = steps_per_epoch and int(steps_per_epoch)
+        micro_batch_size = micro_batch_size and int(micro_batch_size)
         self.model, self.tasks, self.optimizer = model, list(tasks), optimizer
         self._by_name = {task.name: task for task in tasks}
         self._output, self._config = storage.as_folder(str(storage.parse_uri(output))), config
@@ -155,18 +159,15 @@ class Executor:
             scheduler=scheduler,
             warmup=warmup,
             clip_grad_norm=clip_grad_norm,
+            mode=goal.mode,
         )
         if optimization.follows_scores and not goal.name:
             raise ConfigError("ReduceLROnPlateau needs best, the name of the score to follow")
 
         self._run = Run(
             output=self._output,
-            checkpoints=Checkpoints(
-                f"{self._output}checkpoints",
-                keep=keep_checkpoints,
-                best=goal.name or None,
-                mode=goal.mode,
-                config=config,
+            checkpoints=CheckpointsWithGoal(
+                f"{self._output}checkpoints", goal, keep_checkpoints, config
             ),
             logs=Logs(self._output, logs, config),
             passes=Passes(self._replica),
@@ -220,6 +221,7 @@ class Executor:
         run, preemption = self._run, self._loop.preemption
         with generators_restored(), contextlib.ExitStack() as stack:
             stack.callback(run.wait)
+            self.model.train()
             if not run.resume(self._allowed):
                 self._start_afresh()
             with preemption, self._training():
@@ -260,7 +262,7 @@ class Executor:
             raise ConfigError("with several ranks, inputs must be a dataset, to keep their order")
         self._choose_weights(checkpoint)
         function = chosen.predict or partial(rows_of_output, chosen.model_inputs)
-        feed = self._reading.feed(inputs, chosen.collate_fn, "inputs")
+        feed = self._feed(inputs, chosen, "inputs")
         return predict(self._run.passes, function, feed, output, self._config)
 
     def deploy(
@@ -280,14 +282,14 @@ class Executor:
         description = {key: v for key, v in self._run.description.items() if key != "training"}
         text = model_config(self._run.weights_step or 0, classes, description)
         weights, task = self._replica.whole_weights(), self.tasks[0]
-        feed = self._reading.feed(task.train, task.collate_fn, task.name)
+        feed = self._feed(task.train, task, task.name)
 
         def write() -> None:
             graph = None
             if onnx:
                 with contextlib.closing(feed):
                     example = task.model_inputs(feed.take().pieces[0].data)
-                graph = export_onnx(self.model, example, text)
+                graph = export_onnx(self._replica.model, example, text)
             write_deployment(folder, weights, text, graph, self._config)
 
         self._team.first(write)
@@ -339,13 +341,19 @@ class Executor:
             if self._run.weights_step is None:
                 self._start_afresh()
 
+    def _feed(self, data: Any, task: Task, what: str) -> Feed:
+        for other in self.tasks:
+            if other.train is data and is_loader(data):  # which serves one loop at a time
+                self._run.feeds[other.name].close()
+        return self._reading.feed(data, task.collate_fn, what)
+
     def _score(
         self, split: str, tasks: Sequence[Task], should_stop: Callable[[], bool] = bool
     ) -> dict[str, float]:
         scores: dict[str, float] = {}
         for task in tasks:
             if (data := getattr(task, split)) is not None:
-                feed = self._reading.feed(data, task.collate_fn, f"{split}/{task.name}")
+                feed = self._feed(data, task, f"{split}/{task.name}")
                 scores |= score(self._run.passes, task, feed, should_stop)
         return scores
 

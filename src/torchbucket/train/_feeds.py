@@ -61,7 +61,7 @@ class Reading:
         reading = replace(self, seed=own)
         if self.shuffle:
             reading = replace(reading, sample_lengths=task.lengths, block_size=task.block_size)
-        return reading.feed(task.train, task.collate_fn, f"{task.name}/train")
+        return reading.feed(task.train, task.collate_fn, f"train/{task.name}")
 
 
 class Feed(ABC):

@@ -42,6 +42,9 @@ class Goal:
         self.mode: Mode | None = mode or next(iter(directions), None)
         self._patience = patience
 
+    def is_among(self, scores: Mapping[str, float]) -> bool:
+        return bool(self._names) and scores.keys() >= set(self._names)
+
     def value(self, scores: Mapping[str, float]) -> float:
         if missing := [name for name in self._names if name not in scores]:
             raise ConfigError(f"best names {missing}, but the scores are {list(scores)}")
@@ -51,7 +54,7 @@ class Goal:
         """An equal score is no improvement, and nor is NaN."""
         if self._patience is None:
             return False
-        values = [self.value(s) for s in validations.values() if s.keys() >= set(self._names)]
+        values = [self.value(s) for s in validations.values() if self.is_among(s)]
         best = best_step(dict(enumerate(values)), self.mode)
         return len(values) - (0 if best is None else best + 1) >= self._patience
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torchbucket._errors import ConfigError
 from torchbucket._progress import Progress, say
 from torchbucket._seeds import derive
 from torchbucket.train._history import in_a_line
@@ -33,7 +34,6 @@ class Loop:
 
     def train(self) -> None:
         run = self.run
-        run.passes.replica.model.train()
         run.passes.replica.watch_gradients()
         try:
             with contextlib.ExitStack() as workers:
@@ -97,16 +97,20 @@ class Loop:
         run.save(scores)
 
     def _call_back(self, unit: str, count: int, epoch: int) -> None:
-        history = self.run.history
+        history, replica = self.run.history, self.run.passes.replica
         for callback in self.run.callbacks:
             every = getattr(callback, unit)
             if not every or count % every:
                 continue
+            modes = replica.in_evaluation_mode()
             if isinstance(values := self.call(callback), Mapping):
-                numbers = {str(name): float(value) for name, value in values.items()}
+                numbers = _numbers(values)
                 history.note(self.run.step, epoch, numbers)
                 history.shown |= numbers
-            self.run.passes.replica.watch_gradients()
+            if not replica.model.training:  # a part may be meant to stay so, but never the whole
+                replica.set_modes(modes)
+            self.run.optimization.require_same_groups()
+            replica.watch_gradients()
 
     def _log(self) -> None:
         run = self.run
@@ -118,3 +122,12 @@ class Loop:
 
     def _summary(self) -> str:
         return self.run.history.summary(self.run.passes.retries, len(self.run.tasks) > 1)
+
+
+def _numbers(values: Mapping[Any, Any]) -> dict[str, float]:
+    try:
+        return {str(name): float(value) for name, value in values.items()}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"a callback returned {list(values)}, which must each be one number: {error}"
+        ) from error

@@ -6,10 +6,12 @@ import contextlib
 import copy
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -39,7 +41,9 @@ class Optimization:
         scheduler: str | MakeScheduler,
         warmup: float,
         clip_grad_norm: float | None,
+        mode: str | None,
     ) -> None:
+        """`mode` is that of the score which a scheduler may follow."""
         if not hasattr(optimizer, "param_groups"):
             raise ConfigError(f"optimizer must be a torch optimizer, not {optimizer!r}")
         if clip_grad_norm is not None and not clip_grad_norm > 0:
@@ -48,8 +52,8 @@ class Optimization:
         self.total_steps = total_steps
         _adopt(optimizer, replica)
         self._groups = [_hyperparameters(group) for group in optimizer.param_groups]
-        self._make_scheduler = _scheduler_maker(scheduler, warmup)
-        self.scheduler = self._make_scheduler(optimizer, total_steps)
+        self._make_scheduler, self._mode = _scheduler_maker(scheduler, warmup), mode
+        self.scheduler = self._new_scheduler()
         name = scheduler if isinstance(scheduler, str) else type(self.scheduler).__name__
         self.settings: dict[str, Any] = {
             "optimizer.name": type(optimizer).__name__,
@@ -73,6 +77,13 @@ class Optimization:
     @property
     def follows_scores(self) -> bool:
         return isinstance(self.scheduler, ReduceLROnPlateau)
+
+    def require_same_groups(self) -> None:
+        if len(self.optimizer.param_groups) != len(self._groups):
+            raise ConfigError(
+                "a callback has added a group to the optimizer, which could not be resumed. Give "
+                "it all parameters from the start, and freeze or thaw them with requires_grad_()"
+            )
 
     def backward(self, loss: Tensor) -> None:
         (self._scaler.scale(loss) if self._scaler else loss).backward()
@@ -104,8 +115,8 @@ class Optimization:
         state = dict(self.optimizer.state_dict())
         moments = {str(number): value for number, value in state.pop("state").items()}
         return moments, {
-            "optimizer": state,
-            "scheduler": self.scheduler.state_dict() if self.scheduler else None,
+            "optimizer": _without_numpy(state),
+            "scheduler": _without_numpy(self.scheduler.state_dict()) if self.scheduler else None,
             "scaler": self._scaler.state_dict() if self._scaler else None,
             "total_steps": self.total_steps,
         }
@@ -114,7 +125,8 @@ class Optimization:
         self, moments: Mapping[str, Any], rest: Mapping[str, Any], step: int, changed: list[str]
     ) -> None:
         """The settings in `changed` take effect, and so does a new number of steps."""
-        if not {"optimizer.name", "optimizer.parameters"} & set(changed):
+        is_new = _has(changed, "optimizer.name", "optimizer.parameters")
+        if not is_new:
             parameters = self.parameters
             state = {
                 int(key) if key.isdecimal() else key: (
@@ -127,20 +139,32 @@ class Optimization:
             self.optimizer.load_state_dict({**rest["optimizer"], "state": state})
         if self._scaler and rest["scaler"]:
             self._scaler.load_state_dict(rest["scaler"])
+        differs = rest["total_steps"] != self.total_steps or _has(changed, "optimizer", "scheduler")
         is_timed = self.scheduler and not self.follows_scores
-        if any(name.startswith(("optimizer.", "scheduler.")) for name in changed) or (
-            is_timed and rest["total_steps"] != self.total_steps
-        ):
+        if is_new or _has(changed, "scheduler.name", "scheduler.warmup") or (is_timed and differs):
             self._schedule_again(step)
+            return
+        # Unless it is changed itself, the rate stays where scores or callbacks have brought it.
+        for group, fresh in zip(self.optimizer.param_groups, self._groups, strict=True):
+            group |= {k: copy.deepcopy(fresh[k]) for k in fresh if _has(changed, f"optimizer.{k}")}
+        if self.follows_scores and _has(changed, "scheduler", "best", "mode"):
+            self.scheduler = self._new_scheduler()
         elif self.scheduler:
             self.scheduler.load_state_dict(rest["scheduler"])
+
+    def _new_scheduler(self) -> Any:
+        scheduler = self._make_scheduler(self.optimizer, self.total_steps)
+        if isinstance(scheduler, ReduceLROnPlateau) and self._mode not in (None, scheduler.mode):
+            scheduler.mode, scheduler.best = self._mode, -scheduler.best
+            scheduler.mode_worse = scheduler.best
+        return scheduler
 
     def _schedule_again(self, step: int) -> None:
         """A saved scheduler would bring back the old rates and length; so replay the new one."""
         for group, fresh in zip(self.optimizer.param_groups, self._groups, strict=True):
             group.pop("initial_lr", None)
             group.update(copy.deepcopy(fresh))
-        self.scheduler = self._make_scheduler(self.optimizer, self.total_steps)
+        self.scheduler = self._new_scheduler()
         if self.scheduler and not self.follows_scores:
             with _any_order():
                 for _ in range(min(step, self.total_steps)):
@@ -153,6 +177,19 @@ class Optimization:
     def _column(self, key: str) -> Any:
         values = [group.get(key) for group in self._groups]
         return values[0] if len(values) == 1 else values
+
+
+def _has(changed: list[str], *names: str) -> bool:
+    return any(f"{each}.".startswith(f"{name}.") for each in changed for name in names)
+
+
+def _without_numpy(value: Any) -> Any:
+    """A rate that came from `np.cos` is a type that no checkpoint may hold."""
+    if type(value) in (dict, Counter):
+        return type(value)(dict(map(_without_numpy, value.items())))
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:

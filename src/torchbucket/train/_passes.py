@@ -133,17 +133,14 @@ class Passes:
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
-        model = self.replica.model
-        modes = [(part, part.training) for part in model.modules()]
+        modes = self.replica.in_evaluation_mode()
         self.replica.share_buffers()
-        model.eval()
+        self.replica.model.eval()
         try:
             with torch.no_grad(), generators_restored():
                 yield
         finally:
-            model.train(modes[0][1])
-            for part, was_training in modes:
-                part.training = was_training
+            self.replica.set_modes(modes)
             self.replica.reshard()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -49,6 +49,7 @@ def _leave_ranks() -> None:
 class Replica:
     """
     Attributes:
+        model: Without torch.compile's wrapper, which would put its name on all weights.
         is_lockstep: The model's own passes hold collectives, so all ranks must make equally many,
             and none can be tried again.
         replaced: By id, parameters that moving or sharding has swapped for others.
@@ -66,7 +67,8 @@ class Replica:
         require_one_of(tuple(_PRECISIONS), precision=precision)
         if isinstance(model, DistributedDataParallel) or not isinstance(model, nn.Module):
             raise ConfigError(f"model must be a plain nn.Module, not {type(model).__name__}")
-        self.model, self.device, self.team = model, device, team
+        self.model: nn.Module = getattr(model, "_orig_mod", model)
+        self.device, self.team = device, team
         self.dtype = _PRECISIONS[precision]
         self._root: Callable[..., Any] = lambda function, *inputs: function(model, *inputs)
         self._averager: Any = None
@@ -95,6 +97,16 @@ class Replica:
 
     def trainable(self) -> dict[str, bool]:
         return {name: value.requires_grad for name, value in self.model.named_parameters()}
+
+    def in_evaluation_mode(self) -> list[str]:
+        """The names of those modules; the whole model's is empty."""
+        return [name for name, part in self.model.named_modules() if not part.training]
+
+    def set_modes(self, in_evaluation_mode: Collection[str]) -> None:
+        names = set(in_evaluation_mode)
+        self.model.train("" not in names)  # a model's own method may do more than set flags
+        for name, part in self.model.named_modules():
+            part.training = name not in names
 
     def watch_gradients(self) -> None:
         """Call this before training, and whenever parameters may have been frozen or thawed."""

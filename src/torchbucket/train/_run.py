@@ -20,6 +20,7 @@ from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
 from torchbucket._progress import say
 from torchbucket.checkpoint import Checkpoint, Checkpoints
 from torchbucket.checkpoint._snapshot import ShardsLike, is_sharded
+from torchbucket.storage import StoreConfig
 from torchbucket.train._changes import allowed_changes, flattened
 from torchbucket.train._feeds import Feed, identify
 from torchbucket.train._history import Goal, History
@@ -29,6 +30,17 @@ from torchbucket.train._passes import Passes
 from torchbucket.train._task import Callback, Task
 
 VERSION = 1
+
+
+class CheckpointsWithGoal(Checkpoints):
+    """Works the goal out from each one's scores, so that those from before a change count."""
+
+    def __init__(self, uri: str, goal: Goal, keep: int | None, config: StoreConfig | None) -> None:
+        super().__init__(uri, keep=keep, best=goal.name or None, mode=goal.mode, config=config)
+        self._goal = goal
+
+    def _score(self, metrics: Mapping[str, float]) -> float | None:
+        return self._goal.value(metrics) if self._goal.is_among(metrics) else None
 
 
 @dataclass(kw_only=True, eq=False)
@@ -99,6 +111,7 @@ class Run:
                 action.load_state_dict(run["callbacks"][name])
         for name, parameter in self._replica.model.named_parameters():  # as callbacks left them
             parameter.requires_grad_(run["trainable"].get(name, self._at_first.get(name, True)))
+        self._replica.set_modes(run.get("in_evaluation_mode", ()))
         self.history.load_state_dict(run["history"])
         self.step = self.weights_step = checkpoint.step
         self.epoch, self.epoch_step = run["epoch"], run["epoch_step"]
@@ -150,6 +163,7 @@ class Run:
                 epoch_step=self.epoch_step,
                 retries=self.passes.retries,
                 trainable=dict(sorted(self._replica.trainable().items() - self._at_first.items())),
+                in_evaluation_mode=self._replica.in_evaluation_mode(),
                 feeds={name: (feed.epoch, feed.position) for name, feed in self.feeds.items()},
                 optimization=optimization,
                 callbacks={name: a.state_dict() for name, a in self._stateful_actions().items()},
