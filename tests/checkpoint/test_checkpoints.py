@@ -307,3 +307,10 @@ def test_command(server, config):
     with started([*command, "--verify"], server) as process:
         rows = [line.split() for line in process.communicate()[0].splitlines()[1:]]
     assert (rows[0][3], rows[1][3], process.returncode) == ("damaged", "verified", 1)
+
+
+def test_the_best_stays_the_best_when_its_step_is_saved_again(tmp_path):
+    runs = tb.Checkpoints(tmp_path, keep=1, best="loss", mode="min")
+    for step, metrics in [(2, {"loss": 0.1}), (2, None), (3, None), (4, {"loss": 0.9})]:
+        runs.save(step, {}, metrics=metrics)
+    assert runs.steps() == [2, 4]

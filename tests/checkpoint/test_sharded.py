@@ -3,7 +3,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import torchbucket as tb
-from support import MIB, TESTS, logged, run_python
+from support import MIB, TESTS, logged, run_python, script
 from torchbucket.testing import Fault
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -74,3 +74,23 @@ def test_fsdp2_saved_by_two_ranks_loads_in_one_and_three(server, config, tmp_pat
     with pytest.warns(UserWarning, match="step 2.*checksum"):
         runs.load(into=found)
     assert torch.equal(found["model"]["0.weight"], weight(1))
+
+
+def test_plain_dicts_beside_shards_come_back_as_they_were(server):
+    source = """
+        import collections, torch, pytest, torchbucket as tb
+        from torch.distributed import HashStore, init_device_mesh, init_process_group
+        from torch.distributed.tensor import Shard, distribute_tensor
+
+        init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+        shard = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)), [Shard(0)])
+        plain = {"scaler": {}, "schedulers": [{"milestones": collections.Counter([2, 4])}]}
+        (runs := tb.Checkpoints("s3://bucket/run")).save(1, {"w": shard, **plain})
+        into = {"w": shard * 0, "scaler": {}, "schedulers": [{"milestones": {9: 1}}]}
+        for state in (runs.load().state, runs.load(into=into).state):
+            assert state.pop("w").sum() == 2
+            assert state == plain
+        with pytest.raises(tb.ConfigError, match="get_state_dict"):
+            runs.save(2, {"state": {0: shard}})
+    """
+    run_python(script(source), server)

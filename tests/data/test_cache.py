@@ -9,6 +9,7 @@ import random
 import shutil
 import signal
 import time
+import types
 import warnings
 
 import numpy as np
@@ -454,3 +455,21 @@ def test_command_shows_verifies_and_clears(server, root):
     assert command("--clear")[1] == 0
     assert os.listdir(root) == ["notes.mdb"]
     assert list(still_open) == list(Cached(samples, root)) == samples
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        "functools.partial(lambda item, module: module.SIZE, module=settings)",
+        "lambda item: (lambda module: getattr(module, 'SI' + 'ZE'))(settings)",
+        "lambda item: settings.SIZE",
+    ],
+)
+def test_a_module_of_settings_counts_however_it_is_reached(tmp_path, root, transform):
+    settings = types.ModuleType("own_settings")
+    function = eval(transform, {"functools": functools, "settings": settings})
+    source = tb.ObjectDataset.from_prefix(make_tree(tmp_path / "d", {"a": b""}), transform=function)
+    for settings.SIZE in (2, 3):
+        assert list(tb.CachedDataset(source, root)) == [settings.SIZE]
+    settings.unrelated = 1
+    assert tb.CachedDataset(source, root).is_complete == transform.endswith(".SIZE")

@@ -7,7 +7,17 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 
 import torchbucket as tb
 from samples import number, numbered
-from support import KEYS, MIB, config_for, logged, random_bytes, run_python, script, write
+from support import (
+    KEYS,
+    MIB,
+    config_for,
+    logged,
+    make_tree,
+    random_bytes,
+    run_python,
+    script,
+    write,
+)
 from torchbucket.testing import Fault
 
 JUNK = [
@@ -233,3 +243,18 @@ def test_keys_that_expire_mid_epoch(server, home):
     server.set_credentials("old", "secret", expired=True)
     assert seen + [n for batch in batches for n in batch.tolist()] == list(range(3000))
     assert 400 in {request.status for request in logged(server, "get")}
+
+
+@pytest.mark.parametrize("shape", ["prefix", "pairs"])
+def test_a_saved_manifest_keeps_the_classes_that_were_given(tmp_path, shape):
+    make_tree(tmp_path / "d", dict.fromkeys(["bee/1.a", "bee/1.b", "cat/1.a", "cat/1.b"], b"1"))
+    options = {"classes": ["cat", "ant", "bee"], "transform": str}
+    if shape == "prefix":
+        dataset = tb.ObjectDataset.from_prefix(tmp_path / "d", include="*.a", **options)
+    else:
+        dataset = tb.ObjectDataset.from_pairs(tmp_path / "d", {"a": "*.a", "b": "*.b"}, **options)
+    dataset.save_manifest(tmp_path / "m")
+    again = tb.ObjectDataset.from_manifest(tmp_path / "m")
+    assert again.classes == dataset.classes
+    assert [(s["a"] if shape == "pairs" else s).label for s in again] == [2, 0]
+    assert list(map(again.sample_id, range(2))) == list(map(dataset.sample_id, range(2)))

@@ -320,3 +320,34 @@ def test_numpys_integers_leave_the_state_plain():
     loader = tb.Loader(list(range(9)), shuffle=True, **{k: np.int64(v) for k, v in sizes.items()})
     next(iter(loader))
     assert set(map(type, loader.state_dict().values())) == {int, str}
+
+
+class WithOwnGenerator:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.seed
+
+
+def seed_the_dataset(_):
+    info = torch.utils.data.get_worker_info()
+    info.dataset.seed = info.seed
+
+
+def test_worker_init_fn_gets_the_dataset_and_a_seed_of_its_own():
+    def seeds(rank):
+        options = {"rank": rank, "world_size": 2, "worker_init_fn": seed_the_dataset}
+        loader = tb.Loader(WithOwnGenerator(), 1, num_workers=1, **options)
+        return [int(batch) for _ in range(2) for batch in loader]
+
+    assert len({*seeds(0), *seeds(1), *seeds(0)}) == 4
+
+
+def test_getitems_must_not_collate():
+    class Batching(list):
+        def __getitems__(self, indices):
+            return torch.tensor(indices), torch.tensor(indices)
+
+    with pytest.raises(tb.ConfigError, match="a sample for each index"):
+        list(tb.Loader(Batching(range(8)), 4))

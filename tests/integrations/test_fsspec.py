@@ -71,6 +71,14 @@ def test_moving_bytes(fs, server, tmp_path):
     assert len(server.keys()) == 5
 
 
+def test_a_folder_may_be_named_along_with_its_contents(fs, server):
+    before = server.keys()
+    server.put(dict.fromkeys(["h/a/x", "h/a/b/y", "h/a-b/x", "h/c", "q/a/x", "q/b/x"], b""))
+    fs.rm("bucket/h/**", recursive=True)
+    fs.rm(["bucket/q/a", "bucket/q/a/x", "bucket/q/b"], recursive=True)
+    assert server.keys() == before
+
+
 def test_a_transaction_is_whole_or_absent(fs, server):
     def write(error):
         with fs.transaction:

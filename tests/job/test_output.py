@@ -163,31 +163,35 @@ def test_a_file_stays_suspect_when_a_launcher_outlives_its_writer(tmp_path, monk
     child = Child(["sleep", "60"], dict(os.environ), str(tmp_path))
     with (
         open(tmp_path / "half.npy", "w") as half,
-        open(tmp_path / "new.npy", "w") as new,
+        open(tmp_path / "whole.npy", "wb", 0) as whole,
         open(tmp_path / "closed.npy", "w"),
     ):
-        writer = subprocess.Popen(["sleep", "60"], stdout=half, stderr=new)
-        half.close(), new.close()
+        writer = subprocess.Popen(["sleep", "60"], stdout=half, stderr=whole)
+        whole.write(b"1"), half.close(), whole.close()
         child._look()
     for process in (writer, child._process):
         process.kill()
         process.wait()
         child._look()
-    names, with_copies = ["half.npy", "new.npy", "closed.npy"], {"half.npy", "closed.npy"}
-    assert list(filter(child.torn(1, with_copies), names)) == ["half.npy"]
-    assert child.torn(0, with_copies) is None
+    sizes = dict.fromkeys(["half.npy", "whole.npy", "closed.npy"], 1)
+    assert list(filter(child.torn(1, sizes), sizes)) == ["half.npy"]
+    assert child.torn(0, sizes) is None
 
 
-def test_a_file_that_workers_inherited_is_finished(server):
+def test_a_file_that_a_worker_inherited_is_finished_but_not_one_that_it_writes(server):
     body = """
-        import multiprocessing
+        def work():
+            with open(out / "own.json", "w"):
+                has_begun.set()
+                time.sleep(60)
+        has_begun = (context := multiprocessing.get_context("fork")).Event()
         with open(out / "found.json", "w") as file:
-            context = multiprocessing.get_context("fork")
-            context.Process(target=time.sleep, args=(60,), daemon=True).start()
+            context.Process(target=work, daemon=True).start()
             file.write("[]")
+        has_begun.wait()
     """
     run_python(["-c", "import multiprocessing.util" + PREPARE + textwrap.dedent(body)], server)
-    assert objects_under(server, "out/") == {"found.json": b"[]"}
+    assert objects_under(server, "out/") == {"found.json": b"[]", "own.json.unfinished": b""}
 
 
 def test_run_keeps_inputs_apart_from_each_other_and_from_the_output(server):
@@ -339,13 +343,19 @@ class TestOneMachine:
 
     def test_what_is_not_brought_back_does_not_replace_a_newer_copy(self, server, start):
         output, folder = start()
-        make_tree(folder, {"best.pt": b"first"})
+        make_tree(folder, {"best.pt": b"first", "50.pt": b"", "words.json": b"[]"})
         output.upload(is_end=True)
         server.put({"out/best.pt": b"from another machine"})
-        make_tree(folder, {"new.pt": b"new"})
-        start(restore=False)[0].upload(is_end=True)
-        expected = {"best.pt": b"from another machine", "new.pt": b"new"}
-        assert objects_under(server, "out/") == expected
+        server.delete("out/words.json")
+        output, _ = start(restore=False)
+        (folder / "50.pt").rename(folder / "1.pt")
+        output.upload(is_end=True)
+        assert objects_under(server, "out/") == {
+            "1.pt": b"",
+            "50.pt": b"",
+            "best.pt": b"from another machine",
+            "words.json": b"[]",
+        }
 
     def test_a_file_that_is_open_already_is_not_replaced(self, server, start, tmp_path):
         server.put({"out/train.log": b"earlier\n"})

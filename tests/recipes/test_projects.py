@@ -161,6 +161,12 @@ def test_augmentations_change_training_images_alone(server, tmp_path, name):
         assert (len(images.unique(dim=0)) > 1) == is_varied
 
 
+def test_an_augmentation_must_keep_bytes(server):
+    server.put(shaded_images(32, "a"))
+    with pytest.raises(tb.ConfigError, match=r"must give uint8, not torch\.float32"):
+        executor_with("tasks.a.augment=ConvertImageDtype").tasks[0].train[0]
+
+
 def test_parameter_groups_and_torchs_schedulers():
     groups = '[{match = "0", freeze = true}, {match = "*.bias", lr = 0.5, args.weight_decay = 0}]'
     executor = executor_with(f"optimizer.groups={groups}", "scheduler=CosineAnnealingLR")

@@ -29,6 +29,7 @@ from torchbucket.checkpoint._folder import CheckpointFolder
 from torchbucket.checkpoint._record import LAST_STEP, STATE_FILE, DamageError, Record
 from torchbucket.checkpoint._retention import best_step, steps_to_remove
 from torchbucket.checkpoint._snapshot import ShardsLike, Snapshots, has_shards, require_loadable
+from torchbucket.checkpoint._whole import wrap_dicts
 from torchbucket.storage import ObjectInfo, StoreConfig, Uri, run
 
 # By URI, so that a second `Checkpoints` in this process neither misses a save nor prunes it.
@@ -77,6 +78,7 @@ class Checkpoints:
         self._snapshots = Snapshots()
         self._saving: Background | None = None
         self._may_have_leftovers = True
+        self._last_metrics: dict[int, dict[str, float]] = {}
 
     def save(self, step: int, state: Any, *, metrics: Mapping[str, float] | None = None) -> None:
         """Copy `state`, return, and upload the copy in the background.
@@ -92,12 +94,15 @@ class Checkpoints:
         if step > LAST_STEP:
             raise ConfigError(f"step must be at most {LAST_STEP}, not {step}")
         step, numbers = int(step), self._numbers(metrics or {})
+        if metrics is None:  # saved again, as on a signal, the best must stay the best
+            numbers = self._last_metrics.get(step, {})
+        self._last_metrics = {step: numbers}
         if has_shards(state):
             taken = []
 
             def prepare() -> tuple[str, str]:
                 require_loadable(state)
-                taken.append(self._snapshots.take(state))
+                taken.append(wrap_dicts(self._snapshots.take(state)))
                 return self._folder.new_folder(step), f"step {step} in {self._folder.uri}"
 
             names, places = zip(*self._team.each(prepare), strict=True)

@@ -18,6 +18,7 @@ from torchbucket.checkpoint._dcp import StorageReader, StorageWriter
 from torchbucket.checkpoint._folder import CheckpointFolder
 from torchbucket.checkpoint._record import FileSum, Record
 from torchbucket.checkpoint._snapshot import ShardsLike
+from torchbucket.checkpoint._whole import unwrap_dicts, wrap_dicts
 
 require_torch_for("sharded state")
 warnings.filterwarnings("ignore", "torch.distributed is (disabled, )?unavailable", module="torch")
@@ -25,6 +26,9 @@ warnings.filterwarnings("ignore", "torch.distributed is (disabled, )?unavailable
 
 def write_shards(team: Team, folder: CheckpointFolder, name: str, state: Any) -> dict[str, FileSum]:
     writer = StorageWriter(folder.store.uri(folder.key(name, "")), config=folder.store.config)
+    writer.per_thread_copy_ahead = (
+        0  # it is on the CPU, and this thread must not open CUDA's card 0
+    )
     with _failure_unwrapped():
         dcp.save(state, storage_writer=writer, process_group=team.group, no_dist=not team.group)
     return {name: sum_ for sums in team.each(lambda: writer.fs.sums) for name, sum_ in sums.items()}
@@ -66,13 +70,17 @@ def read_shards(folder: CheckpointFolder, record: Record, into: Any) -> Any:
         }
     try:
         with _failure_unwrapped():
-            dcp.load(state, storage_reader=reader, planner=planner, no_dist=True)
+            dcp.load(
+                wrap_dicts(state, "into"), storage_reader=reader, planner=planner, no_dist=True
+            )
     except Error:
         raise
     except (RuntimeError, ValueError) as error:
         raise DataError(
             f"step {record.step} in {folder.uri} does not fit `into`: {error}"
         ) from error
+    finally:
+        unwrap_dicts(state)
     return into if is_in_place else unflatten_state_dict(state, metadata.planner_data)
 
 

@@ -232,7 +232,7 @@ class ObjectDataset(Dataset[Any]):
 
     def save_manifest(self, uri: Uri, *, config: StoreConfig | None = None) -> None:
         """Save the table of samples for `from_manifest`. `config` defaults to the dataset's."""
-        save_manifest(self._manifest, uri, config or self._files.config)
+        save_manifest(self._manifest.relabelled(self.classes), uri, config or self._files.config)
 
     @property
     def orphans(self) -> list[str]:

@@ -17,7 +17,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 from torchbucket._counters import FamilyTie
 from torchbucket._counters import local as counts
@@ -120,17 +120,20 @@ class Loader:
         self._tickets = _Tickets(num_workers, samples_ahead(num_workers, block_size))
         options = {"replace_bad": max_bad_samples > 0, "restore": self._restores_generators}
         self._worker = _Worker(dataset, collate_fn or default_collate, seed, options)
+        self._generator = (
+            torch.Generator()
+        )  # of workers' seeds, or they would be the caller's draws
         self._loader: DataLoader[Any] = DataLoader(
             self._worker,
             batch_size=None,
             sampler=self._tickets,
             collate_fn=Parcel if num_workers else _unchanged,
-            generator=torch.Generator(),  # or starting an epoch would draw from the caller's
+            generator=self._generator,
             num_workers=num_workers,
             pin_memory=pin_memory,
             persistent_workers=persistent_workers and num_workers > 0,
             prefetch_factor=prefetch_factor if num_workers else None,
-            worker_init_fn=worker_init_fn,
+            worker_init_fn=partial(_start_worker, worker_init_fn),
             multiprocessing_context=multiprocessing_context if num_workers else None,
         )
 
@@ -160,6 +163,7 @@ class Loader:
         self._passes += 1
         self._tickets.plan(self._passes, self._epoch, self._batches(self._epoch, self._position))
         if self._loader.num_workers or self._loader.pin_memory:
+            self._generator.manual_seed(derive(self._seed, self._epoch, self._ranks.rank))
             return self._consume(self._passes, iter(self._loader))
         return self._consume(self._passes, map(self._worker.__getitem__, self._tickets))
 
@@ -320,6 +324,14 @@ class _Worker(Dataset[Any]):
     def end(self, number: int) -> None:
         if reader := self._readers.pop(number, None):
             reader.close()
+
+
+def _start_worker(initialize: Callable[[int], None] | None, number: int) -> None:
+    """Have `get_worker_info` show the user's dataset, as under torch's own DataLoader."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if initialize:
+        initialize(number)
 
 
 def _unchanged(value: Any) -> Any:

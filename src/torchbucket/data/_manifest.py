@@ -118,10 +118,17 @@ class Manifest:
             *self.pieces("samples", samples),
             *self.pieces("files", files),
             *self.pieces("objects", None if "objects" in self.columns else files),
-            *self.pieces("orphans"),
         ]
-        notes = {name: note for name, note in self.metadata.items() if name in ("fields", "label")}
-        return Manifest.build(self.root, pieces, self.classes, self.skipped, notes)
+        return self._with(pieces, self.classes)
+
+    def relabelled(self, classes: Sequence[str]) -> Manifest:
+        """With labels that are indices into `classes`, which must hold all of ours."""
+        if list(classes) == self.classes:
+            return self
+        label_of = {name: label for label, name in enumerate(classes)}
+        table = np.array([*map(label_of.__getitem__, self.classes), -1], np.int32)
+        samples = [piece | {"labels": table[piece["labels"]]} for piece in self.pieces("samples")]
+        return self._with([*samples, *self.pieces("files"), *self.pieces("objects")], classes)
 
     @classmethod
     def build(
@@ -184,6 +191,11 @@ class Manifest:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise DataError(f"{name} is damaged ({error}); delete it and make it again") from None
         return manifest
+
+    def _with(self, pieces: Sequence[Piece], classes: Sequence[str]) -> Manifest:
+        notes = {name: note for name, note in self.metadata.items() if name in ("fields", "label")}
+        pieces = [*pieces, *self.pieces("orphans")]
+        return Manifest.build(self.root, pieces, classes, self.skipped, notes)
 
     def _array(self, name: str) -> NDArray[Any]:
         array = np.asarray(self.columns[name])

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import TensorDataset, get_worker_info
 
 from torchbucket._counters import local as counts
-from torchbucket._errors import ChangedError, DataError, Error, NotFoundError, SampleError
+from torchbucket._errors import (
+    ChangedError,
+    ConfigError,
+    DataError,
+    Error,
+    NotFoundError,
+    SampleError,
+)
 from torchbucket._ranks import Ranks
 from torchbucket._seeds import derive, generators_restored, seed_generators, were_drawn_from
 from torchbucket.data._order import Batch, Order, even_batches
@@ -126,6 +133,11 @@ class SampleReader:
                     if isinstance(error, Error) and not isinstance(error, BAD_SAMPLE):
                         raise
                     continue  # read one by one, the bad sample is found and named
+                if isinstance(found, Mapping) or len(found) != len(places):
+                    raise ConfigError(
+                        f"{type(leaf).__name__}.__getitems__ must return a sample for each index, "
+                        "not a ready batch; collate in collate_fn"
+                    )
                 samples.update(zip(places, found, strict=True))
         return samples
 

@@ -128,7 +128,10 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if maxdepth is not None:
             super().rm(path, recursive, maxdepth)
             return
-        for name in self.expand_path(path):
+        removed: tuple[str, ...] = ()
+        for name in self.expand_path(path):  # sorted, so a folder comes before what is in it
+            if f"{name}/".startswith(removed):
+                continue
             store, key = self._connect(name)
             if file_at(store, key):
                 storage.run(store.delete, key)
@@ -136,6 +139,7 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
                 raise StoreError(f"{store.uri(key)} is a folder; pass recursive=True")
             else:
                 list(remove_tree(store, as_folder(key), Selection(hidden=True), dry_run=False))
+                removed += (as_folder(name),)
 
     def rm_file(self, path: str) -> None:
         store, key = self._connect(path)

@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 
 from torchbucket._errors import ConfigError
 from torchbucket.job._writing import open_for_writing
@@ -26,7 +26,8 @@ class Child:
 
     def __init__(self, command: list[str], variables: dict[str, str], folder: str | None) -> None:
         self._folder, self._looked_at = folder, time.time()
-        self._open: dict[str, set[int]] = {}  # and those whose writers ended before the next look
+        self._open: dict[str, set[int]] = {}
+        self._left: set[str] = set()  # open at the last look before their writers ended
         self._open_at_signal: set[str] = set()
         self._signals: list[int] = []
         self._passed_on: set[int] = set()
@@ -48,7 +49,7 @@ class Child:
                 due = started_at + max(0.2, 100 * (time.monotonic() - started_at))
             for number in signals:
                 if number in (signal.SIGTERM, signal.SIGINT):
-                    self._open_at_signal = {n for n in self._open if self._has_writer(n)}
+                    self._open_at_signal = set(self._open)
                 # A terminal has sent these to the script too, and twice means "at once".
                 if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
                     self._passed_on.add(number)
@@ -62,22 +63,23 @@ class Child:
             time.sleep(0.02)
         return code
 
-    def torn(self, code: int, with_copies: Collection[str]) -> Callable[[str], bool] | None:
-        """Which files the script may have left half written, or None if it ended in order."""
+    def torn(self, code: int, sizes: Mapping[str, int]) -> Callable[[str], bool] | None:
+        """Which files may be half written, given their copies' sizes. None: it ended in order."""
         if code in _ENDED_IN_ORDER:
             return None
+        # A shell tells of a fatal signal in its code. Other launchers just fail.
         was_killed = code - 128 in _FATAL or (code < 0 and -code not in self._passed_on)
-        if not was_killed and self._passed_on & {signal.SIGTERM, signal.SIGINT}:
-            return self._open_at_signal.__contains__  # it had the chance to finish later files
-        if not was_killed:
-            # Perhaps only forgotten, but a launcher's code does not say how its scripts ended.
-            return self._open_at_signal.union(self._open.keys() & with_copies).__contains__
 
         def is_torn(name: str) -> bool:
-            with contextlib.suppress(OSError):
-                if os.stat(f"{self._folder}/{name}").st_mtime >= self._looked_at - CLOCK_TICK_S:
-                    return True
-            return name in self._open
+            try:
+                status = os.stat(f"{self._folder}/{name}")
+            except OSError:
+                return False
+            if status.st_size < sizes.get(name, 0) and (name in self._left or name in self._open):
+                return True
+            if was_killed:
+                return name in self._open or status.st_mtime >= self._looked_at - CLOCK_TICK_S
+            return name in self._open_at_signal  # it had the chance to finish later files
 
         return is_torn
 
@@ -87,8 +89,9 @@ class Child:
         started_at, writers = time.time(), open_for_writing(self._folder)
         scripts = _with_what_shells_started(self._process.pid)
         if not any(map(_is_exiting, scripts)) and self._process.poll() is None:
-            left = {name: pids for name, pids in self._open.items() if not self._has_writer(name)}
-            self._looked_at, self._open = started_at, left | writers
+            self._left |= {name for name in self._open if not self._has_writer(name)}
+            self._left -= writers.keys()
+            self._looked_at, self._open = started_at, writers
 
     def _has_writer(self, name: str) -> bool:
         return any(_name_of(pid) and not _is_exiting(pid) for pid in self._open[name])

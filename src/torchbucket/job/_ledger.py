@@ -23,11 +23,13 @@ class Ledger:
         copies: By name, oldest first: the local version that was sent or fetched, its size, and
             for a log its checksum.
         torn: By name, a version that may be half written.
+        left_alone: By name, a local version that an earlier job sent. Its copy may be newer.
         earlier: The names of those copies that an earlier job made.
     """
 
     copies: dict[str, tuple[str, int, int | None]] = field(default_factory=dict)
     torn: dict[str, str] = field(default_factory=dict)
+    left_alone: dict[str, str] = field(default_factory=dict)
     earlier: dict[str, None] = field(default_factory=dict)
     uploads: int = 0
 
@@ -38,7 +40,8 @@ class Ledger:
         self.copies[name] = version, size, None if log is None else zlib_ng.crc32(log)
 
     def has(self, name: str, info: ObjectInfo) -> bool:
-        return name in self.copies and self.copies[name][0] == info.etag
+        version = self.copies[name][0] if name in self.copies else self.left_alone.get(name)
+        return version == info.etag
 
     def size_of(self, name: str) -> int:
         return self.copies[name][1] if name in self.copies else 0

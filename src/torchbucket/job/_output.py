@@ -50,6 +50,7 @@ class Output:
         shorter, longer = sorted([self._prefix, self._root], key=len)
         if self._store.is_local and longer.startswith(shorter):
             raise ConfigError(f"the output {uri} and its folder {folder} must not hold each other")
+        self.inherited: set[str] = set()  # open at a fork, so a loader's workers keep them open
         self._board = Board("output", folder, self._store.uri(self._prefix))
 
     def start(self, restore: Selection | None) -> None:
@@ -73,16 +74,14 @@ class Output:
                     self._board.write(dataclasses.asdict(ledger))
             return ledger.uploads
 
-    def names_with_copies(self) -> set[str]:
+    def sizes_of_copies(self) -> dict[str, int]:
         with self._board.locked():
-            return set(Ledger(**self._board.read() or {}).copies)
+            ledger = Ledger(**self._board.read() or {})
+        return {name: ledger.size_of(name) for name in ledger.copies}
 
     def _start(self, restore: Selection | None) -> None:
         before = Ledger(**self._board.read() or {})
-        ledger = Ledger(torn=before.torn)
-        for name, file in self._files():  # what stays as it is must not replace a newer copy
-            if before.has(name, file.info) and not (restore and restore.accepts(name)):
-                ledger.copies[name] = before.copies[name]
+        ledger = Ledger(torn=before.torn, left_alone=self._left_alone(before, restore))
         # Better to learn now than in ten hours that the output cannot be written.
         storage.run(self._store.put, self._prefix + _PROBE, b"")
         with contextlib.suppress(AccessError):
@@ -101,6 +100,18 @@ class Output:
                 say(f"Brought back {result} from {self.uri}")
         ledger.earlier = dict.fromkeys(ledger.copies)
         self._board.write(dataclasses.asdict(ledger))
+
+    def _left_alone(self, before: Ledger, restore: Selection | None) -> dict[str, str]:
+        """What an earlier job sent and is not brought back must not replace a newer copy."""
+        sent = {
+            file.key: (name, file.info.etag)
+            for name, file in self._files()
+            if before.has(name, file.info) and not (restore and restore.accepts(name))
+        }
+        with contextlib.suppress(AccessError, NotFoundError):
+            pages = self._store.scan(self._prefix) if sent else ()
+            return dict(sent[key] for page in pages for key in page.keys if key in sent)
+        return {}
 
     def _should_come_back(self, ledger: Ledger, open_files: Collection[str], file: File) -> bool:
         """Not over a file that a killed job on this machine finished after the copy was made."""
@@ -125,11 +136,11 @@ class Output:
         # In this order: a write that begins after the look changes the file, and fails the read.
         files = dict(self._files())
         writers, now = open_for_writing(self.folder), time.time()
-        ready, waiting, ending = [], [], _ending_with_us() if is_end else set()
+        ready, waiting = [], []
         for name, file in files.items():
             if ledger.has(name, file.info):
                 continue
-            holders = writers.get(name, set()) - ending
+            holders = writers.get(name, set()) - (self._done_with(name) if is_end else set())
             age_s = abs(now - seconds_of(file.modified))
             is_torn = bool(torn and _is_torn(ledger, name, file.info, torn(name), age_s))
             if is_torn:
@@ -153,6 +164,11 @@ class Output:
                 raise ChangedError(f"{self._root}{name} changed while the last upload read it")
         if not self._keep_rotated:
             self._delete(ledger, ledger.rotated_out(files, waiting + changed))
+
+    def _done_with(self, name: str) -> set[int | None]:
+        """The processes that write no more to a file, once this one ends."""
+        children = multiprocessing.active_children() if name in self.inherited else []
+        return {os.getpid(), *(child.pid for child in children if child.daemon)}
 
     def _files(self) -> Iterator[tuple[str, File]]:
         for page in self._disk.scan(self._root):
@@ -213,11 +229,6 @@ def _is_torn(ledger: Ledger, name: str, info: ObjectInfo, was_open: bool, age_s:
     if age_s < _LAST_MOMENTS_S and ledger.is_too_small(name, info.size):
         return True
     return was_open and not is_whole_zip(info.key)
-
-
-def _ending_with_us() -> set[int | None]:
-    """A loader's workers keep open what was open when they were forked."""
-    return {os.getpid(), *(c.pid for c in multiprocessing.active_children() if c.daemon)}
 
 
 def _read_log(path: str) -> bytes | None:

@@ -76,7 +76,7 @@ def run_script(
         child = Child([*launcher, *arguments], variables, uploaded.folder if uploaded else None)
         watch = Watch(uploaded, upload_every_s) if uploaded else None
         code = child.wait()
-        has_worked = not watch or watch.end(child.torn(code, watch.output.names_with_copies()))
+        has_worked = not watch or watch.end(child.torn(code, watch.output.sizes_of_copies()))
     for what, reason in failures.items() if not code else ():
         warn(f"the job has failed, since the script went on after copying {what} failed: {reason}")
     return (128 - code if code < 0 else code) or int(bool(failures) or not has_worked)

@@ -71,6 +71,7 @@ class OwnWatch(Watch):
         if _is_worker():  # multiprocessing's children skip the usual exit handlers
             sys.modules["multiprocessing.util"].Finalize(None, self._at_exit, exitpriority=0)
         atexit.register(self._at_exit)
+        os.register_at_fork(before=lambda: output.inherited.update(self._own_open_files()))
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
@@ -102,7 +103,7 @@ class OwnWatch(Watch):
                 flush_own_files()
             has_failed = self._torn or hasattr(sys, "last_value")  # an exception ended the script
             if has_failed and open_files:  # perhaps only forgotten, but not worth a good copy
-                self._torn |= open_files & self.output.names_with_copies()
+                self._torn |= open_files & self.output.sizes_of_copies().keys()
             has_worked = self.end(self._torn.__contains__ if has_failed else None)
         if not has_worked:
             fail_at_exit()
@@ -132,8 +133,7 @@ class OwnWatch(Watch):
         os._exit(128 + number)  # a container's first process does not die of its own signal
 
     def _own_open_files(self) -> set[str]:
-        writers = open_for_writing(self.output.folder)
-        return {name for name, pids in writers.items() if self._pid in pids}
+        return set(open_for_writing(self.output.folder, only_own=True))
 
 
 def _written_beside(folder: str, since: float) -> list[str]:

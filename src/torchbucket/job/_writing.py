@@ -15,11 +15,11 @@ _CHECKPOINT = re.compile(
 )
 
 
-def open_for_writing(folder: str) -> dict[str, set[int]]:
+def open_for_writing(folder: str, *, only_own: bool = False) -> dict[str, set[int]]:
     """By name in `folder`, the processes that have a file open to write. Needs Linux's /proc."""
     root = os.path.join(os.path.realpath(folder), "")
     writers: dict[str, set[int]] = {}
-    for pid in filter(str.isdecimal, _listing("/proc")):
+    for pid in [str(os.getpid())] if only_own else filter(str.isdecimal, _listing("/proc")):
         for descriptor in _listing(f"/proc/{pid}/fd"):
             link = f"/proc/{pid}/fd/{descriptor}"
             with contextlib.suppress(OSError):  # closed meanwhile

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -27,6 +28,10 @@ class Augmented(Dataset[tuple[Tensor, int]]):
         pixels, label = self.dataset[index]
         for step in self._steps:
             pixels = step(pixels)
+        if (kind := getattr(pixels, "dtype", type(pixels).__name__)) is not torch.uint8:
+            raise ConfigError(
+                f"augment must give uint8, not {kind}; mean and std are applied later"
+            )
         return pixels, label
 
     def prefetch(self, indices: Iterable[int]) -> None:

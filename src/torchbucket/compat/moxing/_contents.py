@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import shutil
@@ -11,7 +12,7 @@ from functools import partial
 from typing import IO, Any
 
 from torchbucket import storage
-from torchbucket._errors import ConfigError, NotFoundError, StoreError
+from torchbucket._errors import ConfigError, NotFoundError
 from torchbucket.compat._endings import (
     is_failure,
     is_flush_of_a_failure,
@@ -131,7 +132,7 @@ class _Upload:
     def __init__(self, uri: str, kind: str) -> None:
         self.uri, self._is_appending, self._is_spoilt = uri, kind == "a", False
         if kind == "x" and exists(uri):
-            raise StoreError(f"{uri} exists already")
+            raise FileExistsError(errno.EEXIST, "exists already", uri)
         self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._sent: int | None = None
         if kind in "ra":

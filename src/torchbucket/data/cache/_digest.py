@@ -13,6 +13,7 @@ import functools
 import hashlib
 import importlib.metadata
 import io
+import itertools
 import logging
 import os
 import site
@@ -104,6 +105,8 @@ def _parts(value: Any) -> Iterator[Any]:
         yield memoryview(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
     elif isinstance(value, types.ModuleType):
         yield _library(value.__name__) or value.__name__
+        if _is_users_module(value):  # handed around, so anything could be taken from it
+            yield from _attributes({k: v for k, v in vars(value).items() if k[:2] != "__"})
     elif isinstance(value, types.FunctionType):
         yield from _function_parts(value)
     elif isinstance(value, types.CodeType):
@@ -166,8 +169,19 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
     instructions = list(_instructions(code))
     loaded = {i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     used = {name: function.__globals__[name] for name in loaded if name in function.__globals__}
-    yield from _attributes(dict(zip(code.co_freevars, captured, strict=True)))
-    yield from _attributes(used)
+    handed_on = {
+        first.argval
+        for first, second in itertools.pairwise(instructions)
+        if first.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+        and second.opname not in ("LOAD_ATTR", "LOAD_METHOD", "EXTENDED_ARG")
+    }
+
+    def attributes(values: dict[str, Any]) -> Iterator[_Attribute]:
+        only_named = (k for k, v in values.items() if _is_users_module(v) and k not in handed_on)
+        return _attributes(values | {name: values[name].__name__ for name in only_named})
+
+    yield from attributes(dict(zip(code.co_freevars, captured, strict=True)))
+    yield from attributes(used)
     # Of the user's own modules, follow what the code could be taking from them.
     names = {i.argval for i in instructions if i.opcode in dis.hasname}
     modules = [
@@ -175,7 +189,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
     ]
     for module in modules:
         members = {name: value for name, value in sorted(vars(module).items()) if name in names}
-        yield from _attributes(members)
+        yield from attributes(members)
         modules += [m for m in members.values() if _is_users_module(m) and m not in modules]
 
 
