@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +15,9 @@ import torch.distributed as dist
 from torchbucket._errors import Error
 
 T = TypeVar("T")
+
+_with_own_groups: weakref.WeakSet[Team] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_with_own_groups.clear)
 
 
 class Team:
@@ -25,6 +32,7 @@ class Team:
         self.group: Any = group
         if group is None and not alone and dist.is_available() and dist.is_initialized():
             self.group = dist.new_group(backend="gloo")
+            _with_own_groups.add(self)
         self.rank = 0 if self.group is None else dist.get_rank(self.group)
         self.size = 1 if self.group is None else dist.get_world_size(self.group)
 
@@ -69,3 +77,15 @@ class Team:
             if error_there:
                 raise failure if failure is not None and rank == self.rank else error_there
         return [result for result, _ in outcomes]
+
+
+@atexit.register
+def _end_groups() -> None:
+    """gloo's threads free tensors late, and abort the process if Python is shutting down by then.
+
+    They end only with the last reference to their group.
+    """
+    for team in list(_with_own_groups):
+        with contextlib.suppress(ValueError, RuntimeError, AssertionError):  # destroyed already
+            dist.destroy_process_group(team.group)
+        del team.group

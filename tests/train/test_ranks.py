@@ -6,7 +6,7 @@ import torch
 
 import torchbucket as tb
 import training
-from support import TESTS, free_port, script, started
+from support import TESTS, free_port, run_python, script, started
 from training import assert_same_weights, batches_in, run_ranks, scores_in, succeed, train_watched
 
 SGD = {"optimizer": "SGD", "lr": 0.1, "clip_grad_norm": 1.0, "best": "size/error"}
@@ -111,3 +111,19 @@ def test_two_torchrun_nodes(tmp_path, server, config):
     succeed(3, tmp_path, training.train, tmp_path, dropout=0.2, noise=0.1)
     weights = tb.load("bos://bucket/run/model.pt", config=config)
     torch.testing.assert_close(weights, tb.load(tmp_path / "model.pt"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("ending", ["", "dist.destroy_process_group(team.group)"])
+def test_no_thread_of_ours_is_left_in_gloo_at_exit(server, ending):
+    source = f"""
+        import atexit, os, torch.distributed as dist
+        from support import wait_until
+        count_threads = lambda: len(os.listdir("/proc/self/task"))
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        before = count_threads()
+        atexit.register(lambda: [wait_until(lambda: count_threads() <= before), print("ended")])
+        from torchbucket._team import Team
+        (team := Team()).each(int)
+        {ending}
+    """
+    assert "ended\n" in run_python(script(source), server)
