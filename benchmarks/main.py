@@ -257,10 +257,11 @@ def checkpoints(options):
 
 
 def background(options):
-    """Checkpoints.save beside a loop of pure Python; and memory when saving 10 GiB, run once."""
+    """Checkpoints.save beside a busy loop; and memory when saving 10 GiB, run once."""
     with Server(**STANDARD_PROFILE) as server:
         table = Table(server)
-        table.add("Checkpoints, 1 GiB", "saving.background")
+        for loop in ("training", "pure Python"):
+            table.add(f"1 GiB beside {loop}", "saving.background", loop=loop)
         columns = {
             "held_s": ("Held up, s", "{:.2f}"),
             "first_held_s": ("The first time, s", "{:.2f}"),

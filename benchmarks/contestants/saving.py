@@ -83,19 +83,32 @@ def load(client, tensors=64, plain=True):
     return result
 
 
-def background():
-    """How long `save` holds up a loop of pure Python, and how that loop fares meanwhile."""
+def background(loop):
+    """How long `save` holds up a loop, and how the two fare side by side."""
     import torchbucket as tb
+
+    torch.set_num_threads(1)
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.rand(64, 256)
+
+    def train():
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    work = train if loop == "training" else lambda: sum(n * n for n in range(2000))
 
     def spin(is_done):
         count, start = 0, time.perf_counter()
         while not is_done(time.perf_counter() - start):
-            count += bool(sum(number * number for number in range(2000)))
+            work()
+            count += 1
         return count / (time.perf_counter() - start), time.perf_counter() - start
 
     state, runs = make_state(64, 1), tb.Checkpoints("bos://bucket/run", keep=1)
     first = measured(lambda: runs.save(1, state))
     runs.wait()
+    work()
     alone, _ = spin(lambda seconds: seconds > 1)
     second = measured(lambda: runs.save(2, state))
     beside, upload_s = spin(lambda _: runs._saving._is_done.is_set())
