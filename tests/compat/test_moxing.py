@@ -197,7 +197,7 @@ def test_set_auth_and_the_reply_in_an_error(server, monkeypatch):
 def test_shift(server):
     server.put({f"d/{name}": data for name, data in TREE.items()})
     source = """
-        import glob, os, pickle, shutil, tempfile
+        import glob, os, pickle, pytest, shutil, tempfile
         from torchbucket.compat import moxing as mox
         mox.file.shift("os", "mox")
         mox.file.shift("os", "mox")
@@ -206,6 +206,8 @@ def test_shift(server):
         with open(os.path.join(root, "new", "n.txt"), "w", encoding="gbk") as file:
             print("猫", file=file)
         assert os.listdir(root) == ["a.txt", "new", "sub"]
+        with pytest.raises(FileExistsError):
+            open(root + "/a.txt", "x")
         with os.scandir(root) as entries:
             assert [entry.name for entry in entries if entry.is_dir()] == ["new", "sub"]
         assert os.path.isfile(root + "/a.txt") and not os.path.isfile(root) and os.path.isdir(root)

@@ -26,9 +26,7 @@ warnings.filterwarnings("ignore", "torch.distributed is (disabled, )?unavailable
 
 def write_shards(team: Team, folder: CheckpointFolder, name: str, state: Any) -> dict[str, FileSum]:
     writer = StorageWriter(folder.store.uri(folder.key(name, "")), config=folder.store.config)
-    writer.per_thread_copy_ahead = (
-        0  # it is on the CPU, and this thread must not open CUDA's card 0
-    )
+    writer.per_thread_copy_ahead = 0  # all is on the CPU; copying ahead would open CUDA's card 0
     with _failure_unwrapped():
         dcp.save(state, storage_writer=writer, process_group=team.group, no_dist=not team.group)
     return {name: sum_ for sums in team.each(lambda: writer.fs.sums) for name, sum_ in sums.items()}

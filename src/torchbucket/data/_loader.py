@@ -120,9 +120,7 @@ class Loader:
         self._tickets = _Tickets(num_workers, samples_ahead(num_workers, block_size))
         options = {"replace_bad": max_bad_samples > 0, "restore": self._restores_generators}
         self._worker = _Worker(dataset, collate_fn or default_collate, seed, options)
-        self._generator = (
-            torch.Generator()
-        )  # of workers' seeds, or they would be the caller's draws
+        self._generator = torch.Generator()  # or workers' seeds would be drawn from the caller's
         self._loader: DataLoader[Any] = DataLoader(
             self._worker,
             batch_size=None,

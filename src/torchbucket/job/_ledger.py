@@ -12,7 +12,6 @@ from torchbucket.job._writing import is_checkpoint
 from torchbucket.storage import ObjectInfo
 
 _NUMBER = re.compile(r"(?<![a-z])[0-9a-f]{8,}(?![a-z])|\d+(?:\.\d+)?(?:e-?\d+)?")
-
 _NUMBERED_FOLDER = re.compile(r"(ckpt|checkpoint)[^/\d]*\d[^/]*/", re.IGNORECASE)  # text files too
 
 
