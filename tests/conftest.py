@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import signal
 import sys
 import uuid
 from typing import NamedTuple
@@ -44,6 +45,10 @@ def pytest_generate_tests(metafunc):
     if "_backend" in metafunc.fixturenames:
         names = ["own"] if metafunc.config.getoption("bucket") else [*EMULATED, "minio", "local"]
         metafunc.parametrize("_backend", names, indirect=True, scope="session")
+
+
+# A shell starts background commands with Ctrl-C ignored, and our scripts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")
