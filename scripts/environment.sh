@@ -1,5 +1,9 @@
 # Sourced by the other scripts, from the repository's root.
 
+# pip would spend minutes compiling all of PyTorch. Python compiles only the modules that are used,
+# and only once if it may keep the result.
+unset PYTHONDONTWRITEBYTECODE
+
 # ensure_environment FOLDER PIP_ARGUMENTS...: install unless nothing has changed since last time.
 ensure_environment() {
     local folder=$1 stamp
@@ -8,7 +12,7 @@ ensure_environment() {
     [ -e "$stamp" ] && return
     echo "Installing into $folder; the first time, PyTorch takes a few minutes" >&2
     [ -x "$folder/bin/python" ] || "${PYTHON:-python3}" -m venv "$folder"
-    "$folder/bin/python" -m pip install --quiet --quiet --use-pep517 "$@"
+    "$folder/bin/python" -m pip install --quiet --quiet --use-pep517 --no-compile "$@"
     touch "$stamp"
 }
 
