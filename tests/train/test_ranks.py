@@ -99,6 +99,7 @@ TORCHRUN = """
 """
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes(tmp_path, server, config):
     job = [free_port(), TESTS / "training.py", "bos://bucket/run"]
     with contextlib.ExitStack() as stack:

@@ -100,6 +100,7 @@ def test_chinese_from_raw_text():
     assert model.predict(["北 京"], task="words") == [{"words": ["北", "京"]}]
 
 
+@pytest.mark.slow
 def test_teachers_are_distilled_into_a_joint_student():
     for task, other, best in [("pos", "parse", "accuracy"), ("parse", "pos", "las")]:
         alone = [*TINY, "epochs=8", f"tasks.{other}=", f"best={task}/{best}", f"output=runs/{task}"]
@@ -157,7 +158,7 @@ EXACT = [
 ]
 
 
-@pytest.mark.parametrize("example", ["english", "chinese"])
+@pytest.mark.parametrize("example", ["english", pytest.param("chinese", marks=pytest.mark.slow)])
 def test_running_out_of_memory_changes_nothing(example):
     def overflow(model, arguments):
         if len(arguments[0]) > 3:
