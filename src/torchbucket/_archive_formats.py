@@ -1,4 +1,4 @@
-"""What `zipfile` and `tarfile` leave to us: names in Chinese, and members lost to damage."""
+"""What `zipfile` and `tarfile` leave to us: the encoding of names, and members lost to damage."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
+
+from torchbucket._text import not_decodable
 
 _UTF8_FLAG, _UNICODE_PATH = 0x800, 0x7075
 _UNIX = 3
@@ -26,8 +28,13 @@ with contextlib.suppress(ImportError):  # some builds of Python lack it
     DAMAGE += (LZMAError,)
 
 
-def zip_entries(archive: zipfile.ZipFile) -> Iterator[tuple[zipfile.ZipInfo, str]]:
-    """Each entry with its name, in the order of their data."""
+def zip_entries(
+    archive: zipfile.ZipFile, encoding: str, uri: str
+) -> Iterator[tuple[zipfile.ZipInfo, str]]:
+    """Each entry with its name, in the order of their data.
+
+    `encoding` is that of the names which are not marked as UTF-8.
+    """
     entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
     # zipfile never compares what it has found with the count, so damage could hide members.
     assert archive.fp
@@ -35,10 +42,8 @@ def zip_entries(archive: zipfile.ZipFile) -> Iterator[tuple[zipfile.ZipInfo, str
     end = archive.fp.read().rpartition(b"PK\5\6")[2]
     if int.from_bytes(end[6:8], "little") not in (len(entries) & 0xFFFF, 0xFFFF):
         raise zipfile.BadZipFile("its directory does not hold as many members as it says")
-    unmarked = [e.orig_filename.encode("cp437") for e in entries if not e.flag_bits & _UTF8_FLAG]
-    encoding = _encoding_of(b"\n".join(unmarked))
     for entry in entries:
-        name = _zip_name(entry, encoding)
+        name = _zip_name(entry, encoding, uri)
         # Some Windows tools write backslashes.
         yield entry, name if entry.create_system == _UNIX else name.replace("\\", "/")
 
@@ -47,10 +52,14 @@ def zip_mode(entry: zipfile.ZipInfo) -> int:
     return entry.external_attr >> 16 if entry.create_system == _UNIX else 0
 
 
-def tar_entries(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-    """Of an archive that was opened with the encoding UTF-8, in constant memory."""
+def tar_entries(archive: tarfile.TarFile, encoding: str, uri: str) -> Iterator[tarfile.TarInfo]:
+    """Of an archive that was opened with the encoding UTF-8, in constant memory.
+
+    `encoding` is that of the names which are not marked as UTF-8.
+    """
     while entry := archive.next():
-        entry.name, entry.linkname = _tar_name(entry.name), _tar_name(entry.linkname)
+        entry.name = _tar_name(entry.name, "path" in entry.pax_headers, encoding, uri)
+        entry.linkname = _tar_name(entry.linkname, "linkpath" in entry.pax_headers, encoding, uri)
         yield entry
         archive.members.clear()  # type: ignore[attr-defined]
     # tarfile takes a cut or a damaged header for the end.
@@ -62,7 +71,7 @@ def tar_entries(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
             raise tarfile.ReadError("more follows its end, as when two are joined with cat")
 
 
-def _zip_name(entry: zipfile.ZipInfo, encoding: str) -> str:
+def _zip_name(entry: zipfile.ZipInfo, encoding: str, uri: str) -> str:
     if entry.flag_bits & _UTF8_FLAG:
         return entry.orig_filename
     raw, extra = entry.orig_filename.encode("cp437"), entry.extra
@@ -71,20 +80,20 @@ def _zip_name(entry: zipfile.ZipInfo, encoding: str) -> str:
         if tag == _UNICODE_PATH and extra[5:9] == struct.pack("<I", zlib.crc32(raw)):
             return extra[9 : 4 + size].decode()
         extra = extra[4 + size :]
-    return raw.decode(encoding)
+    return _decode_name(raw, encoding, uri)
 
 
-def _tar_name(name: str) -> str:
-    if name.isascii():
-        return name
+def _tar_name(name: str, is_pax: bool, encoding: str, uri: str) -> str:
+    """A pax header is UTF-8, unless its writer could not convert the name and kept the bytes."""
     raw = name.encode(errors="surrogateescape")
-    return raw.decode(_encoding_of(raw))
+    if name.isascii() or (is_pax and raw == name.encode(errors="replace")):
+        return name
+    return _decode_name(raw, encoding, uri)
 
 
-def _encoding_of(names: bytes) -> str:
-    """Windows writes names in its own code page, and does not say which."""
-    for encoding in ("utf-8", "gb18030"):
-        with contextlib.suppress(UnicodeDecodeError):
-            names.decode(encoding)
-            return encoding
-    return "cp437"
+def _decode_name(raw: bytes, encoding: str, uri: str) -> str:
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError:
+        shown = raw.decode("ascii", "backslashreplace")
+        raise not_decodable(f"{uri}: the name of its member {shown}", encoding) from None

@@ -3,53 +3,55 @@
 from __future__ import annotations
 
 import codecs
-import io
 import re
-from itertools import islice
 
-from torchbucket._errors import DataError
+import webencodings
+
+from torchbucket._errors import ConfigError, DataError
 
 _FORMULA = re.compile(r"\s*(?![+-][\d.]*\Z)[=+@-].", re.DOTALL)
-_HIGH_BYTES = re.compile(rb"[\x80-\xff]+\d?")
-_JUDGED_BYTES = 1 << 20
+_LINE_END = re.compile(r"\r\n?|\n")
 
 
-def decode_text(data: bytes, name: str) -> str:
-    """Decode a file as editors save it; see `encoding_of`. Any line ending becomes LF."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def require_encoding(encoding: str) -> str:
+    """Return Python's own name for a text encoding, such as "gbk" for "CP936"."""
     try:
-        text = data.decode("utf-16" if is_utf16 else encoding_of(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DataError(
-            f"{name} is not text in UTF-8, UTF-16 or GB18030 (see line {line}); save it as UTF-8"
+        "".encode(encoding)
+    except (LookupError, TypeError, ValueError):
+        raise ConfigError(
+            f"encoding must be a name such as 'utf-8', 'gb18030' or 'cp1252', not {encoding!r}"
         ) from None
+    return codecs.lookup(encoding).name.removesuffix("-sig")
+
+
+def decode_text(data: bytes, name: str, encoding: str | None = "utf-8") -> str:
+    """Decode strictly. A byte order mark overrides `encoding`, and any line ending becomes LF.
+
+    Args:
+        encoding: None for a kind of file that is UTF-8 by definition, and so has no setting.
+    """
+    fallback = webencodings.Encoding("", codecs.lookup(encoding or "utf-8"))
+    try:
+        text, used = webencodings.decode(data, fallback, "strict")
+    except UnicodeDecodeError as error:
+        tried = error.encoding if error.encoding.startswith("utf") else fallback.codec_info.name
+        before = error.object[: error.start].decode(tried, "replace")
+        where = f"{name}, line {len(_LINE_END.findall(before)) + 1},"
+        raise not_decodable(where, tried, has_setting=bool(encoding)) from None
+    if "\0" in text[:1024]:  # as UTF-16 has, when it lacks its mark
+        raise not_decodable(f"{name}, line 1,", used.codec_info.name, has_setting=bool(encoding))
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def encoding_of(data: bytes) -> str:
-    """UTF-8, unless it is what Windows writes in China (GB18030) or in the West (1252).
-
-    Nearly anything decodes as those two, so UTF-8 with a bad line must not be taken for them.
-    """
-    if _decodes(data, "utf-8"):
-        return "utf-8"
-    lines = list(islice((line for line in io.BytesIO(data) if not line.isascii()), 1000))
-    if 2 * sum(_decodes(line, "utf-8") for line in lines) > len(lines):
-        return "utf-8"
-    # An accented letter is one high byte, where a Chinese character has two, or one and a digit.
-    runs = _HIGH_BYTES.findall(b"".join(lines)[:_JUDGED_BYTES])
-    is_western = 2 * sum(len(run) == 1 for run in runs) > len(runs) and b"\0" not in data
-    candidates = ["cp1252", "gb18030"] if is_western else ["gb18030"]
-    return next((encoding for encoding in candidates if _decodes(data, encoding)), "utf-8")
-
-
-def _decodes(data: bytes, encoding: str) -> bool:
-    try:
-        data.decode(encoding)
-    except UnicodeDecodeError:
-        return False
-    return True
+def not_decodable(what: str, encoding: str, *, has_setting: bool = True) -> DataError:
+    remedy = "Save it as UTF-8"
+    if has_setting:
+        remedy = (
+            'Name its encoding: encoding="gb18030" in Python or a config, or --encoding gb18030, '
+            "if it comes from Chinese Windows. Western Windows writes cp1252, and cp437 for the "
+            "names in a zip"
+        )
+    return DataError(f"{what} is not text in {encoding}. {remedy}")
 
 
 def as_cell(value: object) -> object:

@@ -105,13 +105,45 @@ def test_members_group_even_when_tar_did_not_sort_them(tmp_path):
     assert dataset.skipped == 3
 
 
-def test_odd_groups_are_reported_and_links_are_cached_apart(tmp_path):
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"leaf{n}.{view}.jpg" for n in range(1, 21) for view in range(1, 6)],
+        ["St. Bernard.jpg", "Pug.jpg"],
+        ["photo.cat.jpg", "picture.dog.jpg"],
+        ["v1.0_cat.jpg", "v1.0_cat.txt"],
+    ],
+)
+def test_doubtful_grouping_stops_and_names_both_choices(tmp_path, names):
+    write(path := tmp_path / "a.tar", tarred(dict.fromkeys(names, b"1")))
+    for _ in range(2):  # the second time from the index
+        with pytest.raises(tb.ConfigError, match=rf"by_stem=False.* {len(names)} .*by_stem=True"):
+            tb.ObjectDataset.from_archive(path)
+    assert len(tb.ObjectDataset.from_archive(path, by_stem=False)) == len(names)
+    stems = {name.partition(".")[0] for name in names}
+    assert len(tb.ObjectDataset.from_archive(path, by_stem=True)) == len(stems)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("Bären", "cp437"), ("狗", "gb18030"), ("ção", "cp1252")]
+)
+@pytest.mark.parametrize("kind", ["zip", "gnu"])
+def test_the_encoding_of_names_is_never_guessed(tmp_path, kind, name, encoding):
+    files = {f"{name}/1.jpg": b"1", "cat/2.jpg": b"2"}
+    gnu = tarred(files, format=tarfile.GNU_FORMAT, encoding=encoding)
+    write(tmp_path / "a", zipped(files, encoding) if kind == "zip" else gnu)
+    with pytest.raises(tb.DataError, match=r'/a: the name of .*1.jpg .*encoding="gb18030"'):
+        tb.ObjectDataset.from_archive(tmp_path / "a")
+    write(tmp_path / "b", zipped(files) if kind == "zip" else tarred(files))  # marked as UTF-8
+    dataset = tb.ObjectDataset.from_archive([tmp_path / "a", tmp_path / "b"], encoding=encoding)
+    assert dataset.classes == sorted([name, "cat"])
+
+
+def test_links_are_cached_apart(tmp_path):
     files = {f"all/cat/c.{n}.jpg": b"1" for n in range(40)} | {"README.md": b""}
     write(
         tmp_path / "a.tar", tarred(files | {"all/dog/d.jpg": (tarfile.LNKTYPE, "all/cat/c.0.jpg")})
     )
-    with pytest.warns(UserWarning, match="pass by_stem=False"):
-        assert len(tb.ObjectDataset.from_archive(tmp_path / "a.tar")) == 3
     dataset = tb.ObjectDataset.from_archive(
         tmp_path / "a.tar", by_stem=False, classes=["cat", "dog"]
     )
@@ -128,7 +160,7 @@ def test_names_from_windows_and_classes_across_archives(tmp_path):
     write(tmp_path / "1.zip", zipped({"数据\\猫\\一.jpg": b"1", "数据\\猫\\x.txt": b""}, "gbk"))
     write(tmp_path / "2.ZIP", zipped({"数据/狗/二.jpg": b"2"}))
     write(tmp_path / "README.md", b"no archive")
-    dataset = tb.ObjectDataset.from_archive(tmp_path, include="*.jpg")
+    dataset = tb.ObjectDataset.from_archive(tmp_path, include="*.jpg", encoding="gbk")
     found = [(item.uri, dataset.classes[item.label]) for item in dataset]
     assert found == [
         (f"{tmp_path}/1.zip/数据/猫/一.jpg", "猫"),

@@ -37,7 +37,9 @@ def test_lines_as_people_save_them(
     (path := tmp_path_factory.mktemp("lines") / "a.txt").write_bytes(text.encode(encoding))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_lines, "_CHUNK", chunk)
-        dataset = tb.ObjectDataset.from_lines(path)
+        dataset = tb.ObjectDataset.from_lines(
+            path, encoding="gb18030" if "gb" in encoding else "utf-8"
+        )
     expected = [(f"{path}:{n}", line) for n, line in enumerate(lines, 1) if line.strip(" \t")]
     assert [(item.uri, text_of(item)) for item in dataset] == expected
 
@@ -115,10 +117,39 @@ def test_a_star_stays_within_its_folder(tmp_path, pattern, expected):
     assert "".join(tb.ObjectDataset.from_lines(tmp_path / pattern, transform=text_of)) == expected
 
 
-def test_a_stray_byte_spoils_only_its_line(tmp_path):
-    (tmp_path / "a").write_bytes("café\n\ufeffMüller\n".encode() + b"it\x92s\n")
-    found = [item.read() for item in tb.ObjectDataset.from_lines(tmp_path / "a")]
-    assert found == ["café".encode(), "Müller".encode(), b"it\x92s"]
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("construção", "cp1252"), ("狗", "gbk"), ("表示", "shift_jis"), ("Привет", "koi8-r")],
+)
+def test_an_encoding_is_never_guessed(tmp_path, monkeypatch, text, encoding):
+    monkeypatch.setattr(_lines, "_CHUNK", 16)
+    (tmp_path / "a").write_bytes(b"plain text\n\n" * 3 + text.encode(encoding))
+    with pytest.raises(tb.DataError, match=r'/a, line 7, is not text in utf-8.*encoding="gb18030"'):
+        tb.ObjectDataset.from_lines(tmp_path / "a")
+    (tmp_path / "b").write_bytes(text.encode("utf-8-sig"))
+    dataset = tb.ObjectDataset.from_lines([tmp_path / "a", tmp_path / "b"], encoding=encoding)
+    dataset.save_manifest(tmp_path / "index")
+    for found in (dataset, tb.ObjectDataset.from_manifest(tmp_path / "index")):
+        assert list(map(text_of, found))[3:] == [text, text]
+
+
+def test_another_encoding_is_another_sample_to_the_cache(tmp_path):
+    (tmp_path / "a").write_bytes("猫".encode("gbk"))
+    for encoding, expected in [("utf-8", "è"), ("cp1252", "Ã¨"), ("gb18030", "猫")]:
+        dataset = tb.ObjectDataset.from_lines(tmp_path / "a", transform=text_of, encoding=encoding)
+        assert tb.CachedDataset(dataset, tmp_path / "cache", min_free_bytes=0)[0] == expected
+
+
+@pytest.mark.parametrize("encoding", ["gb-18030x", "rot13", "utf-32", None])
+def test_what_is_no_encoding_of_lines(tmp_path, encoding):
+    with pytest.raises(tb.ConfigError, match=r"encoding must be|cannot be read in"):
+        tb.ObjectDataset.from_lines(tmp_path, encoding=encoding)
+
+
+def test_lines_that_are_arrays_are_no_json_document(tmp_path):
+    make_tree(tmp_path, {"a.json": b'[{"a": 1}]\n[{"a": 2}]\n', "b.jsonl": b'[{"a": 3}]\n'})
+    found = tb.ObjectDataset.from_lines(tmp_path, transform=json.load)
+    assert list(found) == [[{"a": n}] for n in (1, 2, 3)]
 
 
 def test_the_manifest_may_lie_among_the_data_but_replaces_no_split(tmp_path):
@@ -145,8 +176,24 @@ def test_a_bad_line_is_named_by_file_and_number(tmp_path):
         (tarred({"a": b""}), "use from_archive"),
         (b" \n\n", "no line of text"),
         (b"a\n" + b"b" * 5000, r"a.txt:2 is longer than"),
+        (b'[{"a": 1}, {"a": 2}]\n', "a.txt is one JSON array, not JSON Lines"),
+        (b'[{"a": 1},\n {"a": 2}]', "one JSON array"),
+        (json.dumps([{"a": 1}] * 900, indent=2).encode("utf-8-sig"), "one JSON array"),
+        (json.dumps({"rows": [1]}, indent=2).encode(), "one JSON object"),
+        ("a\nb".encode("utf-16-le"), 'pass encoding="utf-16-le"'),
     ],
-    ids=["gzip", "zip", "tar", "blank", "endless"],
+    ids=[
+        "gzip",
+        "zip",
+        "tar",
+        "blank",
+        "endless",
+        "array",
+        "rows",
+        "indented",
+        "object",
+        "unmarked",
+    ],
 )
 def test_what_is_not_lines(tmp_path, monkeypatch, data, message):
     monkeypatch.setattr(_lines, "_CHUNK", 1000)

@@ -94,7 +94,12 @@ def test_tables_as_people_save_them(server, config):
     fingerprints = set()
     for name in TABLES:
         dataset = tb.ObjectDataset.from_table(
-            f"bos://bucket/d/{name}", files="path", label="kind", transform=plain, config=config
+            f"bos://bucket/d/{name}",
+            files="path",
+            label="kind",
+            encoding="gb18030" if "chinese" in name else "utf-8",
+            transform=plain,
+            config=config,
         )
         assert (list(dataset), dataset.classes) == (ROWS, ["dog", "猫"]), name
         fingerprints.add(dataset.fingerprint())
@@ -117,30 +122,42 @@ def test_a_list_without_a_header_keeps_its_numbers(tmp_path, between):
 
 
 @pytest.mark.parametrize(
-    ("cells", "classes", "labels"),
+    ("cells", "options", "labels"),
     [
-        (["0", "10", "NA", "-1", "", "nan"], None, [0, 10, None, None, None, None]),
-        (["2", "1"], ["1", "2"], [1, 0]),
-        (["1", "0"], ["cat", "dog"], [1, 0]),
-        (["1", "2", "other"], ["other", "1", "2"], [1, 2, 0]),
-        (["NA", "EU", "7"], None, [2, 1, 0]),
+        (["0", "10", "NA", "-1.0", ""], {"missing": ["NA", -1]}, [0, 10, None, None, None]),
+        (["1", "-1", "+1", "-1.0", ""], {}, [1, 0, 1, 0, None]),
+        (["-2", "10", "-1", "2"], {}, [0, 3, 1, 2]),
+        (["1", "0", "-1"], {}, [2, 1, 0]),
+        (["1.0", "0"], {"classes": ["-1", "0", "1"]}, [2, 1]),
+        (["2", "1"], {"classes": ["1", "2"]}, [1, 0]),
+        (["1", "0"], {"classes": ["cat", "dog"]}, [1, 0]),
+        (["1", "2", "other"], {"classes": ["other", "1", "2"]}, [1, 2, 0]),
+        (["NA", "EU", "7"], {}, [2, 1, 0]),
+        (["?", "cat", "none"], {"missing": "?"}, [None, 0, 1]),
+        (["a", "A"], {}, [1, 0]),
+        (["cat", "Cat"], {"classes": ["cat", "Cat"]}, [0, 1]),
     ],
 )
-def test_a_gap_never_renumbers_the_labels(tmp_path, cells, classes, labels):
+def test_no_row_loses_its_label_unless_it_is_empty_or_named(tmp_path, cells, options, labels):
     text = "path,y\n" + "".join(f"img/2.jpg,{cell}\n" for cell in cells)
-    assert [row["y"] for row in table(tmp_path, text, label="y", classes=classes)] == labels
+    assert [row["y"] for row in table(tmp_path, text, label="y", **options)] == labels
 
 
-def test_a_western_spreadsheet_and_a_long_cell(tmp_path):
-    notes = ["Müller", "crème", "x" * 200_000]
-    text = "path;note\n" + "".join(f"img/2.jpg;{note}\n" for note in notes)
-    make_tree(tmp_path, FILES | {"t.csv": text.encode("cp1252")})
-    assert [
-        r["note"] for r in tb.ObjectDataset.from_table(tmp_path / "t.csv", files="path")
-    ] == notes
-    (tmp_path / "t.csv").write_bytes(text.encode() + b"img/2.jpg;it\x92s")
-    with pytest.raises(tb.DataError, match="see line 5"):
+@pytest.mark.parametrize(
+    ("notes", "encoding", "line"),
+    [
+        (["Müller", "construção", "x" * 200_000], "cp1252", 2),
+        (["猫"] * 600 + ["狗"] * 400, "gbk", 602),
+    ],
+    ids=["western", "chinese"],
+)
+def test_the_encoding_of_a_table_is_never_guessed(tmp_path, notes, encoding, line):
+    text = "path;note\r\n" + "".join(f"img/2.jpg;{note}\r\n" for note in notes)
+    make_tree(tmp_path, FILES | {"t.csv": text.encode(encoding)})
+    with pytest.raises(tb.DataError, match=rf't.csv, line {line}, .*encoding="gb18030"'):
         tb.ObjectDataset.from_table(tmp_path / "t.csv", files="path")
+    dataset = tb.ObjectDataset.from_table(tmp_path / "t.csv", files="path", encoding=encoding)
+    assert [row["note"] for row in dataset] == notes
 
 
 def test_staging_pairs_again_keeps_the_cache(tmp_path):
@@ -193,7 +210,14 @@ def test_many_files_are_found_by_listing_unless_that_is_slower(
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("Path,y\nimg/2.jpg,1", r"t.txt:2: this row has no 'path'.*mean 'Path'"),
+        ("Path,y\nimg/2.jpg,1", r"t.txt:2: there is no column 'path'.*mean 'Path'"),
+        ("path\nimg/2.jpg", r"there is no column 'y'; the columns are \['path'\]$"),
+        ("Flowers, 2026\n\npath,y\nimg/2.jpg,1", "t.txt:3 looks like the header, but a title"),
+        ("Flowers;\npath;y\nimg/2.jpg;1", "t.txt:2 looks like the header, but a title"),
+        ('[\n{"path": "img/2.jpg", "y": 1}\n]', "is a JSON array, not JSON Lines"),
+        ("path,y\nimg/2.jpg,0\nimg/2.jpg,NA", "t.txt:3: .*pass missing='NA'"),
+        ("path,y\nimg/2.jpg,0\nimg/2.jpg,5\nimg/2.jpg,-1", "t.txt:4: .*pass missing='-1'"),
+        ("path,y\nimg/2.jpg,ice cream\nimg/2.jpg,Icecream", "t.txt:3 .*t.txt:2 .*case or spaces"),
         ("img/2.jpg,1\nimg/2.jpg,2", r"pass columns="),
         ("path,y\n\nimg/2.jpg,1\nimg/3.jpg,1", r"t.txt:4 names .*3.jpg.*1 of the table's 2"),
         ("path,y\n,1", r"t.txt:2: 'path' must name a file"),

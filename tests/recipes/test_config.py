@@ -22,9 +22,17 @@ def read(folder, content):
     return read_config(folder / "c.toml")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gb18030"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_people_save_them(tmp_path, encoding):
     assert read(tmp_path, CLEAN.replace("\n", "\r\n").encode(encoding)) == read(tmp_path, CLEAN)
+
+
+def test_a_config_is_utf_8_and_names_the_encoding_of_its_data(tmp_path):
+    with pytest.raises(tb.DataError, match=r"c.toml, line 1, .*Save it as UTF-8"):
+        read(tmp_path, CLEAN.encode("gb18030"))
+    assert read(tmp_path, f"encoding = 'CP936'\n{CLEAN}").encoding == "gbk"
+    with pytest.raises(tb.ConfigError, match="encoding: encoding must be a name such as"):
+        read(tmp_path, f"encoding = 'ansi-china'\n{CLEAN}")
 
 
 @pytest.mark.parametrize(

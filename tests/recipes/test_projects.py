@@ -224,6 +224,17 @@ def test_a_student_learns_from_a_deployed_teacher_without_right_labels(server):
         assert executor.evaluate()["b/accuracy"] == accuracy
 
 
+def test_a_teacher_runs_no_code_unless_it_is_trusted(tmp_path):
+    (tmp_path / "own_net.py").write_text(
+        "from torchbucket.recipes._lenet import LeNet5\nclass Net(LeNet5): pass"
+    )
+    command("train c.toml --set epochs=1 --set model=own_net:Net")
+    command("deploy c.toml teacher --set model=own_net:Net")
+    with pytest.raises(tb.ConfigError, match=r"would import and call 'own_net:Net'.*trust = true"):
+        executor_with("tasks.a.teacher=teacher")
+    assert executor_with("tasks.a.teacher=teacher", "tasks.a.trust=true").tasks[0].teacher
+
+
 def test_a_task_and_a_model_of_the_users_own(server, tmp_path):
     (tmp_path / "own_code.py").write_text(OWN_CODE)
     (tmp_path / "c.toml").write_text(OWN_CONFIG)

@@ -19,6 +19,9 @@ Overrides = Annotated[
 Allowed = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Use checkpoints although this changed.")
 ]
+Encoding = Annotated[
+    str | None, typer.Option(help="Of the data's text files; the same as --set encoding=gb18030.")
+]
 TaskName = Annotated[str | None, typer.Option(help="One task, by name.")]
 Checkpoint = Annotated[str, typer.Option(help="best (without that setting, last), last or a step.")]
 
@@ -34,9 +37,14 @@ def demo(
     run_demo(folder)
 
 
-def train(config: Config, overrides: Overrides = None, allow_change: Allowed = None) -> None:
+def train(
+    config: Config,
+    overrides: Overrides = None,
+    allow_change: Allowed = None,
+    encoding: Encoding = None,
+) -> None:
     """Train, going on from the newest checkpoint. Exits with 75 if stopped and saved."""
-    _project(config, overrides, allow_change).executor.train()
+    _project(config, overrides, allow_change, encoding).executor.train()
 
 
 def evaluate(
@@ -46,9 +54,10 @@ def evaluate(
     checkpoint: Checkpoint = "best",
     overrides: Overrides = None,
     allow_change: Allowed = None,
+    encoding: Encoding = None,
 ) -> None:
     """Score a checkpoint, and print each score on a line."""
-    executor = _project(config, overrides, allow_change).executor
+    executor = _project(config, overrides, allow_change, encoding).executor
     scores = executor.evaluate(split, task=task, checkpoint=_which(checkpoint))
     for name, value in scores.items() if executor.rank == 0 else ():
         show(f"{name}: {value:.6g}")
@@ -65,6 +74,9 @@ def predict(
     trust: Annotated[
         bool, typer.Option("--trust", help="Let a deployed model import the code that it names.")
     ] = False,
+    encoding: Annotated[
+        str | None, typer.Option(help="Of text inputs. [default: the config's, or utf-8]")
+    ] = None,
 ) -> None:
     """Write a prediction for each input, in their order."""
     from torchbucket._progress import say
@@ -76,13 +88,13 @@ def predict(
         if trust:
             raise tb.ConfigError("--trust is for a deployed model; a config is always trusted")
         project = _project(model, overrides, allow_change)
-        dataset = project.read_inputs(inputs, task)
+        dataset = project.read_inputs(inputs, task, encoding)
         project.executor.predict(dataset, output, task=task, checkpoint=_which(checkpoint))
     elif overrides or allow_change or checkpoint != "best":
         raise tb.ConfigError("--set, --allow-change and --checkpoint need a config")
     else:
         tb.load_model(model, trust=trust, device="auto").predict(
-            inputs, output, task=task, num_workers=2
+            inputs, output, task=task, num_workers=2, encoding=encoding or "utf-8"
         )
     say(f"Predictions: {output}")
 
@@ -94,17 +106,18 @@ def deploy(
     checkpoint: Checkpoint = "best",
     overrides: Overrides = None,
     allow_change: Allowed = None,
+    encoding: Encoding = None,
 ) -> None:
     """Write a checkpoint's model for inference, with its config and classes."""
-    executor = _project(config, overrides, allow_change).executor
+    executor = _project(config, overrides, allow_change, encoding).executor
     folder = executor.deploy(uri, onnx=onnx, checkpoint=_which(checkpoint))
     if executor.rank == 0:
         show(f"Deployed: {folder}")
 
 
-def check(config: Config, overrides: Overrides = None) -> None:
+def check(config: Config, overrides: Overrides = None, encoding: Encoding = None) -> None:
     """Read every split and try one step, writing nothing. Exits with 1 if a sample is bad."""
-    executor = _project(config, overrides).executor
+    executor = _project(config, overrides, None, encoding).executor
     report = executor.check()
     if executor.rank == 0:
         show(str(report))
@@ -112,11 +125,12 @@ def check(config: Config, overrides: Overrides = None) -> None:
 
 
 def _project(
-    config: str, overrides: list[str] | None, allowed: list[str] | None = None
+    config: str, overrides: list[str] | None, allowed: list[str] | None, encoding: str | None = None
 ) -> "Project":
     from torchbucket.recipes import Project, read_config
 
-    return Project(read_config(config, overrides or ()), allow_changes=allowed or ())
+    settings = [*(overrides or ()), *([f"encoding={encoding}"] if encoding else ())]
+    return Project(read_config(config, settings), allow_changes=allowed or ())
 
 
 def _which(checkpoint: str) -> Any:

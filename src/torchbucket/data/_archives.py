@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchbucket._archive_formats import DAMAGE, ZIP_STARTS, tar_entries, zip_entries, zip_mode
-from torchbucket._errors import DataError, Error
+from torchbucket._errors import ConfigError, DataError, Error
 from torchbucket._progress import format_bytes
 from torchbucket.data._columns import Piece, pack
 from torchbucket.data._finding import find_objects
@@ -31,6 +31,7 @@ from torchbucket.storage._selection import Selection
 
 _ARCHIVES = Selection(["*.zip", "*.tar", "*.tgz", "*.tar.*z", "*.tar.bz2", "*.tar.zst"])
 _WEBDATASET_NOTES = re.compile(r"__[^/]*__(/|$)")
+_PART_OF_A_NAME = re.compile(r"[\d\s.].*\.")  # such as "1.jpg", or " bernard.jpg" after "St"
 _MOST_LIKELY_FIELDS = 32
 _LARGEST_UNZIPPED = 2 << 30
 _LONGEST_ZIP_HEADER = 30 + 2 * 0xFFFF
@@ -54,7 +55,6 @@ class _Contents(NamedTuple):
     piece: Piece
     folders: list[str]
     fields: list[str]
-    kinds: dict[frozenset[str], str]  # each set of fields that occurs, with an example
     skipped: int
 
 
@@ -62,18 +62,23 @@ def index_archives(
     uris: Uri | Iterable[Uri],
     selection: Selection,
     by_stem: bool | None,
+    encoding: str,
     saved_at: Uri | None,
     config: StoreConfig | None,
 ) -> Manifest:
     objects = find_objects(uris, config, _ARCHIVES, saved_at)
 
     def scan(file: Reader, note: Note) -> _Contents:
-        return _contents(file, note, selection, by_stem)
+        return _contents(file, note, selection, by_stem, encoding)
 
     def index(notes: dict[str, str]) -> Manifest:
         return _join(objects, scan_objects(objects, config, scan), notes)
 
-    return indexed_once(objects, ["archives", selection, by_stem], index, saved_at, config)
+    options = ["archives", selection, by_stem] + [encoding] * (encoding != "utf-8")
+    manifest = indexed_once(objects, options, index, saved_at, config)
+    if by_stem is None and manifest.field_names:
+        _check_grouping(manifest)
+    return manifest
 
 
 def _join(objects: Manifest, archives: list[_Contents], notes: dict[str, str]) -> Manifest:
@@ -88,7 +93,6 @@ def _join(objects: Manifest, archives: list[_Contents], notes: dict[str, str]) -
             f"{objects.root}{objects.key(0)} has no samples; {skipped:,} members are hidden, links "
             "or left out by the patterns"
         )
-    _warn_of_odd_samples({k: uri for archive in archives for k, uri in archive.kinds.items()})
     class_of = _classes_of(folders)
     classes = sorted(set(class_of.values()) - {""})
     fields = sorted({field for archive in archives for field in archive.fields})
@@ -107,12 +111,28 @@ def _join(objects: Manifest, archives: list[_Contents], notes: dict[str, str]) -
     return Manifest.build(objects.root, pieces, classes, skipped, notes)
 
 
-def _warn_of_odd_samples(kinds: dict[frozenset[str], str]) -> None:
-    if len(kinds) > 1 or any(len(fields) > _MOST_LIKELY_FIELDS for fields in kinds):
-        examples = [f"{uri} has {sorted(fields)[:6]}" for fields, uri in kinds.items()]
+def _check_grouping(manifest: Manifest) -> None:
+    """Stop if what follows the first dots looks like part of the names, and not like fields.
+
+    For example, `leaf1.1.jpg` and `leaf1.2.jpg` may be two views of a sample, or two samples.
+    """
+    fields = manifest.field_names
+    is_ragged = len(manifest.columns["fields"]) != len(manifest) * len(fields)
+    are_of_one_type = len({field.rpartition(".")[2] for field in fields}) == 1
+    doubtful = [field for field in fields if _PART_OF_A_NAME.match(field)]
+    if doubtful or (is_ragged and (are_of_one_type or len(fields) > _MOST_LIKELY_FIELDS)):
+        file = manifest.columns["fields"].tolist().index(fields.index((doubtful or fields)[-1]))
+        raise ConfigError(
+            f"{manifest.root}{manifest.key(0)} has members such as "
+            f"{manifest.text('names', file)!r}, so it is unclear what a sample is. Pass "
+            f"by_stem=False (--no-by-stem) to make each of the {len(manifest.columns['fields']):,} "
+            "members a sample, or by_stem=True (--by-stem) to group them by their names up to the "
+            f"first dot, into {len(manifest):,} samples with fields such as {fields[:5]}"
+        )
+    if is_ragged:
         warnings.warn(
-            f"members were grouped by their names up to the first dot, and the fields look odd: "
-            f"{'; '.join(examples[:3])}. If that is wrong, pass by_stem=False, or exclude=",
+            f"members were grouped by their names up to the first dot, and not all samples in "
+            f"{manifest.root} have all of the fields {fields}. If that is right, pass by_stem=True",
             stacklevel=2,
         )
 
@@ -126,13 +146,15 @@ def _classes_of(folders: set[str]) -> dict[str, str]:
     return {folder: "".join(names[depth : depth + 1]) for folder, names in parts.items()}
 
 
-def _contents(file: Reader, note: Note, selection: Selection, by_stem: bool | None) -> _Contents:
+def _contents(
+    file: Reader, note: Note, selection: Selection, by_stem: bool | None, encoding: str
+) -> _Contents:
     start = file.read(8)
     refuse_compressed(file, start, ", or stage it on local disk with tb.prepare()")
     is_zip = start.startswith(ZIP_STARTS) or file.key.lower().endswith(".zip")
     by_stem = not is_zip if by_stem is None else by_stem
     try:
-        found = list(_zip_members(file) if is_zip else _tar_members(file, note))
+        found = list(_zip_members(file, encoding) if is_zip else _tar_members(file, note, encoding))
     except Error:
         raise
     except DAMAGE as error:
@@ -142,7 +164,6 @@ def _contents(file: Reader, note: Note, selection: Selection, by_stem: bool | No
     members = [member for member in found if member and selection.accepts(member.name)]
     if bad := next((member for member in members if member.problem), None):
         raise DataError(f"{file.uri}/{bad.name} {bad.problem}. Pack it again with `zip -0 -r`")
-    kinds: dict[frozenset[str], str] = {}
     folders: dict[str, int] = {}
     fields: dict[str, int] = {}
     piece: Piece = {}
@@ -152,14 +173,13 @@ def _contents(file: Reader, note: Note, selection: Selection, by_stem: bool | No
         members = [member for sample in samples for member in sample.values()]
         firsts = [next(iter(sample.values())) for sample in samples]
         numbers = [fields.setdefault(field, len(fields)) for sample in samples for field in sample]
-        kinds = {frozenset(s): f"{file.uri}/{m.name}" for s, m in zip(samples, firsts, strict=True)}
         piece |= pack(file_ends=list(map(len, samples)), fields=numbers)
     names, offsets, lengths, sizes, crc32s, _ = zip(*members, strict=True) if members else [()] * 6
     labels = [folders.setdefault(m.name.rpartition("/")[0], len(folders)) for m in firsts]
     piece |= pack(names=names, offsets=offsets, lengths=lengths, labels=labels)
     if is_zip:
         piece |= pack(unzipped_sizes=sizes, crc32s=crc32s)
-    return _Contents(is_zip, piece, list(folders), list(fields), kinds, len(found) - len(members))
+    return _Contents(is_zip, piece, list(folders), list(fields), len(found) - len(members))
 
 
 def _grouped(members: list[_Member]) -> list[dict[str, _Member]]:
@@ -185,10 +205,10 @@ def _plain(name: str) -> str:
     return posixpath.normpath(f"/{name}").lstrip("/")
 
 
-def _zip_members(file: Reader) -> Iterator[_Member | None]:
+def _zip_members(file: Reader, encoding: str) -> Iterator[_Member | None]:
     """None stands for a link. A range starts at the member's own header, of unknown length."""
     with zipfile.ZipFile(file) as archive:
-        entries = list(zip_entries(archive))
+        entries = list(zip_entries(archive, encoding, file.uri))
         ends = [*(entry.header_offset for entry, _ in entries[1:]), archive.start_dir]
     for (entry, name), end in zip(entries, ends, strict=False):
         if name.endswith("/"):
@@ -210,12 +230,12 @@ def _zip_members(file: Reader) -> Iterator[_Member | None]:
         yield None if stat.S_ISLNK(zip_mode(entry)) else member
 
 
-def _tar_members(file: Reader, note: Note) -> Iterator[_Member | None]:
+def _tar_members(file: Reader, note: Note, encoding: str) -> Iterator[_Member | None]:
     """None stands for a link to something outside, or a device."""
     known: dict[str, _Member] = {}
     file.seek(0)
     with tarfile.TarFile(fileobj=_Headers(file), encoding="utf-8") as archive:  # type: ignore[arg-type]
-        for entry in tar_entries(archive):
+        for entry in tar_entries(archive, encoding, file.uri):
             note(entry.offset)
             name = _plain(entry.name)
             if entry.issparse():

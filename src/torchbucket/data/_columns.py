@@ -48,7 +48,8 @@ COLUMNS = {
     "orphans": Column("u1", "orphans", "orphan_ends"),
 }
 
-ENCODINGS = ("utf-8", "gb18030", "utf-16-le", "utf-16-be", "cp1252")
+# The last, empty one stands for the encoding that the metadata names.
+ENCODINGS = ("utf-8", "gb18030", "utf-16-le", "utf-16-be", "cp1252", "")
 
 _TEXT, _LOWER_HEX, _UPPER_HEX = 0, 1, 2
 _HEX_ETAG = re.compile(r"([0-9a-f]{32})|([0-9A-F]{32})")

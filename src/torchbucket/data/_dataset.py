@@ -18,7 +18,9 @@ from torch.utils.data import ConcatDataset, Dataset
 from torchbucket._counters import FamilyTie, is_first_notice
 from torchbucket._errors import ConfigError, Error, SampleError
 from torchbucket._ranks import find_ranks
+from torchbucket._text import require_encoding
 from torchbucket.data._archives import index_archives
+from torchbucket.data._classes import label_table
 from torchbucket.data._files import Files
 from torchbucket.data._indexing import (
     from_first_rank,
@@ -34,6 +36,8 @@ from torchbucket.data._order import Batch, Order, in_arrays, split_rows
 from torchbucket.data._pairs import index_pairs
 from torchbucket.data._read_ahead import Concatenation, ReadTogether
 from torchbucket.data._samples import read_in_order
+from torchbucket.data._table_formats import Table
+from torchbucket.data._table_labels import Labels
 from torchbucket.data._tables import index_table
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.storage._selection import Patterns, Selection
@@ -74,7 +78,7 @@ class ObjectDataset(Dataset[Any]):
         self.classes = list(manifest.classes if classes is None else classes)
         self.skipped = manifest.skipped
         self._manifest, self._files = manifest, Files(manifest, config)
-        self._labels = _label_table(manifest, self.classes)
+        self._labels = label_table(manifest.classes, self.classes, manifest.root)
         self._family = FamilyTie()
 
     @classmethod
@@ -130,6 +134,7 @@ class ObjectDataset(Dataset[Any]):
         exclude: Patterns = None,
         hidden: bool = False,
         by_stem: bool | None = None,
+        encoding: str = "utf-8",
         classes: Sequence[str] | None = None,
         manifest: Uri | None = None,
         config: StoreConfig | None = None,
@@ -142,11 +147,13 @@ class ObjectDataset(Dataset[Any]):
             include: As for `from_prefix`, for the members' names; so are `exclude` and `hidden`.
             by_stem: Make `a.jpg` and `a.cls` one sample, `{"jpg": item, "cls": item}`. By default
                 that is done for tar files and not for zip files.
+            encoding: Of the members' names, where the archive does not mark them as UTF-8.
             manifest: Where to keep the index for other machines. It is renewed when out of date.
         """
         selection = Selection(include, exclude, hidden)
+        encoding = require_encoding(encoding)
         found = from_first_rank(
-            lambda: index_archives(uris, selection, by_stem, manifest, config), group
+            lambda: index_archives(uris, selection, by_stem, encoding, manifest, config), group
         )
         return cls(found, transform, config, classes)
 
@@ -156,12 +163,21 @@ class ObjectDataset(Dataset[Any]):
         uris: Uri | Iterable[Uri],
         *,
         transform: Transform | None = None,
+        encoding: str = "utf-8",
         manifest: Uri | None = None,
         config: StoreConfig | None = None,
         group: ProcessGroup | None = None,
     ) -> ObjectDataset:
-        """Each line that is not blank, as UTF-8 without its end. See `from_archive`'s arguments."""
-        found = from_first_rank(lambda: index_lines(uris, manifest, config), group)
+        """Each line that is not blank, as UTF-8 without its end. See `from_archive`'s arguments.
+
+        Args:
+            encoding: Of the files that have no byte order mark.
+
+        Raises:
+            DataError: A line is not text in that encoding.
+        """
+        encoding = require_encoding(encoding)
+        found = from_first_rank(lambda: index_lines(uris, encoding, manifest, config), group)
         return cls(found, transform, config)
 
     @classmethod
@@ -200,6 +216,8 @@ class ObjectDataset(Dataset[Any]):
         label: str | None = None,
         root: Uri | None = None,
         columns: Sequence[str] | None = None,
+        missing: str | int | Sequence[str | int] = (),
+        encoding: str = "utf-8",
         transform: Transform | None = None,
         classes: Sequence[str] | None = None,
         config: StoreConfig | None = None,
@@ -212,10 +230,12 @@ class ObjectDataset(Dataset[Any]):
             label: The column with the class. Its cells become indices into `classes`.
             root: The folder that paths count from; by default the table's.
             columns: The columns' names, if the table has no header.
+            missing: Labels such as "NA" or -1 that stand for none, as an empty cell does.
+            encoding: Of a table that has no byte order mark.
         """
-        manifest = from_first_rank(
-            lambda: index_table(uri, files, label, root, columns, classes, config), group
-        )
+        table = Table(uri, columns, require_encoding(encoding))
+        labels = Labels(label, classes, missing)
+        manifest = from_first_rank(lambda: index_table(table, files, labels, root, config), group)
         return cls(manifest, transform, config, classes)
 
     @classmethod
@@ -338,6 +358,8 @@ class ObjectDataset(Dataset[Any]):
             notes += map(self._field_of, manifest.files_of(row))
         if "values" in manifest.columns:
             notes += manifest.text("values", row), manifest.metadata.get("label", "")
+        if "encoding" in manifest.metadata:
+            notes.append(manifest.metadata["encoding"])
         return notes
 
     def _field_of(self, file: int) -> str:
@@ -363,16 +385,3 @@ class ObjectDataset(Dataset[Any]):
                 "`__getitems__` for torch's DataLoader. To join datasets, write `a + b`",
                 stacklevel=3,
             )
-
-
-def _label_table(manifest: Manifest, classes: list[str]) -> list[int | None]:
-    """The label for each of the manifest's own, followed by None for its -1."""
-    label_of = {name: label for label, name in enumerate(classes)}
-    if len(label_of) != len(classes):
-        raise ConfigError("classes names a class twice")
-    if unknown := [name for name in manifest.classes if name not in label_of]:
-        raise ConfigError(
-            f"{manifest.root} has classes that are not among those given: {unknown[:10]}. Add "
-            "them to classes, or exclude them"
-        )
-    return [*(label_of[name] for name in manifest.classes), None]

@@ -12,6 +12,7 @@ from zlib_ng import zlib_ng
 
 from torchbucket import storage
 from torchbucket._errors import DataError
+from torchbucket._text import not_decodable
 from torchbucket.data._columns import ENCODINGS
 from torchbucket.data._item import Item, LargeItem, whole_item
 from torchbucket.data._manifest import Manifest
@@ -159,7 +160,9 @@ class Files:
             uri = f"{uri}:{columns['line_numbers'][file]}"
             data = data[start - first : start - first + length]
             if encoding := columns["encodings"][columns["objects"][file]]:
-                data = _as_utf8(data, ENCODINGS[encoding], uri)
+                data = _as_utf8(
+                    data, ENCODINGS[encoding] or self.manifest.metadata["encoding"], uri
+                )
             data = data.removeprefix(codecs.BOM_UTF8)  # left where files were joined
             return whole_item(data, store.bucket, info.key, uri, label)
 
@@ -204,7 +207,7 @@ def _as_utf8(line: bytes, encoding: str, uri: str) -> bytes:
     try:
         return line.decode(encoding).encode()
     except UnicodeDecodeError:
-        raise DataError(f"{uri} is not in {encoding}, as the start of its file is") from None
+        raise not_decodable(uri, encoding) from None
 
 
 def _zip_header(head: bytes | memoryview, uri: str) -> tuple[int, int]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import codecs
+import json
+import re
 from collections.abc import Iterable
 
 import numpy as np
 
 from torchbucket._archive_formats import ZIP_STARTS
-from torchbucket._errors import DataError
+from torchbucket._errors import ConfigError, DataError
 from torchbucket._progress import format_bytes
-from torchbucket._text import encoding_of
+from torchbucket._text import not_decodable
 from torchbucket.data._columns import ENCODINGS, Piece, pack
 from torchbucket.data._finding import find_objects
 from torchbucket.data._manifest import Manifest
@@ -25,49 +27,56 @@ from torchbucket.storage._selection import Selection
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
-    "\ufeff".encode("gb18030"): "gb18030",
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
+_GB18030_MARK = "\ufeff".encode("gb18030")
 _UNITS = {"utf-16-le": "<u2", "utf-16-be": ">u2"}
 _LF, _CR, _SPACE = b"\n\r "
 _CHUNK = 4 << 20
 _LONGEST_LINE = 64 << 20
+_JSON_DOCUMENT = re.compile(r'\[\s*\{\s*"|\[ *[\r\n]\s*["\[\d-]|\{ *[\r\n]\s*"')
 
 
 def index_lines(
-    uris: Uri | Iterable[Uri], saved_at: Uri | None, config: StoreConfig | None
+    uris: Uri | Iterable[Uri], encoding: str, saved_at: Uri | None, config: StoreConfig | None
 ) -> Manifest:
+    if encoding not in _UNITS and "\r\n".encode(encoding) != b"\r\n":
+        if encoding != "utf-16":
+            raise ConfigError(f"lines cannot be read in {encoding}; save the files as UTF-8")
+        encoding = "utf-16-le"  # as Windows means it; a byte order mark overrides this
+    chosen = {} if encoding == "utf-8" else {"encoding": encoding}
     # Spark and Hadoop leave _SUCCESS and the like beside their parts.
     objects = find_objects(uris, config, Selection(exclude=["_*", "*/_*", "*.manifest"]), saved_at)
 
     def index(notes: dict[str, str]) -> Manifest:
         pieces = list(objects.pieces("objects"))
-        for number, (encoding, found) in enumerate(scan_objects(objects, config, _scan)):
-            pieces.append(pack(encodings=[ENCODINGS.index(encoding)]))
+        scanned = scan_objects(objects, config, lambda file, note: _scan(file, note, encoding))
+        for number, (own, found) in enumerate(scanned):
+            pieces.append(pack(encodings=[ENCODINGS.index(own if own in ENCODINGS else "")]))
             for piece in found:
                 shape = piece["offsets"].shape
                 same = {"objects": np.int32(number), "labels": np.int32(-1)}
                 pieces.append(piece | {n: np.broadcast_to(v, shape) for n, v in same.items()})
         if not any(len(piece.get("offsets", ())) for piece in pieces):
             raise DataError(f"there is no line of text in {objects.root}{objects.key(0)}")
-        return Manifest.build(objects.root, pieces, notes=notes)
+        return Manifest.build(objects.root, pieces, notes=notes | chosen)
 
-    return indexed_once(objects, ["lines"], index, saved_at, config)
+    return indexed_once(objects, ["lines", *chosen.values()], index, saved_at, config)
 
 
-def _scan(file: Reader, note: Note) -> tuple[str, list[Piece]]:
+def _scan(file: Reader, note: Note, encoding: str) -> tuple[str, list[Piece]]:
     """The file's encoding, and where its lines are."""
     data = file.read(_CHUNK)
     refuse_compressed(file, data, "")
+    # Lines are found by their bytes, so the mark has to be known here and not only when decoding.
     mark = next(filter(data.startswith, _MARKS), b"")
-    encoding = _MARKS.get(mark, "")
-    unit = np.dtype(_UNITS.get(encoding, "u1"))
-    if data.startswith(ZIP_STARTS) or 0 in np.frombuffer(
-        data, unit, min(1024, len(data)) // unit.itemsize
-    ):
-        raise DataError(f"{file.uri} is not text that we read. For a zip or tar, use from_archive")
+    encoding = _MARKS.get(mark, encoding)
+    if encoding == "gb18030" and data.startswith(_GB18030_MARK):
+        mark = _GB18030_MARK
     data, offset, lines_before, pieces = data[len(mark) :], len(mark), 0, []
+    _require_lines(file, data, encoding)
+    unit = np.dtype(_UNITS.get(encoding, "u1"))
     line_end = 0
     while data:
         is_last = file.tell() == file.size
@@ -79,8 +88,11 @@ def _scan(file: Reader, note: Note) -> tuple[str, list[Piece]]:
         used = 0
         if len(stops):
             used = min(len(data), (int(stops[-1]) + 1) * unit.itemsize)
-            if not encoding and not data[:used].isascii():
-                encoding = encoding_of(data[:used])
+            try:
+                data[:used].decode(encoding)
+            except UnicodeDecodeError as error:
+                line = lines_before + 1 + int(stops.searchsorted(error.start // unit.itemsize))
+                raise not_decodable(f"{file.uri}, line {line},", encoding) from None
             pieces.append(_lines_in(units, stops, offset, lines_before))
         elif len(data) > _LONGEST_LINE:
             raise DataError(
@@ -91,7 +103,30 @@ def _scan(file: Reader, note: Note) -> tuple[str, list[Piece]]:
         note(file.tell())
         data = data[used:] + file.read(_CHUNK)
         offset, lines_before = offset + used, lines_before + len(stops)
-    return encoding or "utf-8", pieces
+    return encoding, pieces
+
+
+def _require_lines(file: Reader, start: bytes, encoding: str) -> None:
+    """Refuse other kinds of files, which would be cut at places that mean nothing."""
+    text = start.decode(encoding, "replace").lstrip()
+    if start.startswith(ZIP_STARTS) or "\0" in text[:1024]:
+        raise DataError(
+            f"{file.uri} is not text in {encoding}. For a zip or tar, use from_archive; for UTF-16 "
+            'without a byte order mark, pass encoding="utf-16-le"'
+        )
+    if _JSON_DOCUMENT.match(text):
+        first, _, rest = text.replace("\r", "\n").partition("\n")
+        try:
+            json.loads(first)
+            is_document = not rest.strip() and not file.key.lower().endswith((".jsonl", ".ndjson"))
+        except (ValueError, RecursionError):
+            is_document = True
+        if is_document:
+            kind = "array" if text[0] == "[" else "object"
+            raise DataError(
+                f"{file.uri} is one JSON {kind}, not JSON Lines with a sample on each line. "
+                "Convert it, for example with `jq -c '.[]'`"
+            )
 
 
 def _line_end_in(units: np.ndarray) -> int:

@@ -26,6 +26,7 @@ _FINGERPRINTED = (
     "key_ends", "keys", "sizes", "labels", "file_ends", "fields", "objects", "offsets", "lengths",
     "name_ends", "names", "value_ends", "values",
 )  # fmt: skip
+_INHERITED = ("fields", "label", "encoding")  # by a manifest that is made from another
 _LONGEST_HEADER = 100 << 20
 _SHARED_FROM_BYTES = 1 << 20  # a smaller one is not worth two descriptors
 _ROWS_AT_ONCE = 65536
@@ -193,7 +194,7 @@ class Manifest:
         return manifest
 
     def _with(self, pieces: Sequence[Piece], classes: Sequence[str]) -> Manifest:
-        notes = {name: note for name, note in self.metadata.items() if name in ("fields", "label")}
+        notes = {name: note for name, note in self.metadata.items() if name in _INHERITED}
         pieces = [*pieces, *self.pieces("orphans")]
         return Manifest.build(self.root, pieces, classes, self.skipped, notes)
 

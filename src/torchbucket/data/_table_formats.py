@@ -7,24 +7,69 @@ import io
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
+from torchbucket import storage
 from torchbucket._errors import DataError
+from torchbucket._text import decode_text
+from torchbucket.data._scanning import refuse_compressed
+from torchbucket.storage import StoreConfig, Uri
 
 Row = tuple[int, dict[str, Any]]  # with its line number
 
 _EXCEL_HINT = re.compile(r"sep=(.)\n", re.IGNORECASE)
 _QUOTED = re.compile(r'"[^"]*"')
+_LINE = re.compile(r".*\n?")
+_SEPARATOR = re.compile(r"[\t,;|]")
+_MOST_TITLE_LINES = 50
 
 
-def read_rows(text: str, name: str, columns: Sequence[str] | None) -> Iterator[Row]:
+class Table(NamedTuple):
     """`columns` names the cells of a table that has no header."""
+
+    uri: Uri
+    columns: Sequence[str] | None
+    encoding: str
+
+
+def read_table(
+    table: Table, needed: Sequence[str], config: StoreConfig | None
+) -> tuple[str, Iterator[Row]]:
+    """Return the table's URI and its rows. The names in `needed` help to find its header."""
+    with storage.open(table.uri, config=config) as file:
+        name, data = file.uri, file.read()
+        refuse_compressed(file, data, "")
+    if data.startswith(b"PK\3\4"):
+        raise DataError(f"{name} is a workbook or a zip file; save the table as CSV")
+    text = decode_text(data, name, table.encoding)
     if text.lstrip().startswith(("{", "[")) and not name.lower().endswith((".csv", ".tsv")):
-        return _json_rows(text, name)
-    return _named(_cells(text, name, columns), name, columns)
+        return name, _json_rows(text, name)
+    if not table.columns:
+        _refuse_title(text, name, needed)
+    return name, _named(_cells(text, name, table.columns), name, table.columns)
+
+
+def _refuse_title(text: str, name: str, needed: Sequence[str]) -> None:
+    has_title = False
+    for number, line in enumerate(islice(_LINE.finditer(text), _MOST_TITLE_LINES), start=1):
+        cells = {cell.strip(' "\n') for cell in _SEPARATOR.split(line[0])}
+        if cells.issuperset(needed):
+            if has_title:
+                raise DataError(
+                    f"{name}:{number} looks like the header, but a title or notes stand above it. "
+                    "Delete those lines"
+                )
+            return
+        has_title = has_title or (any(cells) and not _EXCEL_HINT.match(line[0]))
 
 
 def _json_rows(text: str, name: str) -> Iterator[Row]:
+    if text.lstrip().startswith("["):
+        raise DataError(
+            f"{name} is a JSON array, not JSON Lines with an object on each line. Convert it, for "
+            "example with `jq -c '.[]'`"
+        )
     for number, line in enumerate(text.split("\n"), start=1):
         if not line.strip():
             continue

@@ -6,7 +6,6 @@ import difflib
 import json
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,52 +13,43 @@ import numpy as np
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, DataError, NotFoundError
-from torchbucket._text import decode_text
 from torchbucket.data._columns import pack
 from torchbucket.data._indexing import find_existing, relative_to_root
 from torchbucket.data._manifest import Manifest
-from torchbucket.data._scanning import refuse_compressed
-from torchbucket.data._table_formats import read_rows
+from torchbucket.data._table_formats import Table, read_table
+from torchbucket.data._table_labels import Labels
 from torchbucket.storage import Location, StoreConfig, Uri
 
-_CLASS_NUMBER = re.compile(r"(\d{1,9})(\.0*)?")  # pandas writes 3.0 if a column has a gap
-_NUMBER = re.compile(r"[-+]?[\d.]*\d(e[-+]?\d+)?")
-_MISSING = {"na", "n/a", "#n/a", "nan", "none", "null", "-1", "-1.0"}  # among numbers
 _UNFIT = re.compile("[\0\ud800-\udfff]")
 
 
 def index_table(
-    uri: Uri,
+    table: Table,
     files: str | Sequence[str],
-    label: str | None,
+    labels: Labels,
     root: Uri | None,
-    columns: Sequence[str] | None,
-    classes: Sequence[str] | None,
     config: StoreConfig | None,
 ) -> Manifest:
+    label, columns = labels.column, table.columns
     files = [files] if isinstance(files, str) else files
     for argument, names in {"files": files, "columns": columns or ()}.items():
         if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
             raise ConfigError(f"{argument} takes a list of the columns' names, not {names!r}")
     if not files or label in files or len(set(files)) < len(files):
         raise ConfigError("files must name one or more columns, each once, and label another")
-    with storage.open(uri, config=config) as file:
-        name, data = file.uri, file.read()
-        refuse_compressed(file, data, "")
-    if data.startswith(b"PK\3\4"):
-        raise DataError(f"{name} is a workbook or a zip file; save the table as CSV")
+    needed = [*files] if label is None else [*files, label]
+    name, rows = read_table(table, needed, config)
     folder = storage.parse_uri(name.rpartition("/")[0] + "/" if root is None else root)
 
     line_of: dict[Location, int] = {}
-    first_with: dict[str, str] = {}  # where each label first occurs
-    places, labels, values = [], [], []
-    for number, row in read_rows(decode_text(data, name), name, columns):
+    places, values = [], []
+    for number, row in rows:
         where = f"{name}:{number}"
+        _require_columns(row, needed, where)
         for column in files:
-            places.append(_location(_take(row, column, where), folder, f"{where}: {column!r}"))
+            places.append(_location(row.pop(column), folder, f"{where}: {column!r}"))
             line_of.setdefault(places[-1], number)
-        labels.append("" if label is None else _label(_take(row, label, where), where))
-        first_with.setdefault(labels[-1], where)
+        labels.add(None if label is None else row.pop(label), where)
         cells = json.dumps(row, ensure_ascii=False) if row else ""
         values.append(cells.encode(errors="backslashreplace").decode())  # as JSON escapes them
     if not places:
@@ -74,29 +64,33 @@ def index_table(
         )
     number_of = {place: number for number, place in enumerate(line_of)}
     common, keys = relative_to_root(list(line_of))
-    classes, label_of = _classes(Counter(labels), first_with, classes)
+    classes, numbers = labels.numbered()
     piece = pack(
         keys=keys,
         sizes=[infos[place].size for place in line_of],
         etags=[infos[place].etag for place in line_of],
         objects=[number_of[place] for place in places],
-        fields=np.tile(np.arange(len(files)), len(labels)),
-        file_ends=np.full(len(labels), len(files)),
-        labels=[label_of.get(label, -1) for label in labels],
+        fields=np.tile(np.arange(len(files)), len(numbers)),
+        file_ends=np.full(len(numbers), len(files)),
+        labels=numbers,
         values=values,
     )
     notes = {"fields": json.dumps(list(files))} | ({} if label is None else {"label": label})
     return Manifest.build(common, [piece], classes, notes=notes)
 
 
-def _take(row: dict[str, Any], column: str, where: str) -> Any:
-    if column not in row:
-        close = difflib.get_close_matches(column.lower(), [name.lower() for name in row], 1, 0.5)
-        hint = "If there is no header, pass columns=[...]"
-        if close:
-            hint = f"Did you mean {next(name for name in row if name.lower() == close[0])!r}?"
-        raise DataError(f"{where}: this row has no {column!r}, but {list(row)[:20]}. {hint}")
-    return row.pop(column)
+def _require_columns(row: dict[str, Any], needed: Sequence[str], where: str) -> None:
+    for column in needed:
+        if column not in row:
+            others = {name.lower(): name for name in row if name not in needed}
+            hint = ""
+            if close := difflib.get_close_matches(column.lower(), others, 1, 0.5):
+                hint = f". Did you mean {others[close[0]]!r}?"
+            elif row.keys().isdisjoint(needed):
+                hint = ". If there is no header, pass columns=[...]"
+            raise DataError(
+                f"{where}: there is no column {column!r}; the columns are {list(row)[:20]}{hint}"
+            )
 
 
 def _location(cell: object, folder: Location, where: str) -> Location:
@@ -115,34 +109,3 @@ def _location(cell: object, folder: Location, where: str) -> Location:
     inside = posixpath.normpath(path.lstrip("/"))
     key = storage.as_folder(folder.key) + inside
     return folder._replace(key=posixpath.normpath(key) if inside.startswith("../") else key)
-
-
-def _label(cell: object, where: str) -> str:
-    if isinstance(cell, list | dict):
-        raise DataError(f"{where}: a label is one name or number; leave label= out to get {cell!r}")
-    return "" if cell is None else str(int(cell) if isinstance(cell, bool) else cell).strip()
-
-
-def _classes(
-    counts: Counter[str], first_with: dict[str, str], given: Sequence[str] | None
-) -> tuple[list[str], dict[str, int]]:
-    """Whole numbers stand for themselves, so that two tables agree even if one lacks a class."""
-    names = sorted(set(counts) - {""})
-    present = [name for name in names if name.lower() not in _MISSING]
-    numbers = {m[0]: int(m[1]) for m in map(_CLASS_NUMBER.fullmatch, present) if m}
-    if given is None or not set(names) <= set(given):
-        if numbers and len(numbers) == len(present):
-            last = max(numbers, key=numbers.__getitem__)
-            if numbers[last] < (max(10_000, 100 * len(numbers)) if given is None else len(given)):
-                return list(given or map(str, range(numbers[last] + 1))), numbers
-            odd = last
-        elif 2 * sum(counts[name] for name in names if _NUMBER.fullmatch(name)) > counts.total():
-            odd = next((name for name in present if name not in numbers), "")
-        else:
-            odd = ""
-        if odd:
-            raise DataError(
-                f"{first_with[odd]}: the labels are numbers, but {odd!r} is not that of a class. "
-                "If they are names, list them all in classes=; if scores, leave label= out"
-            )
-    return names, {name: label for label, name in enumerate(names)}

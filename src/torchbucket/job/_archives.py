@@ -142,7 +142,7 @@ def _members(path: str) -> Generator[_Member, None, None]:
 
 def _zip_members(path: str) -> Iterator[_Member]:
     with zipfile.ZipFile(path) as archive:
-        for entry, name in zip_entries(archive):
+        for entry, name in zip_entries(archive, "utf-8", path):
             mode = zip_mode(entry)
             modified_s, opener = (
                 time.mktime((*entry.date_time, 0, 0, -1)),
@@ -159,7 +159,7 @@ def _zip_members(path: str) -> Iterator[_Member]:
 
 def _tar_members(path: str) -> Iterator[_Member]:
     with tarfile.open(path, "r:*", encoding="utf-8") as archive:
-        for entry in tar_entries(archive):
+        for entry in tar_entries(archive, "utf-8", path):
             kinds = {"file": entry.isreg(), "folder": entry.isdir(), "link": entry.issym()}
             kind = next((kind for kind in kinds if kinds[kind]), "hard link" * entry.islnk())
             if not kind:

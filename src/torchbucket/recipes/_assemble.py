@@ -8,6 +8,7 @@ from typing import Any
 
 from torchbucket._errors import ConfigError
 from torchbucket._seeds import derive, generators_restored, seed_generators
+from torchbucket._text import require_encoding
 from torchbucket.recipes._deployed import load_teacher
 from torchbucket.recipes._images import ImageRecipes
 from torchbucket.recipes._models import build_model
@@ -59,23 +60,28 @@ class Project:
             **config.model_dump(include=set(ExecutorSection.model_fields)),
         )
 
-    def read_inputs(self, uri: str, task: str | None) -> Any:
+    def read_inputs(self, uri: str, task: str | None, encoding: str | None = None) -> Any:
         """A task of the user's own reads them as it would its test data."""
         name = choose_task({name: name for name in self._config.tasks}, task)
-        if isinstance(section := self._section(name), OwnTaskSection):
-            return self._own_task(name, section.model_copy(update={"test": uri})).test
-        return self._recipes.heads[name].read_inputs(uri, self._store)
+        section = self._section(name)
+        encoding = encoding or getattr(section, "encoding", None) or self._config.encoding
+        if isinstance(section, OwnTaskSection):
+            return self._own_task(name, section.model_copy(update={"test": uri}), encoding).test
+        return self._recipes.heads[name].read_inputs(uri, require_encoding(encoding), self._store)
 
     def _task(self, name: str) -> Task:
         section = self._section(name)
         if isinstance(section, OwnTaskSection):
-            task = self._own_task(name, section)
+            task = self._own_task(name, section, self._config.encoding)
         else:
             if section.valid and section.valid_fraction:
                 raise ConfigError(f"tasks.{name}: give valid or valid_fraction, not both")
-            if "temperature" in section.model_fields_set and not section.teacher:
-                raise ConfigError(f"tasks.{name}.temperature does nothing without a teacher")
-            teacher = load_teacher(section.teacher, name, self._store) if section.teacher else None
+            for key in sorted({"temperature", "trust"} & section.model_fields_set):
+                if not section.teacher:
+                    raise ConfigError(f"tasks.{name}.{key} does nothing without a teacher")
+            teacher = None
+            if section.teacher:
+                teacher = load_teacher(section.teacher, name, section.trust, self._store)
             task = self._recipes.task(name, section, teacher)
         weight = task.weight if section.weight is None else section.weight
         return dataclasses.replace(task, name=name, weight=weight)
@@ -92,9 +98,11 @@ class Project:
 
         return section.model_copy(update={key: place(getattr(section, key)) for key in SPLITS})
 
-    def _own_task(self, name: str, section: OwnTaskSection) -> Task:
+    def _own_task(self, name: str, section: OwnTaskSection, encoding: str) -> Task:
         make = find(f"tasks.{name}.recipe", section.recipe, {})
         offered = taken_by(make, {"name": name, "seed": self._config.seed, "config": self._store})
+        if encoding != "utf-8":  # otherwise the function's own default holds
+            offered |= taken_by(make, {"encoding": encoding})
         splits = section.model_dump(include={"train", "valid", "test"}, exclude_none=True)
         with generators_restored():
             seed_generators(derive(self._config.seed, 1))  # in case it splits its data at random

@@ -38,7 +38,7 @@ def read_config(uri: Uri, overrides: Iterable[str] = ()) -> TrainingConfig:
     with storage.open(uri) as file:
         if file.size > _LARGEST_FILE:
             raise ConfigError(f"{file.uri} is over 1 MiB, too large to be a config")
-        return parse_config(decode_text(file.read(), file.uri), file.uri, overrides)
+        return parse_config(decode_text(file.read(), file.uri, None), file.uri, overrides)
 
 
 def parse_config(text: str, name: str, overrides: Iterable[str] = ()) -> TrainingConfig:
@@ -122,7 +122,8 @@ def validated(section: type[S], table: dict[str, Any], above: list[str]) -> S:
 
 def _explain(problem: Any, section: type[Section], above: list[str]) -> str:
     path = [*above, *map(str, problem["loc"])]
-    message = problem["msg"][0].lower() + problem["msg"][1:]
+    message = problem["msg"].removeprefix("Value error, ")
+    message = message[0].lower() + message[1:]
     if problem["type"] == "extra_forbidden":
         for key in problem["loc"][:-1]:
             if key in section.model_fields:

@@ -13,6 +13,7 @@ from torch import nn
 from torchbucket._errors import ConfigError, DataError, Error, require_at_least
 from torchbucket._seeds import generators_restored
 from torchbucket._team import Team
+from torchbucket._text import require_encoding
 from torchbucket.recipes._images import ImageHead
 from torchbucket.recipes._models import BUILT_IN, build_model
 from torchbucket.recipes._recipe import Head, Teacher
@@ -60,14 +61,20 @@ class DeployedModel:
         task: str | None = None,
         batch_size: int = 64,
         num_workers: int = 0,
+        encoding: str = "utf-8",
     ) -> list[Any]:
         """As `Executor.predict`. A ready recipe reads and prepares `inputs` as it did in training.
 
         For other tasks `inputs` is a dataset, and the results are the rows of the model's output.
+
+        Args:
+            encoding: Of text files that have no byte order mark.
         """
         require_at_least(1, batch_size=batch_size)
         head = choose_task(self._heads, task)
-        dataset = head.read_inputs(inputs, self._config) if head else inputs
+        dataset = (
+            head.read_inputs(inputs, require_encoding(encoding), self._config) if head else inputs
+        )
         require_samples(dataset, "inputs" if head else "for a task of your own, inputs")
         reading = Reading(team=self._replica.team, batch_size=batch_size, num_workers=num_workers)
         feed = reading.feed(dataset, head.collate_fn if head else None, "inputs")
@@ -111,9 +118,9 @@ def load_model(
         raise DataError(f"cannot load the model in {uri}: {error}") from error
 
 
-def load_teacher(uri: str, task: str, config: StoreConfig) -> Teacher:
-    """Its head of the same name, or its only one. The user's own config vouches for it."""
-    deployed = load_model(uri, trust=True, config=config)
+def load_teacher(uri: str, task: str, trust: bool, config: StoreConfig) -> Teacher:
+    """Its head of the same name, or its only one."""
+    deployed = load_model(uri, trust=trust, config=config)
     heads = deployed._heads
     head = heads.get(task) or (next(iter(heads.values())) if len(heads) == 1 else None)
     if head is None:
@@ -128,7 +135,8 @@ def _named_model(description: Mapping[str, Any], uri: Uri, trust: bool) -> Mappi
     if not trust and not _is_known(named["name"]):
         raise ConfigError(
             f"{uri} would import and call {named['name']!r}. If you trust the file, pass "
-            "trust=True (--trust); or build the model yourself and pass it as model="
+            "trust=True (--trust, or trust = true beside a config's teacher); or build the model "
+            "yourself and pass it as model="
         )
     return named
 

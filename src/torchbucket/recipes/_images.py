@@ -43,7 +43,7 @@ class ImageHead(Head):
             255 * torch.tensor(facts[key]).reshape(-1, 1, 1) for key in ("mean", "std")
         )
 
-    def read_inputs(self, source: Any, config: StoreConfig | None) -> Any:
+    def read_inputs(self, source: Any, encoding: str, config: StoreConfig | None) -> Any:
         return read_unlabelled(source, self.shape, config)
 
     def model_inputs(self, batch: Sequence[Any]) -> tuple[Tensor]:

@@ -32,8 +32,8 @@ class Head(ABC):
         """Called with all the model's heads, once they are made."""
 
     @abstractmethod
-    def read_inputs(self, source: Any, config: StoreConfig | None) -> Any:
-        """A dataset of what is to be predicted."""
+    def read_inputs(self, source: Any, encoding: str, config: StoreConfig | None) -> Any:
+        """A dataset of what is to be predicted. `encoding` is that of text files."""
 
     @abstractmethod
     def forward(self, model: Any, batch: Any) -> Any: ...

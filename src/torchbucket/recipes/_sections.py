@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -16,9 +17,11 @@ from pydantic import (
     StringConstraints,
 )
 
+from torchbucket._text import require_encoding
 from torchbucket.storage import StoreConfig
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Encoding = Annotated[Text, AfterValidator(require_encoding)]
 # Wherever a list is taken, so is one value; and wherever a table has a name, so is the name.
 _Listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 _Named = BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)
@@ -85,6 +88,7 @@ class OwnTaskSection(TaskSection):
 class RecipeSection(TaskSection):
     valid_fraction: float | None = Field(None, gt=0, lt=1)
     teacher: Text | None = None
+    trust: bool = False
     temperature: PositiveFloat = 2.0
 
 
@@ -105,6 +109,7 @@ class LanguageSection(RecipeSection):
     valid: Annotated[list[Text], _Listed] = []
     test: Annotated[list[Text], _Listed] = []
     word_column: PositiveInt | None = None
+    encoding: Encoding | None = None
 
 
 class TaggingSection(LanguageSection):
@@ -154,6 +159,7 @@ class ExecutorSection(Section):
 class TrainingConfig(ExecutorSection):
     data: Text | None = None
     cache: Text | None = None
+    encoding: Encoding = "utf-8"
     store: dict[str, Any] = Field({}, repr=False)
     model: Annotated[ModelSection, _Named] = ModelSection()
     optimizer: Annotated[OptimizerSection, _Named] = OptimizerSection()

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import torchbucket as tb
+from recipes.language.sentences import read_rows, run_command
 from support import config_for, logged, make_tree
 from torchbucket.recipes import Project
 from torchbucket.recipes._config import parse_config
@@ -23,10 +24,10 @@ TREE = """\
 
 """
 COLUMNS = "# sent_id = 1\n#\tO\n小明\tB-PER\n1\tO\n\n#tag\tO\n#\tO\n\n"
+CONFIG = "output = 'run'\nnum_workers = 0\n[tasks.t]\nrecipe = '{recipe}'\ntrain = '{train}'"
 SAVED = {
     "plain": str.encode,
     "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "gb18030": lambda text: text.encode("gb18030"),
     "utf-16": lambda text: text.encode("utf-16"),
     "no final line": lambda text: text.rstrip().encode(),
     "spaces": lambda text: text.replace("\t", "  ").encode(),
@@ -43,7 +44,7 @@ def _here(tmp_path, monkeypatch):
 
 
 def project_of(recipe, *overrides, train="data.txt", store=None):
-    text = f"output = 'run'\nnum_workers = 0\n[tasks.t]\nrecipe = '{recipe}'\ntrain = '{train}'"
+    text = CONFIG.format(recipe=recipe, train=train)
     tiny = "model.args={embedding_size=2, hidden_size=2, layers=1}"
     return Project(parse_config(text, "c.toml", [tiny, *overrides]), store)
 
@@ -61,6 +62,21 @@ def test_however_a_file_is_saved(save):
         ("_", "root", 0),
     ]
     assert read("named-entities", save(COLUMNS)) == [("# 小明 1", "O S-PER O"), ("#tag #", "O O")]
+
+
+def test_the_encoding_is_a_key_an_argument_and_a_flag():
+    data, expected = COLUMNS.encode("gb18030"), read("named-entities", COLUMNS)
+    with pytest.raises(tb.DataError, match=r'data.txt, line 3, .*encoding="gb18030"'):
+        read("named-entities", data)
+    for keys in (["encoding=gb18030"], ["encoding=cp1252", "tasks.t.encoding=gbk"]):
+        assert read("named-entities", data, *keys) == expected
+    Path("c.toml").write_text(CONFIG.format(recipe="tagging", train="data.txt"))
+    for verb in ("check", "train", "deploy"):
+        run_command(verb, "c.toml", "--encoding", "gb18030")
+    run_command("predict", "run/deployed", "data.txt", "out.jsonl", "--encoding", "gb18030")
+    assert read_rows("out.jsonl")[0]["words"] == ["#", "小明", "1"]
+    with pytest.raises(tb.DataError, match="line 3"):
+        tb.load_model("run/deployed").predict("data.txt")
 
 
 def test_quotes_are_words_unless_a_spreadsheet_added_them():

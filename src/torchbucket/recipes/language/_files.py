@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 from torchbucket._progress import Progress, say
@@ -19,12 +20,12 @@ class TextFile(NamedTuple):
     text: str
 
 
-def read_files(uri: str, config: StoreConfig | None) -> list[TextFile]:
+def read_files(uri: str, encoding: str, config: StoreConfig | None) -> list[TextFile]:
     """In the order of their names, fetched in parallel."""
     found = find_objects(uri, config, Selection(exclude=_NOTES), None)
     if found.skipped:
         say(f"{uri}: left out {found.skipped:,} hidden, README, LICENSE or Markdown files")
-    dataset, files = ObjectDataset(found, _decode, config), []
+    dataset, files = ObjectDataset(found, partial(_decode, encoding), config), []
     with Progress(f"Reading {uri}", total=len(dataset)) as bar:
         for file in dataset:
             files.append(file)
@@ -32,5 +33,5 @@ def read_files(uri: str, config: StoreConfig | None) -> list[TextFile]:
     return files
 
 
-def _decode(item: Item) -> TextFile:
-    return TextFile(item.uri, decode_text(item.read(), item.uri))
+def _decode(encoding: str, item: Item) -> TextFile:
+    return TextFile(item.uri, decode_text(item.read(), item.uri, encoding))

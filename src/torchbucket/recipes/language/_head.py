@@ -92,8 +92,10 @@ class LanguageHead(Head):
     def meet(self, heads: Iterable[Head]) -> None:
         self._segmenter = next((h for h in heads if h.facts["recipe"] == SEGMENTATION), None)
 
-    def read_inputs(self, source: Any, config: StoreConfig | None) -> Sentences:
-        return read_unlabelled(source, self.facts.get("word_column"), self.classes, config)
+    def read_inputs(self, source: Any, encoding: str, config: StoreConfig | None) -> Sentences:
+        return read_unlabelled(
+            source, encoding, self.facts.get("word_column"), self.classes, config
+        )
 
     def loss(self, mean_length: float, model: Any, batch: Batch) -> tuple[Tensor, float]:
         total = self.label_loss(self.outputs(model, batch), batch)

@@ -55,7 +55,7 @@ class LanguageRecipes(Recipes):
             raise ConfigError(f"model.name: language tasks need {' or '.join(_ARGUMENTS)}")
         self._arguments = validated(_ARGUMENTS[self._model], config.model.args, ["model", "args"])
         self._segments = any(section.recipe == SEGMENTATION for section in config.tasks.values())
-        self._files: dict[str, list[TextFile]] = {}  # tasks often share them
+        self._files: dict[tuple[str, str], list[TextFile]] = {}  # tasks often share them
         self._tokens: dict[str, list[Sequence[str]]] = {"word": [], "character": []}
         self._scorers: dict[str, dict[str, int]] = {}
         self._weights: dict[str, Tensor] = {}
@@ -129,10 +129,11 @@ class LanguageRecipes(Recipes):
         return splits, unit
 
     def _blocks(self, section: LanguageSection, uri: str) -> Iterator[Block]:
-        if uri not in self._files:
-            self._files[uri] = read_files(uri, self.store)
+        key = uri, section.encoding or self.config.encoding
+        if key not in self._files:
+            self._files[key] = read_files(*key, self.store)
         may_be_text = LANGUAGE_HEADS[section.recipe].reads_text
-        for file in self._files[uri]:
+        for file in self._files[key]:
             yield from read_blocks(file, may_be_text=may_be_text, labels=set("BMIES"))
 
     def _head(

@@ -86,18 +86,26 @@ def convert(blocks: Iterable[Block], make: Callable[[Block], Sentence], uri: str
 
 
 def read_unlabelled(
-    source: Any, word_column: int | None, labels: Collection[str], config: StoreConfig | None
+    source: Any,
+    encoding: str,
+    word_column: int | None,
+    labels: Collection[str],
+    config: StoreConfig | None,
 ) -> Sentences:
     """From a URI, or from a list in which each sentence is text or a list of words."""
     if isinstance(source, str | os.PathLike):
-        return _read_uri(os.fspath(source), word_column, labels, config)
+        return _read_uri(os.fspath(source), encoding, word_column, labels, config)
     if not isinstance(source, Sequence):
         raise ConfigError(f"inputs must be a URI or a list of sentences, not {type(source)}")
     return Sentences(_given(number, sentence) for number, sentence in enumerate(source))
 
 
 def _read_uri(
-    uri: str, word_column: int | None, labels: Collection[str], config: StoreConfig | None
+    uri: str,
+    encoding: str,
+    word_column: int | None,
+    labels: Collection[str],
+    config: StoreConfig | None,
 ) -> Sentences:
     def make(block: Block) -> Sentence:
         if block.layout == "text":
@@ -105,7 +113,7 @@ def _read_uri(
         return Sentence(block.words(word_column))
 
     try:
-        files = read_files(uri, config)
+        files = read_files(uri, encoding, config)
     except NotFoundError as error:
         if "/" in uri:
             raise
