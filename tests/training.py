@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
-from torchmetrics import MeanAbsoluteError
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torchmetrics import MeanAbsoluteError, SumMetric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 
 import torchbucket as tb
@@ -252,6 +253,92 @@ def use_verbs(output, **options):
     print(executor.check())
     executor.predict(Points(13), f"{output}/predictions.jsonl", task="kind")
     executor.deploy()
+
+
+def own_loaders():
+    """For scoring `Points(7)`, each in one of the ways that users divide it over ranks."""
+    data, rank = Points(7), dist.get_rank()
+    shuffled = DistributedSampler(data)
+    return {
+        "sampler": DataLoader(data, 2, sampler=shuffled),
+        "batch_sampler": DataLoader(data, batch_sampler=BatchSampler(shuffled, 2, False)),
+        "whole": DataLoader(data, 2),
+        "whole_shuffled": DataLoader(data, 2, shuffle=True),
+        "whole_at_once": DataLoader(data, 7),
+        "unbatched": DataLoader(list(DataLoader(data, 2)), None),
+        "own_parts": DataLoader([data[n] for n in range(rank, 7, 3)], 2),
+        # Of one length, so that only their content tells them apart.
+        "equal_parts": DataLoader([data[n] for n in range(rank, 6, 3)], 2),
+        "padded": tb.Loader(data, 2),
+        "alone": tb.Loader(data, global_batch_size=2, rank=0, world_size=1),
+    }
+
+
+def point_named(item):
+    return Points(7)[int(item.read())]
+
+
+def score_own_loaders(output, fsdp):
+    """Sample n adds 10 ** n to the score "seen", so each digit says how often one was counted."""
+    loaders = own_loaders()
+    stream = tb.ObjectStream.from_prefix(f"{output}/numbers", transform=point_named)
+    loaders["stream"] = DataLoader(stream, 2)
+    loaders["stream_in_workers"] = DataLoader(stream, 3, num_workers=2)
+    lengths = [len(loader) for loader in loaders.values()]
+    tasks = [
+        tb.Task(
+            name,
+            train=Points(7),
+            valid=loader,
+            loss=lambda model, batch: (model(batch[0]).sum() * 0 + batch[1].sum(), len(batch[1])),
+            metrics={"seen": SumMetric()},
+            metric_inputs=lambda _, batch: (10 ** batch[1],),
+        )
+        for name, loader in loaders.items()
+    ]
+    optimizer = torch.optim.SGD((model := Net()).parameters(), 0.1)
+    options = {"output": output, "batch_size": 3, "device": "cpu", "fsdp": fsdp}
+    print(
+        "SCORES", json.dumps(tb.Executor(model, tasks, optimizer=optimizer, **options).evaluate())
+    )
+    assert lengths == [len(loader) for loader in loaders.values()]
+
+
+class Flawed(Points):
+    def __init__(self, size, bad):
+        super().__init__(size)
+        self.bad = bad
+
+    def __getitem__(self, index):
+        return 1 / 0 if index in self.bad else super().__getitem__(index)
+
+
+def train_flawed(output, bad, *, stop_at=None, epochs=1):
+    """16 samples, of which each rank may replace one in an epoch."""
+
+    def stop(executor):
+        if executor.step == stop_at:
+            raise SystemExit(3)
+
+    task = tb.Task("t", train=Flawed(16, bad), loss=lambda model, batch: model(batch[0]).mean())
+    optimizer = torch.optim.SGD((model := Net()).parameters(), 0.1)
+    options = {"batch_size": 2, "checkpoint_every_steps": 1, "max_bad_samples": 1, "device": "cpu"}
+    options |= {"epochs": epochs, "callbacks": [tb.Callback(stop, every_steps=1)]}
+    tb.Executor(model, [task], optimizer=optimizer, output=output, **options).train()
+
+
+def steps_of_samples(output):
+    """The samples of each of `train_flawed`'s steps in the first epoch."""
+    steps = []
+
+    def loss(model, batch):
+        steps.append(batch[1].tolist())
+        return model(batch[0]).mean()
+
+    optimizer = torch.optim.SGD((model := Net()).parameters(), 0.1)
+    task = tb.Task("t", train=Points(16), loss=loss)
+    tb.Executor(model, [task], optimizer=optimizer, output=output, batch_size=2).train()
+    return steps
 
 
 if __name__ == "__main__":

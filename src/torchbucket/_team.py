@@ -5,8 +5,10 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import socket
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +17,9 @@ import torch.distributed as dist
 from torchbucket._errors import Error
 
 T = TypeVar("T")
+
+_INTERFACE = "GLOO_SOCKET_IFNAME"
+_SHORTEST_TIMEOUT = timedelta(minutes=30)  # gloo's own; ranks wait this long for one's upload
 
 _with_own_groups: weakref.WeakSet[Team] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_with_own_groups.clear)
@@ -31,7 +36,8 @@ class Team:
     def __init__(self, *, alone: bool = False, group: dist.ProcessGroup | None = None) -> None:
         self.group: Any = group
         if group is None and not alone and dist.is_available() and dist.is_initialized():
-            self.group = dist.new_group(backend="gloo")
+            with connecting_ranks():
+                self.group = dist.new_group(backend="gloo", timeout=_timeout())
             _with_own_groups.add(self)
         self.rank = 0 if self.group is None else dist.get_rank(self.group)
         self.size = 1 if self.group is None else dist.get_world_size(self.group)
@@ -77,6 +83,47 @@ class Team:
             if error_there:
                 raise failure if failure is not None and rank == self.rank else error_there
         return [result for result, _ in outcomes]
+
+
+@contextlib.contextmanager
+def connecting_ranks() -> Iterator[None]:
+    """Around the making of a gloo group.
+
+    gloo listens on the address of the host's name, which on some clusters is the loopback. Where
+    the accelerators' own library has been told an interface, gloo is given the same.
+    """
+    borrowed = None if _INTERFACE in os.environ else _accelerators_interface()
+    if borrowed:
+        os.environ[_INTERFACE] = borrowed
+    try:
+        yield
+    except RuntimeError as error:
+        raise Error(
+            f"the ranks cannot connect over gloo ({error}). If all are running, set {_INTERFACE} "
+            "on every machine to the network interface that reaches the others, such as eth0"
+        ) from error
+    finally:
+        if borrowed:
+            del os.environ[_INTERFACE]
+
+
+def _accelerators_interface() -> str | None:
+    """Only a whole name counts; these settings may also hold prefixes and exclusions."""
+    for setting in ("NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"):
+        name = os.environ.get(setting, "").removeprefix("=").partition(",")[0]
+        if name and name in (present for _, present in socket.if_nameindex()):
+            return name
+    return None
+
+
+def _timeout() -> timedelta:
+    """A new group does not inherit what `init_process_group` was given, so it is looked up."""
+    world: Any = dist.group.WORLD
+    timeouts = [_SHORTEST_TIMEOUT]
+    for device in getattr(world, "_device_types", ()):
+        with contextlib.suppress(AttributeError, RuntimeError):  # not every backend tells
+            timeouts.append(world._get_backend(device).options._timeout)
+    return max(timeouts)
 
 
 @atexit.register

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import torchbucket as tb
+from torchbucket._team import Team
 from torchbucket.train._devices import Device, choose_device
+from torchbucket.train._replica import Replica
 from training import assert_same_weights, build
 
 LEGACY = {
@@ -65,6 +67,26 @@ def test_enflames_older_plug_ins_take_the_optimizers_step(monkeypatch, tmp_path,
     build(tmp_path / "cpu").train()
     assert len(steps) == executor.step
     assert_same_weights(tmp_path / kind, tmp_path / "cpu")
+
+
+@pytest.mark.parametrize(
+    ("dropout", "deterministic", "expected"),
+    [(0.5, False, [1, 99, 3]), (0.5, True, [1, 2, 99, 3, 4]), (0.0, False, [1, 2, 99, 3, 4])],
+)
+def test_cudnns_dropout_is_rebuilt_only_for_exactness(
+    monkeypatch, dropout, deterministic, expected
+):
+    """With a stand-in for torch.cuda. Training must not go on from 99, validation's seed."""
+    seeds = []
+    card = SimpleNamespace(manual_seed=seeds.append, initial_seed=lambda: (seeds or [0])[-1])
+    model = torch.nn.LSTM(2, 2, num_layers=2, dropout=dropout)
+    replica = Replica(model, Device(torch.device("cpu")), Team(alone=True))
+    replica.device = Device(torch.device("cuda"), module=card)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
+    for seed in (1, 2, 99, 3, 4):
+        (replica.device.seed if seed == 99 else replica.seed_step)(seed)
+        assert torch.initial_seed() == seed
+    assert seeds == expected
 
 
 def test_a_plug_in_that_raises_without_its_card(monkeypatch, tmp_path):

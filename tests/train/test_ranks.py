@@ -1,12 +1,17 @@
 import contextlib
 import json
+import os
+import socket
+from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import torchbucket as tb
 import training
 from support import TESTS, free_port, run_python, script, started
+from torchbucket._team import Team
 from training import assert_same_weights, batches_in, run_ranks, scores_in, succeed, train_watched
 
 SGD = {"optimizer": "SGD", "lr": 0.1, "clip_grad_norm": 1.0, "best": "size/error"}
@@ -80,6 +85,62 @@ def test_the_other_verbs(tmp_path, fsdp):
     torch.testing.assert_close(torch.tensor(rows), torch.tensor(expected))
     deployed = tb.load_model(tmp_path / "deployed", model=training.Net())
     torch.testing.assert_close(deployed.model.state_dict(), executor.model.state_dict())
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_a_users_own_loader_scores_each_sample_once(tmp_path, fsdp):
+    (tmp_path / "numbers").mkdir()
+    for number in range(7):
+        (tmp_path / f"numbers/{number}").write_text(str(number))
+    scores = scores_in(succeed(3, tmp_path, training.score_own_loaders, tmp_path, fsdp)[0])
+    assert (scores.pop("equal_parts/seen"), scores.pop("equal_parts/loss")) == (111111, 2.5)
+    assert len(scores) == 2 * 11
+    assert scores == {name: 1111111 if name.endswith("seen") else 3 for name in scores}
+
+
+def test_each_rank_keeps_its_own_count_of_bad_samples(tmp_path):
+    steps = training.steps_of_samples(tmp_path / "order")
+    for name, later_rank, codes in [("same", 1, [1, 1]), ("other", 0, [0, 0])]:
+        job = training.train_flawed, tmp_path / name, [steps[0][1], steps[6][later_rank]]
+        assert run_ranks(2, tmp_path, *job, stop_at=4)[0] == [3, 3]
+        found, outputs = run_ranks(2, tmp_path, *job)
+        assert found == codes, outputs
+        assert ("more than max_bad_samples=1" in outputs[0]) == (name == "same")
+
+
+@pytest.mark.parametrize(("given", "expected"), [(1, 30), (120, 120)])
+def test_a_longer_timeout_of_the_users_holds_for_our_group_too(given, expected):
+    timeout = timedelta(minutes=given)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    try:
+        backend = Team().group._get_backend(torch.device("cpu"))
+        assert backend.options._timeout == timedelta(minutes=expected)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"NCCL_SOCKET_IFNAME": "=ib0,ib1"}, "ib0"),
+        ({"HCCL_SOCKET_IFNAME": "ib0"}, "ib0"),
+        ({"NCCL_SOCKET_IFNAME": "^ib0"}, None),
+        ({"NCCL_SOCKET_IFNAME": "ib0", "GLOO_SOCKET_IFNAME": "eth0"}, "eth0"),
+    ],
+)
+def test_the_network_interface_for_gloo(monkeypatch, settings, expected):
+    """With a stand-in for torch.distributed, whose ranks cannot connect."""
+
+    def new_group(**_):
+        raise RuntimeError(f"refused on {os.environ.get('GLOO_SOCKET_IFNAME')}")
+
+    monkeypatch.setattr(os, "environ", dict(settings))
+    monkeypatch.setattr(socket, "if_nameindex", lambda: [(1, "eth0"), (2, "ib0")])
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "new_group", new_group)
+    with pytest.raises(tb.Error, match=f"refused on {expected}.*set GLOO_SOCKET_IFNAME"):
+        Team()
+    assert os.environ == settings
 
 
 TORCHRUN = """

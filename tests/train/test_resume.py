@@ -101,6 +101,21 @@ def test_a_signal_in_validation_stops_it_and_the_next_run_repeats_it(tmp_path):
     assert read_log(tmp_path / "broken") == read_log(tmp_path / "unbroken")
 
 
+@pytest.mark.filterwarnings("ignore:replaced a bad sample")
+def test_bad_samples_count_across_a_resume_and_within_one_epoch(tmp_path):
+    steps = training.steps_of_samples(tmp_path / "order")
+    one, two = [steps[1][0]], [steps[1][0], steps[6][0]]
+    with pytest.raises(tb.SampleError, match="more than max_bad_samples=1"):
+        training.train_flawed(tmp_path / "unbroken", two)
+    for stop_at in (2, 3, 6):  # the checkpoint is of the step before
+        for name, bad in [("one", one), ("two", two)]:
+            with pytest.raises(SystemExit):
+                training.train_flawed(tmp_path / f"{name}{stop_at}", bad, stop_at=stop_at)
+        training.train_flawed(tmp_path / f"one{stop_at}", one, epochs=2)
+        with pytest.raises(tb.SampleError, match="more than max_bad_samples=1"):
+            training.train_flawed(tmp_path / f"two{stop_at}", two)
+
+
 def test_a_second_ctrl_c_does_not_wait(tmp_path):
     twice = tb.Callback(lambda _: signal.raise_signal(signal.SIGINT), every_steps=1)
     with pytest.raises(KeyboardInterrupt):

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import torchbucket as tb
-from support import read
+from support import config_for, read
+from torchbucket.testing import Fault
+from torchbucket.train._onnx import copy_to_cpu
 from training import Net, Points, assert_same_weights, build
 
 
@@ -119,6 +121,57 @@ def test_an_onnx_file_that_differs_from_the_model_is_not_written(tmp_path):
     with pytest.raises(tb.Error, match="differs from PyTorch's"):
         executor.deploy(onnx=True)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def quick_onnx(monkeypatch):
+    """A stand-in for the exporter, whose file is the config."""
+    export = lambda model, example, text: text.encode()  # noqa: E731
+    monkeypatch.setattr("torchbucket.train._executor.export_onnx", export)
+
+
+@pytest.mark.usefixtures("quick_onnx")
+def test_an_onnx_file_stays_with_its_weights_and_is_never_lost(server, config, tmp_path, capsys):
+    def onnx_files():
+        return {key[2:]: server.get(key) for key in server.keys() if "onnx" in key}
+
+    (executor := build(tmp_path, config=config)).deploy("s3://bucket/d", onnx=True)
+    first = onnx_files()
+    executor.deploy("s3://bucket/d")
+    assert (list(first), onnx_files()) == (["model.onnx"], first)
+    executor.model.heads["size"].bias.data += 1  # the same step and config, and other weights
+    executor.deploy("s3://bucket/d")
+    ((name, data),) = onnx_files().items()
+    assert (name.endswith(".old"), data) == (True, first["model.onnx"])
+    assert f"is now s3://bucket/d/{name}" in capsys.readouterr().err
+    for _ in range(2):
+        executor.model.heads["size"].bias.data += 1
+        executor.deploy("s3://bucket/d", onnx=True)
+    assert onnx_files().keys() == {name, "model.onnx"}
+
+
+@pytest.mark.usefixtures("quick_onnx")
+def test_a_failed_deployment_leaves_no_onnx_file_beside_other_weights(server, tmp_path):
+    executor = build(tmp_path, config=config_for(server, max_attempts=1))
+    executor.deploy("s3://bucket/d", onnx=True)
+    executor.model.heads["size"].bias.data += 1
+    server.inject(Fault("error", "put", key="config.json"))
+    with pytest.raises(tb.UnavailableError):
+        executor.deploy("s3://bucket/d", onnx=True)
+    assert [key[-4:] for key in server.keys() if "onnx" in key] == [".old"]
+
+
+def test_the_copy_for_onnx_is_not_made_on_the_device(monkeypatch):
+    """The CPU stands in for a card, where a tensor's own deep copy would lie."""
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.BatchNorm1d(2), nn.LSTM(2, 2))
+    model[1].weight = model[0].weight
+    for kind in (torch.Tensor, nn.Parameter):
+        monkeypatch.setattr(kind, "__deepcopy__", lambda *_: pytest.fail("copied in place"))
+    copy = copy_to_cpu(model)
+    torch.testing.assert_close(copy.state_dict(), model.state_dict())
+    assert copy[1].weight is copy[0].weight
+    assert copy[0].weight.data_ptr() != model[0].weight.data_ptr()
+    torch.testing.assert_close(copy(rows := torch.rand(3, 2)), model(rows))
 
 
 def test_check_reports_and_changes_nothing(tmp_path, monkeypatch):

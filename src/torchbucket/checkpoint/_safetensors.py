@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from torchbucket._errors import ConfigError, DataError
-from torchbucket.storage import Reader, Writer
+from torchbucket.storage import Reader
 
 _LONGEST_HEADER = 100_000_000
 _NAMES = {
@@ -23,11 +23,18 @@ _DTYPES = {code: getattr(torch, name) for code, name in _NAMES.items() if hasatt
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
+class Sink(Protocol):
+    @property
+    def uri(self) -> str: ...
+
+    def write(self, data: Any, /) -> object: ...
+
+
 def is_safetensors(start: bytes) -> bool:
     return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _LONGEST_HEADER
 
 
-def write_safetensors(state: Any, file: Writer, metadata: Mapping[str, str] | None = None) -> None:
+def write_safetensors(state: Any, file: Sink, metadata: Mapping[str, str] | None = None) -> None:
     """Tied tensors are written once under each name, since the format cannot share them."""
     for name, tensor in state.items() if isinstance(state, Mapping) else [("the state", state)]:
         is_dense = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided

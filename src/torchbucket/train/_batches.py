@@ -53,6 +53,20 @@ def ready_made(data: Any, size: int | None, known_count: int | None) -> Batch:
     return Batch(cut(size or count, 0), cut)
 
 
+def joined(batches: list[Batch]) -> Batch:
+    """Several batches as one, whose pieces stay apart."""
+
+    def cut(size: int, start: int) -> list[Piece]:
+        pieces = []
+        for batch in batches:
+            count = sum(piece.size for piece in batch.pieces)
+            pieces += batch.cut(size, max(0, start)) if start < count else []
+            start -= count
+        return pieces
+
+    return Batch([piece for batch in batches for piece in batch.pieces], cut)
+
+
 def _sliced(data: Any, count: int, size: int, start: int) -> list[Piece]:
     if size >= count and not start:
         return [Piece(data, count)]

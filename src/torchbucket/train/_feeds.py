@@ -25,8 +25,9 @@ from torchbucket.data import Loader
 from torchbucket.data._fingerprint import fingerprint
 from torchbucket.data._loader import read_again
 from torchbucket.data._workers import stop_workers
-from torchbucket.train._batches import NO_BATCH, Batch, InPieces, Piece, ready_made
+from torchbucket.train._batches import NO_BATCH, Batch, InPieces, Piece, joined, ready_made
 from torchbucket.train._by_length import batches_by_length
+from torchbucket.train._each_once import each_sample_once
 from torchbucket.train._preemption import ignore_signals, workers_shielded
 from torchbucket.train._task import Task, is_loader
 
@@ -65,11 +66,15 @@ class Reading:
 
 
 class Feed(ABC):
-    """`length` is the batches in an epoch, and the same on every rank."""
+    """
+    Attributes:
+        length: The batches in an epoch; the same on every rank.
+        bad_samples: How many this rank has replaced in this epoch, up to `position`.
+    """
 
     def __init__(self, lengths: list[int], stride: int, end: int) -> None:
         self.lengths, self.length = lengths, max(lengths)
-        self.epoch = self.position = 0
+        self.epoch = self.position = self.bad_samples = 0
         self._stride, self._end = stride, end
         self._batches: Iterator[Any] | None = None
 
@@ -83,10 +88,12 @@ class Feed(ABC):
         if self.position >= self._end:
             self._finish()
             self.epoch, self.position, self._batches = self.epoch + 1, 0, None
+            self.bad_samples = 0
 
-    def place(self, epoch: int, position: int) -> None:
+    def place(self, epoch: int, position: int, bad_samples: int) -> None:
         self.close()
-        self.epoch, self.position = (epoch, position) if position < self._end else (epoch + 1, 0)
+        place = (epoch, position, bad_samples) if position < self._end else (epoch + 1, 0, 0)
+        self.epoch, self.position, self.bad_samples = place
 
     @abstractmethod
     def close(self) -> None:
@@ -129,6 +136,7 @@ class _DatasetFeed(Feed):
         super().__init__([max(0, math.ceil(end / how.batch_size))], how.batch_size, end)
         self._collate, self._rank = collate, how.team.rank
         self._is_by_length = how.sample_lengths is not None
+        self._skips_bad_samples = how.max_bad_samples > 0
         self._loader = _Loader(
             dataset,
             **_order(how),
@@ -143,9 +151,14 @@ class _DatasetFeed(Feed):
             worker_init_fn=ignore_signals,
         )
 
-    def place(self, epoch: int, position: int) -> None:
+    def advance(self) -> None:
+        if self._skips_bad_samples:
+            self.bad_samples = self._loader.state_dict()["bad_samples"]
+        super().advance()
+
+    def place(self, epoch: int, position: int, bad_samples: int) -> None:
         # After a change of batch_size, it may lie inside one of the ready-made batches.
-        super().place(epoch, position - position % self._stride * self._is_by_length)
+        super().place(epoch, position - position % self._stride * self._is_by_length, bad_samples)
 
     def close(self) -> None:
         self._batches = None
@@ -158,7 +171,7 @@ class _DatasetFeed(Feed):
             return InPieces(self._collate, None)([dataset[0], dataset[len(dataset) - 1]])[0]
 
     def _start(self) -> Iterator[Any]:
-        place = {"epoch": self.epoch, "position": self.position, "bad_samples": 0}
+        place = {"epoch": self.epoch, "position": self.position, "bad_samples": self.bad_samples}
         self._loader.set_epoch(self.epoch)  # the state names the order, which may be that epoch's
         self._loader.load_state_dict(self._loader.state_dict() | place)
         with workers_shielded():
@@ -193,10 +206,13 @@ class _LoaderFeed(Feed):
     """The user's own loader. The position counts batches, and is reached by reading them."""
 
     def __init__(self, loader: Any, how: Reading) -> None:
+        self._given = loader
+        if not how.shuffle:
+            loader = each_sample_once(loader, how.team)
         lengths = how.team.each(lambda: len(loader))
         super().__init__(lengths, 1, max(lengths))
         is_whole = isinstance(getattr(loader, "sampler", None), SequentialSampler | RandomSampler)
-        if is_whole and how.team.size > 1 and getattr(loader, "batch_size", None):
+        if how.shuffle and is_whole and how.team.size > 1 and getattr(loader, "batch_size", None):
             say("A DataLoader has no DistributedSampler, so every rank reads all of its dataset")
         self._loader, self._how = loader, how
         self._workers: object = None
@@ -212,7 +228,11 @@ class _LoaderFeed(Feed):
 
     @property
     def filler(self) -> Piece:
-        assert self._last  # no loader is empty
+        if self._last is None:  # other ranks read all the samples that this one had
+            with generators_restored():
+                data = next(batches := iter(self._given))
+            stop_workers(batches)
+            self._last = Piece(data, 0)
         return self._last
 
     def _start(self) -> Iterator[Any]:
@@ -244,10 +264,16 @@ class _LoaderFeed(Feed):
             raise DataError(f"a loader of length {self.length} ended after {self.position} batches")
         batch = ready_made(data, self._how.micro_batch_size, self._count())
         self._last = batch.pieces[0]
+        if not self._how.shuffle and self.position == self.lengths[self._how.team.rank] - 1:
+            # Each worker of a stream ends with a short batch, which a loader's length leaves out.
+            rest = [ready_made(data, self._how.micro_batch_size, None) for data in batches]
+            return joined([batch, *rest])
         return batch
 
     def _count(self) -> int | None:
         """The samples in this batch, where the loader tells; the first axis may be time."""
+        if isinstance(batches := getattr(self._loader, "batch_sampler", None), list):
+            return len(batches[self.position])
         size, sampler = (getattr(self._loader, name, None) for name in ("batch_size", "sampler"))
         if not size or not isinstance(sampler, Sized):
             return None

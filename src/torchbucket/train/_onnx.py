@@ -29,7 +29,7 @@ def export_onnx(model: nn.Module, example: tuple[Any, ...], text: str) -> bytes:
     require_torch_for("ONNX")
     if not example or not all(isinstance(part, Tensor) and part.ndim for part in example):
         raise ConfigError("for ONNX, the task's model_inputs must give tensors with a row a sample")
-    model = copy.deepcopy(model).cpu().eval()
+    model = copy_to_cpu(model).eval()
 
     def batch_of(size: int) -> tuple[Tensor, ...]:
         return tuple(part.cpu()[torch.arange(size) % len(part)] for part in example)
@@ -56,6 +56,17 @@ def export_onnx(model: nn.Module, example: tuple[Any, ...], text: str) -> bytes:
         raise Error(f"PyTorch cannot export this model to ONNX: {cause}") from error
     _require_equal(data, model, [batch_of(1), batch_of(max(5, min(len(example[0]), 16)))])
     return data
+
+
+def copy_to_cpu(model: nn.Module) -> nn.Module:
+    """A plain `deepcopy` would first make a second model on the device, which may not fit."""
+    copies: dict[int, Any] = {}
+    for tensor in (*model.parameters(), *model.buffers()):
+        if type(tensor) in (Tensor, nn.Parameter):  # other kinds know best how to be copied
+            data = tensor.detach().to("cpu", copy=True)
+            is_parameter = type(tensor) is nn.Parameter
+            copies[id(tensor)] = nn.Parameter(data, tensor.requires_grad) if is_parameter else data
+    return copy.deepcopy(model, copies).cpu()
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
@@ -14,7 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchbucket._errors import ConfigError, require_one_of
 from torchbucket._ranks import find_ranks
-from torchbucket._team import Team
+from torchbucket._seeds import seed_generators
+from torchbucket._team import Team, connecting_ranks
 from torchbucket._versions import require_torch_for
 from torchbucket.checkpoint._snapshot import is_sharded
 from torchbucket.train._devices import Device
@@ -31,7 +33,8 @@ def join_ranks(device: Device) -> Team:
     if not dist.is_initialized():
         if not device.backend:
             raise ConfigError(f"the device {device.place} trains in one process only")
-        dist.init_process_group(device.backend)
+        with connecting_ranks() if device.backend == "gloo" else contextlib.nullcontext():
+            dist.init_process_group(device.backend)
         atexit.register(_leave_ranks)
     return Team()
 
@@ -86,6 +89,30 @@ class Replica:
         self.is_sharded = any(map(is_sharded, after.values()))
         has_collectives = any(isinstance(part, nn.SyncBatchNorm) for part in model.modules())
         self.is_lockstep = team.size > 1 and (self.is_sharded or has_collectives)
+        self._has_rnn_dropout = any(
+            isinstance(part, nn.RNNBase) and part.num_layers > 1 and part.dropout > 0
+            for part in model.modules()
+        )
+        self._card_seed: int | None = None
+
+    def seed_step(self, seed: int) -> None:
+        """Seed the random numbers of one step of training.
+
+        After each seeding of a card, cuDNN rebuilds the state of the dropout between an RNN's
+        layers, which is slow. That state cannot be saved, so an exact resume has to pay for this.
+        An exact resume needs deterministic kernels too; where they are not asked for, such a
+        model's card is seeded only if something else, such as validation, has seeded it since.
+        """
+        device, cudnn = self.device, torch.backends.cudnn
+        if not (self._has_rnn_dropout and device.place.type == "cuda" and cudnn.enabled):
+            device.seed(seed)
+            return
+        is_exact = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        if is_exact or device.module.initial_seed() != self._card_seed:
+            device.seed(seed)
+            self._card_seed = device.module.initial_seed()
+        else:
+            seed_generators(seed)
 
     def call(self, function: Callable[[Any, Any], T], data: Any) -> T:
         """`function(model, data)`, on the device and in its precision."""

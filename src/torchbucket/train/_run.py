@@ -105,7 +105,8 @@ class Run:
                 f"cannot go on from step {checkpoint.step} in {self.output}: {error}"
             ) from error
         for name, feed in self.feeds.items():
-            feed.place(*run["feeds"].get(name, (0, 0)))
+            epoch, position = run["feeds"].get(name, (0, 0))
+            feed.place(epoch, position, self._own_count(run.get("bad_samples", {}).get(name, ())))
         for name, action in self._stateful_actions().items():
             if name in run["callbacks"]:
                 action.load_state_dict(run["callbacks"][name])
@@ -152,7 +153,13 @@ class Run:
             ) from error
         self.weights_step = checkpoint.step
 
+    def _own_count(self, by_rank: Sequence[int]) -> int:
+        """This rank's saved count, or with another number of ranks, an even share of all."""
+        rank, size = self._team.rank, self._team.size
+        return by_rank[rank] if len(by_rank) == size else len(range(rank, sum(by_rank), size))
+
     def _state(self) -> dict[str, Any]:
+        counts = self._team.each(lambda: {name: f.bad_samples for name, f in self.feeds.items()})
         moments, optimization = self.optimization.state_dicts()
         model, run = self._replica.model.state_dict(), dict[str, Any]()
 
@@ -165,6 +172,7 @@ class Run:
                 trainable=dict(sorted(self._replica.trainable().items() - self._at_first.items())),
                 in_evaluation_mode=self._replica.in_evaluation_mode(),
                 feeds={name: (feed.epoch, feed.position) for name, feed in self.feeds.items()},
+                bad_samples={name: [count[name] for count in counts] for name in self.feeds},
                 optimization=optimization,
                 callbacks={name: a.state_dict() for name, a in self._stateful_actions().items()},
                 history=self.history.state_dict(),

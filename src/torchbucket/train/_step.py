@@ -53,7 +53,7 @@ class Stepper:
             pieces = batch.pieces
             while True:
                 is_whole = len(pieces) == 1 and self._replica.team.size == 1
-                self._replica.device.seed(seed)
+                self._replica.seed_step(seed)
                 self._optimization.optimizer.zero_grad(set_to_none=True)
                 try:
                     total, count = self._accumulate(task, pieces, progress, is_whole)
