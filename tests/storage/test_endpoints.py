@@ -8,6 +8,9 @@ import torchbucket as tb
 from torchbucket.storage import parse_uri
 from torchbucket.storage._endpoint import resolve_endpoint, resolve_route
 
+ACCELERATED = "s3-accelerate.dualstack.amazonaws.com"
+FIPS = "s3-fips.dualstack.us-gov-west-1.amazonaws.com"
+
 
 def resolve(uri, redirected_to=None, **settings):
     scheme, bucket, _ = parse_uri(uri)
@@ -33,6 +36,9 @@ def resolve(uri, redirected_to=None, **settings):
         ("s3://b", {"region": "cn-north-1"}, "https://b.s3.cn-north-1.amazonaws.com.cn/"),
         ("s3://b", {"endpoint": "oss-cn-a.aliyuncs.com"}, "https://b.oss-cn-a.aliyuncs.com/"),
         ("s3://b", {"endpoint": "cos.ap-a.myqcloud.com"}, "https://b.cos.ap-a.myqcloud.com/"),
+        ("s3://b", {"endpoint": "cos.ap-a.tencentcos.cn"}, "https://b.cos.ap-a.tencentcos.cn/"),
+        ("s3://b", {"endpoint": ACCELERATED}, f"https://b.{ACCELERATED}/"),
+        ("s3://b", {"endpoint": f"b.{FIPS}"}, f"https://b.{FIPS}/"),
         ("s3://b", {"endpoint": "minio.example"}, "https://minio.example/b/"),
     ],
 )
@@ -48,6 +54,11 @@ def test_addressing(uri, settings, address):
         ("s3://b", "s3.gz.bcebos.com", ("gz", "md5")),
         ("s3://b", "s3.eu-west-3.amazonaws.com", ("eu-west-3", "crc32")),
         ("obs://b", "obs.cn-north-4.myhuaweicloud.com", ("cn-north-4", "md5")),
+        ("s3://b", "cos-internal.ap-nanjing.tencentcos.cn", ("ap-nanjing", "md5")),
+        ("s3://b", "cos.accelerate.myqcloud.com", ("us-east-1", "md5")),
+        ("s3://b", "oss-accelerate-overseas.aliyuncs.com", ("us-east-1", "md5")),
+        ("s3://b", ACCELERATED, ("us-east-1", "crc32")),
+        ("s3://b", FIPS, ("us-gov-west-1", "crc32")),
         ("s3://b", "minio.example", ("us-east-1", "md5")),
     ],
 )
@@ -58,6 +69,8 @@ def test_region_and_checksum_follow_from_the_host(uri, host, expected):
 
 def test_aws_redirect_moves_the_host_but_never_a_private_one():
     assert resolve("s3://b", "eu-west-1").host == "b.s3.eu-west-1.amazonaws.com"
+    assert resolve("s3://b", "eu-west-1", endpoint=ACCELERATED).host == f"b.{ACCELERATED}"
+    assert resolve("s3://b", "us-gov-east-1", endpoint=FIPS).host == f"b.{FIPS}".replace("we", "ea")
     moved = resolve("s3://b", "eu-west-1", endpoint="minio.example")
     assert (moved.host, moved.region) == ("minio.example", "eu-west-1")
     with pytest.raises(tb.ConfigError):

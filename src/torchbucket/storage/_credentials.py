@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections.abc import Callable
 from typing import Any
 
 from torchbucket._errors import AccessError, ConfigError, Error
-from torchbucket._text import decode_text
 from torchbucket.storage._config import Credentials, StoreConfig
+from torchbucket.storage._profiles import (
+    AwsProfile,
+    credentials_path,
+    find_section,
+    profile_name,
+    read_sections,
+)
 
 _LOOK_AGAIN_S = 60.0
 _RENEW_BEFORE_EXPIRY_S = 300.0
-_SETTING = re.compile(
-    r"""(?:export\s+)?([\w.-]+)\s*[=:＝：]\s*(?:(["'“‘])(.*?)["'”’]|(.*?))\s*(?:(?<=[\s"'])[#;].*)?"""
-)
 _VARIABLES = {
     "bos": ("BCE_ACCESS_KEY_ID", "BCE_SECRET_ACCESS_KEY", "BCE_SESSION_TOKEN"),
     "obs": ("OBS_ACCESS_KEY_ID", "OBS_SECRET_ACCESS_KEY", "OBS_SECURITY_TOKEN"),
@@ -24,8 +26,6 @@ _VARIABLES = {
 }
 _BOS_NAMES = ("ak", "sk", "sts")
 _AWS_NAMES = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
-
-Sections = dict[str, dict[str, str]]
 
 
 class CredentialSource:
@@ -91,19 +91,15 @@ class CredentialSource:
         variables = {" and ".join(_VARIABLES[scheme][:2]): lambda: _from_variables(scheme)}
         if scheme == "bos":
             first = os.fspath(config.credentials_file or "~/.baidubce/credentials")
-            if config.credentials_file and not read_sections(first):
+            if config.credentials_file and not any(read_sections(first).values()):
                 # Going on to the next place would quietly use another identity.
                 raise AccessError(f"the credentials_file {first} cannot be read, or is empty")
             second = "~/.go-bcecli/credentials"
             return {first: lambda: _from_bos(first), second: lambda: _from_bos(second), **variables}
         if scheme == "obs":
             return {**variables}
-        path = os.fspath(
-            config.credentials_file
-            or os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-        )
-        profile = _aws_profile(config)
-        if config.credentials_file and not _section(read_sections(path), profile):
+        path, profile = credentials_path(config), profile_name(config)
+        if config.credentials_file and not find_section(read_sections(path), profile):
             raise AccessError(f"the credentials_file {path} cannot be read, or has no [{profile}]")
         return {
             **({} if config.profile or config.credentials_file else variables),
@@ -128,7 +124,10 @@ class CredentialSource:
 
         try:
             if self._botocore is None:
-                session = botocore.session.Session(profile=self._config.profile)
+                profile = self._config.profile
+                if not profile and os.environ.get("AWS_DEFAULT_PROFILE"):
+                    profile = os.environ.get("AWS_PROFILE")  # botocore ranks the two the other way
+                session = botocore.session.Session(profile=profile or None)
                 if path := self._config.credentials_file:
                     session.set_config_variable("credentials_file", os.path.expanduser(path))
                 self._botocore = session.get_credentials()
@@ -138,61 +137,23 @@ class CredentialSource:
         return Credentials(keys.access_key, keys.secret_key, keys.token) if keys else None
 
 
-def aws_settings(config: StoreConfig) -> dict[str, str]:
-    """The chosen profile's section of the AWS config file."""
-    sections = read_sections(os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"))
-    profile = _aws_profile(config)
-    return _section(sections, f"profile {profile}") or _section(sections, profile)
-
-
-def read_sections(path: str) -> Sections:
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            return parse_sections(decode_text(file.read(1 << 20), path))
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return {}  # as in a container that runs with another user's home
-    except OSError as error:
-        raise AccessError(f"cannot read {path}: {error.strerror}") from error
-
-
-def parse_sections(text: str) -> Sections:
-    """Read an INI file leniently. `configparser` would quote a bad line, secret and all."""
-    sections: Sections = {}
-    name = ""
-    for line in map(str.strip, text.replace("\u200b", "").split("\n")):
-        if line.startswith("["):
-            name = " ".join(line[1:].partition("]")[0].split())
-        elif match := _SETTING.fullmatch(" ".join(line.split())):
-            value = match[3] if match[2] else match[4]
-            sections.setdefault(name, {})[match[1].lower()] = value.strip()
-    return sections
-
-
-def _section(sections: Sections, name: str) -> dict[str, str]:
-    any_case = (values for other, values in sections.items() if other.lower() == name.lower())
-    return sections.get(name) or next(any_case, {})
-
-
-def _aws_profile(config: StoreConfig) -> str:
-    return config.profile or os.environ.get("AWS_PROFILE") or "default"
-
-
 def _from_variables(scheme: str) -> Credentials | None:
     return _from_values(dict(os.environ), _VARIABLES[scheme], "the environment")
 
 
 def _from_bos(path: str) -> Credentials | None:
     sections = read_sections(path)
-    values = _section(sections, "defaults") or _section(sections, "default") or sections.get("")
-    if sections and not (values and values.keys() & {"ak", "sk"}):
+    values = find_section(sections, "defaults") or find_section(sections, "default")
+    values = values or sections.get("")
+    if any(sections.values()) and not (values and values.keys() & {"ak", "sk"}):
         raise AccessError(f"{path} has no keys; it needs [Defaults] with Ak = ... and Sk = ...")
     return _from_values(values or {}, _BOS_NAMES, path)
 
 
 def _from_aws(path: str, config: StoreConfig) -> Credentials | None:
-    values = _section(read_sections(path), _aws_profile(config))
+    values = find_section(read_sections(path), profile_name(config)) or {}
     # With a role to assume, plain keys are only the first step, and botocore takes them all.
-    uses_role = {"role_arn", "sso_session", "sso_start_url"} & {*values, *aws_settings(config)}
+    uses_role = {"role_arn", "sso_session", "sso_start_url"} & AwsProfile(config).settings.keys()
     if uses_role or (os.environ.get("AWS_WEB_IDENTITY_TOKEN_FILE") and not config.profile):
         return None
     return _from_values(values, _AWS_NAMES, path)

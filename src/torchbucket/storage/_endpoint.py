@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from torchbucket._errors import ConfigError
 from torchbucket.storage._config import StoreConfig
-from torchbucket.storage._credentials import aws_settings
 from torchbucket.storage._http import Route
+from torchbucket.storage._profiles import AwsProfile
 
 
 class _Vendor(NamedTuple):
@@ -23,24 +23,31 @@ class _Vendor(NamedTuple):
     equal_parts: bool = False
 
 
-_AWS = _Vendor(r"s3(?:[.-](?:dualstack\.)?([a-z]+(?:-[a-z]+)+-\d))?\.amazonaws\.com(?:\.cn)?")
+_AWS = _Vendor(
+    r"s3(?:-fips|-accelerate|-external-1)?(?:\.dualstack)?(?:[.-]([a-z]+(?:-[a-z]+)+-\d))?"
+    r"\.amazonaws\.com(?:\.cn)?"
+)
 _OBS = _Vendor(r"obs\.([\w-]+)\.myhuaweicloud\.\w+", list_version=1, url_encoding=False)
 _BOS = _Vendor(r"([a-z]+)\.bcebos\.com", checksum="crc32")
 _S3_VENDORS = (
     _AWS._replace(checksum="crc32"),
     _OBS,
     _Vendor(r"s3\.([a-z]+)\.bcebos\.com", list_version=1, url_encoding=False),
-    _Vendor(r"(?:s3\.)?oss-([\w-]+?)(?:-internal)?\.aliyuncs\.com"),
-    _Vendor(r"cos\.([\w-]+)\.myqcloud\.com", list_version=1),
+    _Vendor(r"(?:s3\.)?oss-(?:accelerate[\w-]*|([\w-]+?)(?:-internal)?)\.aliyuncs\.com"),
+    _Vendor(
+        r"cos(?:-internal)?\.(?:accelerate|([\w-]+))\.(?:myqcloud\.com|tencentcos\.cn)",
+        list_version=1,
+    ),
     _Vendor(r"tos-s3-([\w-]+)\.i?volces\.com", list_version=1),
     _Vendor(r"()[\w.]+\.r2\.cloudflarestorage\.com", virtual_host=False, equal_parts=True),
 )
+_AWS_VARIANTS = ("fips", "dualstack", "accelerate")
 _ENDPOINT_VARIABLES = {
     "bos": ["BOS_ENDPOINT"],
     "obs": ["OBS_ENDPOINT", "S3_ENDPOINT"],
     "s3": ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"],
 }
-_CA_VARIABLES = ("AWS_CA_BUNDLE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
+_CA_VARIABLES = ("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
 _SYSTEM_CA_FILES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _DNS_LABEL = re.compile(r"[a-z0-9-]+")
 _PROXY = re.compile(
@@ -58,6 +65,8 @@ class Endpoint(NamedTuple):
     url_encoding: bool
     checksum: str
     equal_parts: bool
+    service: str  # the origin without the bucket
+    ca_bundle: str  # of the AWS profile
 
 
 def resolve_endpoint(
@@ -67,10 +76,11 @@ def resolve_endpoint(
     region = redirected_to or config.region
     if region and not _REGION.fullmatch(region):
         raise ConfigError(f"{region!r} is not the name of a region")
-    from_variables = filter(None, map(os.environ.get, _ENDPOINT_VARIABLES[scheme]))
-    url = config.endpoint or next(from_variables, None)
+    profile = AwsProfile(config) if scheme == "s3" else None
+    settings = profile.settings if profile else {}
+    url, _ = _chosen_url(scheme, config, profile)
     plain_http = scheme == "obs" and not config.endpoint and os.environ.get("S3_USE_HTTPS") == "0"
-    protocol, name, port = _split(url or _default_host(scheme, region, config), plain_http)
+    protocol, name, port = _split(url or _default_host(scheme, region, profile), plain_http)
 
     addressing: str = config.addressing
     bare_name = name.removeprefix(f"{bucket}.")
@@ -80,28 +90,31 @@ def resolve_endpoint(
     else:
         vendor, named_region = _vendor_of(scheme, name)
     if redirected_to and vendor.hosts == _AWS.hosts:
-        name = _default_host(scheme, redirected_to, config)
+        name = _aws_host(redirected_to, *(word in name for word in _AWS_VARIANTS))
     if addressing == "auto":
         # A dotted bucket name would not match a wildcard certificate.
         fits_host = _DNS_LABEL.fullmatch(bucket.replace(".", "" if protocol == "http" else "."))
-        by_host = vendor.virtual_host and fits_host and not _is_address(name)
+        style = settings.get("s3.addressing_style")
+        wants_host = style == "virtual" or (vendor.virtual_host and style != "path")
+        by_host = (wants_host or "s3-accelerate." in name) and fits_host and not _is_address(name)
         addressing = "virtual" if by_host else "path"
     host = (f"{bucket}.{name}" if addressing == "virtual" else name) + port
     return Endpoint(
         origin=f"{protocol}://{host}",
         host=host,
         root=f"/{bucket}/" if addressing == "path" else "/",
-        region=region or named_region or (_aws_region(config) if scheme == "s3" else "us-east-1"),
+        region=region or named_region or (profile.region() if profile else "us-east-1"),
         list_version=vendor.list_version if config.list_version == "auto" else config.list_version,
         url_encoding=vendor.url_encoding,
         checksum=vendor.checksum if config.checksum == "auto" else config.checksum,
         equal_parts=vendor.equal_parts,
+        service=f"{protocol}://{name}{port}",
+        ca_bundle=settings.get("ca_bundle", ""),
     )
 
 
 def endpoint_source(scheme: str, config: StoreConfig) -> str:
-    variables = filter(os.environ.get, _ENDPOINT_VARIABLES[scheme])
-    return "the settings" if config.endpoint else next(variables, "the default")
+    return _chosen_url(scheme, config, AwsProfile(config) if scheme == "s3" else None)[1]
 
 
 def resolve_route(endpoint: Endpoint, config: StoreConfig) -> Route:
@@ -115,7 +128,7 @@ def resolve_route(endpoint: Endpoint, config: StoreConfig) -> Route:
         )
     return Route(
         origin=endpoint.origin,
-        ca_file=_ca_file(config) if secure and config.verify_tls else None,
+        ca_file=_ca_file(endpoint, config) if secure and config.verify_tls else None,
         proxy=proxy,
         max_requests=config.max_requests,
         stall_timeout_s=config.stall_timeout_s,
@@ -123,12 +136,24 @@ def resolve_route(endpoint: Endpoint, config: StoreConfig) -> Route:
     )
 
 
-def _default_host(scheme: str, region: str | None, config: StoreConfig) -> str:
+def _chosen_url(scheme: str, config: StoreConfig, profile: AwsProfile | None) -> tuple[str, str]:
+    """The endpoint that the user has chosen, or "", and where they did so."""
+    if config.endpoint:
+        return config.endpoint, "the settings"
+    if not (profile and profile.is_on("ignore_configured_endpoint_urls")):
+        if variable := next(filter(os.environ.get, _ENDPOINT_VARIABLES[scheme]), None):
+            return os.environ[variable], variable
+        if profile and (url := profile.endpoint_url()):
+            return url, f"the AWS profile {profile.name}"
+    return "", "the default"
+
+
+def _default_host(scheme: str, region: str | None, profile: AwsProfile | None) -> str:
+    if profile:
+        switches = (profile.is_on(f"use_{word}_endpoint") for word in _AWS_VARIANTS)
+        return _aws_host(region or profile.region(), *switches)
     if scheme == "bos":
         return f"{region or 'bj'}.bcebos.com"
-    if scheme == "s3":
-        region = region or _aws_region(config)
-        return f"s3.{region}.amazonaws.com" + (".cn" if region.startswith("cn-") else "")
     if not region:
         raise ConfigError(
             "obs:// needs an endpoint such as https://obs.cn-north-4.myhuaweicloud.com: set "
@@ -137,9 +162,11 @@ def _default_host(scheme: str, region: str | None, config: StoreConfig) -> str:
     return f"obs.{region}.myhuaweicloud.com"
 
 
-def _aws_region(config: StoreConfig) -> str:
-    variable = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    return (variable or aws_settings(config).get("region") or "us-east-1").strip()
+def _aws_host(region: str, fips: bool, dualstack: bool, accelerate: bool) -> str:
+    if accelerate and not fips:
+        return f"s3-accelerate{'.dualstack' * dualstack}.amazonaws.com"
+    domain = "amazonaws.com" + ".cn" * region.startswith("cn-")
+    return f"s3{'-fips' * fips}{'.dualstack' * dualstack}.{region}.{domain}"
 
 
 def _split(url: str, plain_http: bool) -> tuple[str, str, str]:
@@ -178,14 +205,19 @@ def _is_address(name: str) -> bool:
     return True
 
 
-def _ca_file(config: StoreConfig) -> str:
-    named = config.ca_file or next(filter(None, map(os.environ.get, _CA_VARIABLES)), None)
-    if named:
-        path = os.path.expanduser(named)
-        if not os.path.isfile(path):
-            where = "ca_file" if config.ca_file else f"one of {', '.join(_CA_VARIABLES)}"
-            raise ConfigError(f"{where} names {path}, which is not a file")
-        return path
+def _ca_file(endpoint: Endpoint, config: StoreConfig) -> str:
+    places = {
+        "ca_file": config.ca_file,
+        "AWS_CA_BUNDLE": os.environ.get("AWS_CA_BUNDLE"),
+        "the AWS profile's ca_bundle": endpoint.ca_bundle,
+        **{variable: os.environ.get(variable) for variable in _CA_VARIABLES},
+    }
+    for place, named in places.items():
+        if named:
+            path = os.path.expanduser(named)
+            if not os.path.isfile(path):
+                raise ConfigError(f"{place} names {path}, which is not a file")
+            return path
     import certifi
 
     return next(filter(os.path.isfile, _SYSTEM_CA_FILES), None) or certifi.where()
