@@ -1,6 +1,9 @@
+import contextlib
+import gzip
 import pickle
 
 import fsspec
+import pandas
 import pytest
 
 import torchbucket as tb
@@ -92,6 +95,36 @@ def test_a_transaction_is_whole_or_absent(fs, server):
         write(KeyError)
     write(None)
     assert server.get("d/a.csv") == b"new"
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("by", ["fs", "fsspec", "transaction"])
+def test_an_error_publishes_nothing(fs, server, config, by, compression):
+    def write(error):
+        with fs.transaction if by == "transaction" else contextlib.nullcontext():
+            uri, options = "obs://bucket/d/a.csv", {"mode": "wt", "compression": compression}
+            opened = fsspec.open(uri, config=config, **options) if by == "fsspec" else None
+            with contextlib.suppress(KeyError), opened or fs.open(uri, **options) as file:
+                file.write("new")
+                if error:
+                    raise error
+        return server.get("d/a.csv")
+
+    assert write(KeyError) == FILES["d/a.csv"]
+    assert (gzip.decompress if compression else bytes)(write(None)) == b"new"
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.csv.gz"])
+def test_pandas_publishes_nothing_after_an_error(server, config, name):
+    class Unprintable:
+        def __str__(self):
+            raise KeyError
+
+    server.put({name: b"old"})
+    table = pandas.DataFrame({"n": [1, 2, Unprintable()]})
+    with pytest.raises(KeyError):
+        table.to_csv(f"obs://bucket/{name}", chunksize=1, storage_options={"config": config})
+    assert server.get(name) == b"old"
 
 
 def test_an_outage_is_not_taken_for_absence(server):

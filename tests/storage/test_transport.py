@@ -183,7 +183,8 @@ def test_reader_survives_interrupts_at_any_moment(server):
 
 def test_unclosed_writer_is_aborted_at_exit(server):
     source = "import torchbucket as tb; f = tb.open('s3://bucket/k', 'wb'); f.write(bytes(9 << 20))"
-    assert run_python(script(source), server) == ""
+    output = run_python(script(source), server)
+    assert output == "torchbucket: s3://bucket/k is not written, since it was never closed\n"
     assert len(logged(server, "create_upload")) == 1
     assert (server.keys(), server.uploads()) == ([], [])
 

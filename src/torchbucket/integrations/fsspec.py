@@ -7,6 +7,7 @@ of a `StoreConfig` by themselves.
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import pkgutil
 import shutil
@@ -15,6 +16,8 @@ from importlib.metadata import entry_points
 from typing import Any
 
 import fsspec
+from fsspec.compression import compr
+from fsspec.core import get_compression
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, NotFoundError, StoreError, require_one_of
@@ -145,6 +148,21 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         store, key = self._connect(path)
         storage.run(store.delete, key)
 
+    def open(
+        self,
+        path: str,
+        mode: str = "rb",
+        block_size: int | None = None,
+        cache_options: Any = None,
+        compression: str | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        packing = get_compression(path, compression) if "b" in mode and "r" not in mode else None
+        if not packing:
+            return super().open(path, mode, block_size, cache_options, compression, **kwargs)
+        writer = super().open(path, mode, **kwargs)
+        return _Compressing(compr[packing](writer, mode=mode[0]), writer)
+
     def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> Any:
         require_one_of(("rb", "wb", "xb", "ab"), mode=mode)
         if mode == "rb":
@@ -200,12 +218,38 @@ class _S3FileSystem(_FileSystem):
 _CLASSES = {ours.protocol: ours for ours in (_BosFileSystem, _ObsFileSystem, _S3FileSystem)}
 
 
-class _InTransaction(Writer):
+class _Compressing(io.BufferedIOBase):
+    """Closes the writer too. fsspec leaves that to garbage collection, which aborts ours."""
+
+    def __init__(self, packer: Any, writer: Writer) -> None:
+        self._packer, self._writer = packer, writer
+        self._dealloc_warn = writer._dealloc_warn
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return int(self._packer.tell())
+
+    def write(self, data: Any, /) -> int:
+        return int(self._packer.write(data))
+
     def close(self) -> None:
+        if not self.closed:
+            super().close()
+            with contextlib.closing(self._writer):
+                self._packer.close()
+
+    def __del__(self) -> None:
+        """See `Writer.__del__`."""
+
+
+class _InTransaction(Writer):
+    def _close_cleanly(self) -> None:
         """The object appears when the transaction ends well."""
 
     def commit(self) -> None:
-        super().close()
+        super()._close_cleanly()
 
     def discard(self) -> None:
         self.abort()

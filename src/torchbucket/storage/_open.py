@@ -55,12 +55,12 @@ def open(
     """Open an object or a local file.
 
     A reader can seek, and sees the version that was there when it was opened. A writer's object
-    appears when it is closed; an exception in its `with` block, `abort()` or garbage collection
-    leaves the old one.
+    appears when it is closed. The old one stays after `abort()`, after garbage collection, and if
+    an exception closes the writer, also through a wrapper or a `finally`.
 
     Args:
         mode: "rb", "wb", "r" or "w".
-        size_hint_bytes: About how many bytes will be written. Needed only beyond 78 GiB, on a
+        size_hint_bytes: About how many bytes will be written. Needed only beyond 625 GiB, on a
             store that demands equal parts.
         encoding: For text. UTF-8 by default; a byte order mark is skipped on reading.
         newline: For text, as in the built-in `open`.

@@ -1,15 +1,23 @@
-"""A write-only file whose object appears on a clean close, and otherwise never."""
+"""A write-only file whose object appears on a clean close, and otherwise never.
+
+A wrapper or a `finally` calls the same `close` whether the writing ended well or not. So a close
+is clean only if no exception is under way, apart from those that were when the file was opened.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import io
+import os
+import sys
 import weakref
 from types import TracebackType
 from typing import TYPE_CHECKING
 
 from torchbucket._errors import ConfigError, StoreError
+from torchbucket._progress import warn
 from torchbucket.storage._buffers import allocate
-from torchbucket.storage._config import LARGEST_PART_MIB
+from torchbucket.storage._config import LARGEST_PART_MIB, StoreConfig
 from torchbucket.storage._jobs import run
 from torchbucket.storage._store import Store
 from torchbucket.storage._uploader import MOST_PARTS, Uploader
@@ -18,6 +26,7 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 _PARTS_A_SIZE = 1000
+_EQUAL_PARTS_IN_BUDGET = 6  # a writer gets half: one to fill and two on their way
 
 
 def part_size(number: int, first_mib: int, *, equal: bool) -> int:
@@ -26,19 +35,31 @@ def part_size(number: int, first_mib: int, *, equal: bool) -> int:
     return min(first_mib << doublings, LARGEST_PART_MIB) << 20
 
 
+def first_part_mib(store: Store, size_hint_bytes: int | None) -> int:
+    config = store.config
+    if size_hint_bytes is not None:  # a tenth to spare, since a hint is often an estimate
+        return max(config.part_size_mib, -(-size_hint_bytes * 11 // (10 * MOST_PARTS << 20)))
+    if store.needs_equal_parts and config.part_size_mib == StoreConfig.part_size_mib:
+        # They cannot grow later, so they start as large as the budget allows.
+        return max(config.part_size_mib, config.memory_budget_mib // _EQUAL_PARTS_IN_BUDGET)
+    return config.part_size_mib
+
+
 class Writer(io.BufferedIOBase):
     def __init__(self, store: Store, key: str, *, size_hint_bytes: int | None = None) -> None:
         self._uploader: Uploader | None = None
+        self._position = 0
         if not key or key.endswith("/"):
             raise ConfigError(f"{store.uri(key)} names a folder; expected the name of a file")
         self._store, self.bucket, self.key, self.uri = store, store.bucket, key, store.uri(key)
-        # A tenth to spare, since a hint is often an estimate.
-        hinted_mib = -(-(size_hint_bytes or 0) * 11 // (10 * MOST_PARTS << 20))
-        self._first_mib = max(store.config.part_size_mib, hinted_mib)
+        self._first_mib = first_part_mib(store, size_hint_bytes)
         self._number = 1
         self._buffer = allocate(self._part_size())
-        self._filled = self._position = 0
+        self._filled = 0
         self._failure: BaseException | None = None
+        self._pid = os.getpid()
+        self._errors_at_opening = _errors_under_way()
+        self._is_wrapper_dropped = False
 
     @property
     def name(self) -> str:
@@ -75,9 +96,32 @@ class Writer(io.BufferedIOBase):
         return len(view)
 
     def close(self) -> None:
-        """Make the object appear. After a failed `write`, raise that failure instead."""
+        """Make the object appear, unless an exception has cut the writing short.
+
+        After a failed `write`, raise that failure instead.
+        """
+        if self._is_wrapper_dropped:
+            self._is_wrapper_dropped = False
+            return
+        errors = _errors_under_way()[:1]
+        if errors and errors[0] not in self._errors_at_opening and not self.closed:
+            self.abort()
+            warn(
+                f"{self.uri} is not written, since it was closed during a "
+                f"{type(errors[0][0]).__name__}. What was there before stays"
+            )
+        self._close_cleanly()
+
+    def _dealloc_warn(self, wrapper: object) -> None:
+        """`io`'s wrappers call this before the `close` with which they are collected.
+
+        That is no sign of a whole file, so it is left to whoever else holds this one.
+        """
+        self._is_wrapper_dropped = True
+
+    def _close_cleanly(self) -> None:
         if self._failure:
-            self._require_open()
+            raise self._failure
         if self.closed:
             return
         try:
@@ -92,7 +136,7 @@ class Writer(io.BufferedIOBase):
 
     def abort(self) -> None:
         """Close without writing the object. What was there before stays."""
-        self._buffer = memoryview(b"")
+        self._buffer, self._errors_at_opening = memoryview(b""), []
         super().close()
         if self._uploader is not None:
             self._uploader = None
@@ -110,7 +154,7 @@ class Writer(io.BufferedIOBase):
         traceback: TracebackType | None,
     ) -> None:
         if error is None:
-            self.close()
+            self._close_cleanly()
             return
         self.abort()
         # torch.save answers a failed write with an error of its own that hides the cause.
@@ -119,6 +163,9 @@ class Writer(io.BufferedIOBase):
 
     def __del__(self) -> None:
         """Unlike other files, a forgotten one is not closed: it may be incomplete."""
+        with contextlib.suppress(Exception):  # at exit, modules may be gone
+            if self._position and not self.closed and self._pid == os.getpid():
+                warn(f"{self.uri} is not written, since it was never closed")
 
     def _require_open(self) -> None:
         if self._failure:
@@ -167,3 +214,16 @@ class TextWriter(io.TextIOWrapper):
 
     def __del__(self) -> None:
         """See `Writer.__del__`."""
+
+
+def _errors_under_way() -> list[tuple[BaseException, TracebackType | None]]:
+    """The exception being handled, then those during which it was raised.
+
+    The traceback tells apart two raisings of one exception object.
+    """
+    errors: list[tuple[BaseException, TracebackType | None]] = []
+    error = sys.exc_info()[1]
+    while error is not None and not any(error is seen for seen, _ in errors):
+        errors.append((error, error.__traceback__))
+        error = error.__context__
+    return errors
