@@ -77,12 +77,34 @@ def test_cp_and_cat(tmp_path):
     assert command(f"cat s3://bucket/d/a {tmp_path}/sub/b").stdout_bytes == b"\xff\x0012"
 
 
-def test_cp_names_every_failure(server, tmp_path):
+def test_cp_has_one_line_for_each_cause(server, tmp_path):
     server.put({f"d/../{number}": b"" for number in range(15)})
+    server.put({f"d/secret {number}": b"1" for number in range(40)})
+    server.inject(Fault("refuse", "get", key="secret", code="AccessDenied", times=None))
     with started(["-m", "torchbucket", "cp", "s3://bucket/d", tmp_path], server) as process:
         lines = process.communicate()[0].splitlines()
-    assert (process.returncode, len(lines), len(tree_of(tmp_path))) == (1, 16, 4)
-    assert lines[-1].startswith("Error: 15 of the files could not be copied")
+    assert (process.returncode, len(lines), len(tree_of(tmp_path))) == (1, 3, 4)
+    assert lines[0] == "Error: 55 of the files could not be copied"
+    assert re.match(r"40 files \(s3://bucket/d/secret .*AccessDenied.*permissions$", lines[1])
+    assert re.match(r"15 files \(s3://bucket/d/\.\./0, .*outside the destination$", lines[2])
+
+
+def test_cp_names_a_file_size_limit(server, tmp_path):
+    server.put({"d/large": bytes(5000)})
+    source = f"""
+        import resource, sys
+        from torchbucket.cli import main
+        import torchbucket.storage
+        sys.dont_write_bytecode = True
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        sys.argv[1:] = ["cp", "s3://bucket/d", "{tmp_path}"]
+        main()
+    """
+    with started(script(source), server) as process:
+        output = process.communicate()[0]
+    assert re.search(r"file size limit of 4,096 bytes.*ulimit -f", output)
+    assert "again" not in output
+    assert len(tree_of(tmp_path)) == 4
 
 
 def test_rm(server):

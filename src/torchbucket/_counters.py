@@ -1,4 +1,4 @@
-"""Counts of work done, summed over a process and its workers.
+"""What a process shares with its workers: counts of work done, notices given, and a few facts.
 
 Hot paths add to `local`, a plain object. `publish` moves what is new into a table that the whole
 family of processes shares.
@@ -6,13 +6,14 @@ family of processes shares.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import fcntl
 import hashlib
+import multiprocessing
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torchbucket._shared_memory import SharedMemory, is_spawning
@@ -37,11 +38,52 @@ class Counters:
 
 _NAMES = [field.name for field in dataclasses.fields(Counters)]
 _NOTICES = 1024
+_FACTS = 4096
+_PLACES_A_FACT = 16
+
+
+class _Table:
+    """Numbers in memory that a forked child inherits. Pickled to start a process, it is joined."""
+
+    def __init__(self, name: str, length: int) -> None:
+        self._name, self._length = name, length
+        self._memory: SharedMemory | None = None
+        self._renew_lock()
+        os.register_at_fork(before=self._allocate, after_in_child=self._renew_lock)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _join, (self._name, self._allocate() if is_spawning() else None)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[Any]:
+        memory = self._allocate()
+        with self._lock:
+            fcntl.lockf(memory.descriptor, fcntl.LOCK_EX)  # the kernel frees it if we are killed
+            try:
+                yield memory.view.cast("d")
+            finally:
+                fcntl.lockf(memory.descriptor, fcntl.LOCK_UN)
+
+    def _allocate(self) -> SharedMemory:
+        with self._lock:
+            if self._memory is None:
+                self._memory = SharedMemory.allocate(8 * self._length)
+            return self._memory
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
 
 local = Counters()
 _published = Counters()
-_table: SharedMemory | None = None
-_lock = threading.RLock()
+_tables = {
+    "counts": _Table("counts", len(_NAMES) + _NOTICES),
+    "facts": _Table("facts", 2 * (_FACTS + _PLACES_A_FACT)),
+}
+_locked_table = _tables["counts"].locked
+# multiprocessing hands this dictionary to every process that it starts. So the facts also reach
+# a spawned worker whose dataset is the user's own, and holds no `FamilyTie`.
+getattr(multiprocessing.current_process(), "_config", {})["torchbucket"] = _tables["facts"]
 
 
 def counters() -> Counters:
@@ -63,7 +105,7 @@ def publish() -> None:
 
 def is_first_notice(notice: str) -> bool:
     """Return True once in the whole family, so that workers do not each repeat a warning."""
-    mark = 1 + int.from_bytes(hashlib.sha256(os.fsencode(notice)).digest()[:6], "big")
+    mark = _mark_of(notice)
     with _locked_table() as cells:
         for at in range(len(_NAMES), len(cells)):
             if cells[at] in (0, mark):
@@ -72,42 +114,51 @@ def is_first_notice(notice: str) -> bool:
     return True
 
 
+@contextlib.contextmanager
+def shared_fact(name: str) -> Iterator[Any]:
+    """A number that the whole family shares, at first 0, as the only cell of a locked view."""
+    mark = _mark_of(name)
+    first = 2 * (mark % _FACTS)
+    with contextlib.ExitStack() as stack:
+        try:
+            cells = stack.enter_context(_tables["facts"].locked())
+        except OSError:  # out of descriptors, which must not fail the request that asks
+            cells = None
+        if cells is None:
+            yield [0.0]
+            return
+        places = range(first, first + 2 * _PLACES_A_FACT, 2)
+        at = next((at for at in places if cells[at] in (0, mark)), first)  # full: forget one
+        if cells[at] != mark:
+            cells[at], cells[at + 1] = mark, 0
+        yield cells[at + 1 : at + 2]
+
+
 class FamilyTie:
     """Held by a dataset, so that a spawned worker that unpickles it joins the parent's table."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (_join, (_shared_table(),)) if is_spawning() else (FamilyTie, ())
+        return (_tie, (_tables["counts"],)) if is_spawning() else (FamilyTie, ())
 
 
-def _join(table: SharedMemory) -> FamilyTie:
-    global _table
-    _table = table
+def _tie(joined: _Table) -> FamilyTie:
     return FamilyTie()
 
 
-def _shared_table() -> SharedMemory:
-    global _table
-    with _lock:
-        if _table is None:
-            _table = SharedMemory.allocate(8 * (len(_NAMES) + _NOTICES))
-        return _table
+def _join(name: str, memory: SharedMemory | None) -> _Table:
+    if memory is not None:
+        _tables[name]._memory = memory
+    return _tables[name]
 
 
-@contextmanager
-def _locked_table() -> Iterator[Any]:
-    table = _shared_table()
-    with _lock:
-        fcntl.lockf(table.descriptor, fcntl.LOCK_EX)  # the kernel frees it if we are killed
-        try:
-            yield table.view.cast("d")
-        finally:
-            fcntl.lockf(table.descriptor, fcntl.LOCK_UN)
+def _mark_of(text: str) -> int:
+    """A number that stands for a text, and that a float holds exactly."""
+    return 1 + int.from_bytes(hashlib.sha256(os.fsencode(text)).digest()[:6], "big")
 
 
 def _start_child() -> None:
-    global _lock, _published
-    _lock = threading.RLock()
+    global _published
     _published = dataclasses.replace(local)
 
 
-os.register_at_fork(before=_shared_table, after_in_child=_start_child)
+os.register_at_fork(after_in_child=_start_child)

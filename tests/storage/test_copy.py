@@ -133,18 +133,50 @@ def test_a_file_and_a_folder_of_one_name(server, config, tmp_path):
         tb.copy("s3://bucket/d", tmp_path, config=config)
 
 
-def test_a_full_disk(server, config, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("number", "words"), [(errno.ENOSPC, "The disk is full"), (errno.EDQUOT, "quota is used up")]
+)
+def test_a_full_disk(server, config, tmp_path, monkeypatch, number, words):
     server.put({f"d/{number:04}": b"new" for number in range(2000)} | {"d/0": LARGE})
     make_tree(tmp_path, {"0000": b"older"})
 
     def refuse(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+        raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr(os, "pwrite", refuse)
     with pytest.raises(tb.CopyError, match="stopped early, since the disk is full") as caught:
         tb.copy("s3://bucket/d", tmp_path, config=config)
     assert len(caught.value.failures) < 1000
+    _, cause, advice = str(caught.value).splitlines()
+    assert words in cause
+    assert advice.startswith("Once there is space")
     assert tree_of(tmp_path) == {"0000": b"older"}
+
+
+def test_running_it_again_is_advised_only_where_it_can_help(server, tmp_path):
+    def advice(*faults):
+        server.inject(*faults)
+        with pytest.raises(tb.CopyError) as caught:
+            tb.copy("s3://bucket/d", tmp_path, config=config_for(server, max_attempts=1))
+        return str(caught.value).splitlines()[-1]
+
+    server.put({"d/away": b"1", "d/denied": b"2"})
+    away = Fault("error", "get", key="away", times=None)
+    denied = Fault("refuse", "get", key="denied", code="AccessDenied", times=None)
+    assert advice(away, denied) == "Run it again to go on, but 1 will fail again as things are"
+    assert advice(away) == "Run it again to go on"
+    server.put({"d/denied": b"3"})
+    assert "again" not in advice(denied)
+
+
+@pytest.mark.parametrize("target", ["s3://bucket/e", "bos://bucket/e"], ids=["within", "between"])
+def test_a_copy_keeps_the_content_type_and_metadata(server, config, monkeypatch, target):
+    monkeypatch.setattr("torchbucket.storage._transfer._SERVER_PART", 9 * MIB)
+    headers = {"content-type": "text/csv", "content-encoding": "gzip", "meta-owner": "a  b"}
+    server.put({"d/small": b"1", "d/large": LARGE}, headers=headers)
+    tb.copy("s3://bucket/d", target, config=config)
+    for name in ("small", "large"):
+        assert server.headers(f"e/{name}").items() >= headers.items()
 
 
 def test_a_failed_upload_leaves_the_old_object_and_no_parts(server, tmp_path):

@@ -7,8 +7,9 @@ import time
 import pytest
 
 import torchbucket as tb
-from support import KEYS, MIB, config_for, random_bytes, read, run_python, script
+from support import KEYS, MIB, config_for, random_bytes, read, run_python, script, write
 from torchbucket.storage._credentials import CredentialSource
+from torchbucket.testing import Fault
 
 CLEAN = "[Defaults]\nAk = id\nSk = se#cr;et=\nSts = \n"
 
@@ -152,6 +153,36 @@ def test_function_is_asked_again_mid_upload_and_mid_read(server, scheme):
         first = file.read(10)
         rotate()
         assert first + file.read() == data
+
+
+@pytest.mark.parametrize(
+    ("code", "most_issued", "most_sent"),
+    [("AccessDenied", 2, 7), ("SignatureDoesNotMatch", 25, 25)],
+)
+def test_a_denial_is_final_though_new_keys_keep_coming(server, code, most_issued, most_sent):
+    issued = []
+
+    def issue():  # as when a role is assumed
+        issued.append(tb.Credentials(f"id{len(issued)}", "secret"))
+        server.set_credentials(issued[-1].access_key_id, "secret")
+        return issued[-1]
+
+    server.inject(Fault("refuse", code=code, times=None))
+    config = config_for(server, credentials=issue)
+    for _ in range(3):
+        with pytest.raises(tb.AccessError, match=code):
+            tb.open("s3://bucket/k", config=config)
+    assert len(issued) <= most_issued
+    assert len(server.take_log()) <= most_sent
+
+
+def test_revoked_keys_are_replaced_though_the_store_only_denies(server):
+    server.put({"k": b"data"})
+    server.set_credentials("revoked", "secret")
+    server.inject(Fault("refuse", code="AccessDenied"))
+    keys = iter([tb.Credentials("revoked", "secret"), KEYS])
+    write("s3://bucket/k", b"new", config_for(server, credentials=lambda: next(keys)))
+    assert KEYS.access_key_id in server.take_log()[-1].headers["authorization"]
 
 
 def test_file_that_is_rewritten_only_after_the_keys_expire(server, home):

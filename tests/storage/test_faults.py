@@ -8,7 +8,7 @@ import pytest
 import torchbucket as tb
 from support import MIB, config_for, free_port, logged, random_bytes, read, write
 from torchbucket.storage import Job, connect, run, run_all
-from torchbucket.storage._writer import part_size
+from torchbucket.storage._writer import first_part_mib, part_size
 from torchbucket.testing import Fault, Server
 
 DATA = random_bytes(17 * MIB)
@@ -122,6 +122,36 @@ def test_swallowed_write_error_does_not_commit(server, uri):
 def test_parts_grow_unless_they_must_be_equal():
     assert sum(part_size(n, 8, equal=False) for n in range(1, 10_001)) > 5 << 40
     assert {part_size(n, 8, equal=True) for n in range(1, 10_001)} == {8 * MIB}
+
+
+def test_parts_that_must_be_equal_start_large():
+    def first_mib(endpoint, hint=None, **settings):
+        config = tb.StoreConfig(endpoint=endpoint, **settings)
+        return first_part_mib(connect("s3://bucket", config)[0], hint)
+
+    r2 = "account.r2.cloudflarestorage.com"
+    assert 10_000 * first_mib(r2) == 625 << 10
+    assert 10_000 * first_mib(r2, hint=4 << 40) > 4 << 20
+    assert (first_mib(r2, hint=1 << 30), first_mib(r2, part_size_mib=16)) == (8, 16)
+    assert first_mib("minio.example") == 8
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [
+        (400, "InvalidDigest"),
+        (400, "UserNetworkTooSlow"),
+        (400, "ThrottlingException"),
+        (409, "OperationAborted"),
+        (520, ""),
+        (522, ""),
+        (524, ""),
+    ],
+)
+def test_what_the_vendors_sdks_retry(server, config, status, code):
+    server.inject(Fault("refuse", status=status, code=code))
+    write("s3://bucket/k", b"data", config)
+    assert [request.status for request in server.take_log()] == [status, 200]
 
 
 @pytest.mark.parametrize("offset_s", [-7200, 7200])

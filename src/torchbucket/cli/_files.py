@@ -64,20 +64,15 @@ def cp(
 ) -> None:
     """Copy between any two places. What is the same already is skipped."""
     started_at = time.monotonic()
-    try:
-        result = tb.copy(
-            src,
-            dst,
-            include=include,
-            exclude=exclude,
-            dry_run=dry_run,
-            src_config=tb.StoreConfig(endpoint=endpoint, anonymous=anonymous),
-            dst_config=tb.StoreConfig(endpoint=dst_endpoint or endpoint),
-        )
-    except tb.CopyError as error:
-        for uri, failure in error.failures.items():
-            print(_one_line(f"{uri}: {failure}"), file=sys.stderr)
-        raise tb.CopyError(str(error).partition("\n")[0]) from None
+    result = tb.copy(
+        src,
+        dst,
+        include=include,
+        exclude=exclude,
+        dry_run=dry_run,
+        src_config=tb.StoreConfig(endpoint=endpoint, anonymous=anonymous),
+        dst_config=tb.StoreConfig(endpoint=dst_endpoint or endpoint),
+    )
     for source, target in sorted(result.planned):
         show(_one_line(f"{source} -> {target}"))
     seconds = time.monotonic() - started_at

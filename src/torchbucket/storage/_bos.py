@@ -19,6 +19,13 @@ _JSON = {"content-type": "application/json; charset=utf-8"}
 class Bos(Dialect):
     prefix = "x-bce-"
 
+    def unaddressable(self, key: str, endpoint: Endpoint) -> str:
+        if key == "/" or not {".", ".."}.isdisjoint(key.split("/")):
+            return "BOS allows no key that is '/' or has '.' or '..' between slashes"
+        if endpoint.root == "/" and key in ("v1", "v1/", "V1", "V1/"):
+            return f"BOS takes /{key} for the version of its API, and so for the bucket itself"
+        return ""
+
     def headers(
         self, call: Call, endpoint: Endpoint, credentials: Credentials | None, now: int
     ) -> tuple[dict[str, str], Signer | None]:
@@ -54,7 +61,7 @@ class Bos(Dialect):
         page = Page(
             [str(row["key"]) for row in rows],
             [int(row["size"]) for row in rows],
-            [bare_etag(str(row["eTag"])) for row in rows],
+            [bare_etag(str(row.get("eTag") or "")) for row in rows],
             [str(row["prefix"]) for row in document.get("commonPrefixes") or []],
             [str(row.get("lastModified", "")) for row in rows],
         )
@@ -65,12 +72,15 @@ class Bos(Dialect):
         )
 
     def create_call(self, upload: Upload) -> Call:
+        # What describes the content is given now, and user metadata on completing.
         headers = {"content-type": "application/octet-stream"}
+        headers |= {n: v for n, v in upload.headers.items() if not n.startswith("meta-")}
         return Call("POST", upload.key, {"uploads": ""}, headers, b"")
 
     def complete_call(self, upload: Upload, parts: Sequence[Part]) -> Call:
         body = json.dumps({"parts": [{"partNumber": p.number, "eTag": p.etag} for p in parts]})
-        headers = _JSON | self.metadata(upload.mark, upload.origin)
+        kept = {n: v for n, v in upload.headers.items() if n.startswith("meta-")}
+        headers = _JSON | self.metadata(upload.mark, upload.origin, kept)
         query = {"uploadId": upload.upload_id}
         return Call("POST", upload.key, query, headers, body.encode(), is_slow=True)
 

@@ -8,21 +8,18 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from torchbucket._counters import local as counts
-from torchbucket._errors import (
-    AccessError,
-    ChangedError,
-    ConfigError,
-    NotFoundError,
-    StoreError,
-    UnavailableError,
-)
+from torchbucket._counters import shared_fact
+from torchbucket._errors import AccessError, ConfigError, StoreError, UnavailableError
+from torchbucket.storage import _refusals
 from torchbucket.storage._bos import Bos
 from torchbucket.storage._config import Credentials, StoreConfig
 from torchbucket.storage._credentials import CredentialSource
 from torchbucket.storage._dialect import Call, Refusal
-from torchbucket.storage._endpoint import resolve_endpoint, resolve_route
+from torchbucket.storage._endpoint import Endpoint, resolve_endpoint, resolve_route
 from torchbucket.storage._http import Failure, Op, Pause, Request, Response
+from torchbucket.storage._outage import POLL_S, Outage
 from torchbucket.storage._pacing import backoff_s
+from torchbucket.storage._redirects import plan_redirect
 from torchbucket.storage._s3 import S3
 from torchbucket.storage._signing import encode_query, escape_path
 
@@ -31,35 +28,20 @@ T = TypeVar("T")
 LONGEST_ERROR = 64 << 10
 _LONGEST_DOCUMENT = 32 << 20
 _FIRST_CONTACT_ATTEMPTS = 4  # a mistyped endpoint should not take minutes to report
-_THROTTLED = {"SlowDown", "SlowDownRead", "SlowDownWrite", "RequestRateLimitExceeded"}
-_PASSING = {"InternalError", "RequestTimeout", "ServiceUnavailable", "BadDigest", "Http400"}
-_SKEWED = {"RequestTimeTooSkewed", "RequestExpired"}
-_STALE_KEYS = {
-    "ExpiredToken", "InvalidAccessKeyId", "InvalidSessionToken", "InvalidToken", "InvalidTokenId",
-    "SignatureDoesNotMatch", "TokenRefreshRequired",
-}  # fmt: skip
-_REMEDIES = {
-    "NoSuchBucket": "Check the bucket's name, and that the endpoint is its region's",
-    "AccountOverdue": "The account has an unpaid bill",
-    "InvalidObjectState": "The object is archived; restore it first",
-    "RequestTimeTooSkewed": "Set this machine's clock",
-    "PermanentRedirect": "Use the endpoint of the bucket's region",
-    "VirtualHostDomainRequired": "Set addressing='virtual'",
-    "SecondLevelDomainForbidden": "Set addressing='virtual'",
-    "PathStyleDomainForbidden": "Set addressing='virtual'",
-}
+_MOST_MENDS = 3  # the clock, the region and the keys
+_MOST_REDIRECTS = 5
 
 
 class Attempts:
-    """What one request has been through."""
+    """What one request has been through. The defaults are the class's, since most need no more."""
 
-    __slots__ = ("credentials", "failures", "region", "unanswered")
-    credentials: Credentials | None
-    region: str
-
-    def __init__(self) -> None:
-        self.failures = 0
-        self.unanswered = 0  # failures that may have taken effect
+    credentials: Credentials | None = None
+    region = ""
+    failures = 0
+    mends = 0
+    unanswered = 0  # failures that may have taken effect
+    due_at = 0.0  # when its backoff ends
+    is_early = False  # it was sent before that, to see whether an outage is over
 
 
 class Client:
@@ -71,7 +53,8 @@ class Client:
         self.keys = None if config.anonymous else CredentialSource(scheme, config)
         self.clock_offset_s = 0.0
         self._signing: tuple[Any, ...] = ()  # shared by the plain requests of one second
-        self.has_succeeded = False
+        self._outage = Outage(self.endpoint.service, f"{scheme}://{bucket}")
+        self._has_succeeded = False
 
     def send(
         self, call: Call, parse: Callable[[Response], T], attempts: Attempts | None = None
@@ -79,11 +62,9 @@ class Client:
         """Make a call whose reply is at most a small document, until it succeeds or cannot."""
         attempts = attempts or Attempts()
         while True:
-            yield self.route
-            response: Response = yield self.request(call, attempts, _LONGEST_DOCUMENT)
+            response = yield from self.exchange(call, attempts, _LONGEST_DOCUMENT)
             is_success = 200 <= response.status < 300 and not response.failure
             if is_success and not self.dialect.refusal(bytes(response.body)):
-                self.has_succeeded = True
                 try:
                     return parse(response)
                 except (ValueError, KeyError, TypeError, OverflowError) as error:
@@ -96,18 +77,89 @@ class Client:
     def clock_skew(self, key: str) -> Op[float | None]:
         """How many seconds our clock is ahead. A refusal carries the store's time too."""
         yield self.route
-        response: Response = yield self.request(Call("HEAD", key), Attempts(), 0)
+        response: Response = yield self._request(self.endpoint, Call("HEAD", key), Attempts(), 0)
         return time.time() - now if (now := response.time("date")) else None
 
-    def request(
+    def exchange(
         self,
         call: Call,
         attempts: Attempts,
         max_bytes: int,
         unsigned: Sequence[str] = (),
         into: memoryview | None = None,
+    ) -> Op[Response]:
+        """Make one attempt, redirects included. If it fails, pass its reply to `recover`."""
+        outage = self._outage
+        yield self.route
+        while outage.is_away and not self._may_go_in_outage(attempts):
+            yield Pause(min(POLL_S, attempts.due_at - time.monotonic()), False)
+            yield self.route
+        if attempts.due_at:
+            attempts.is_early = time.monotonic() < attempts.due_at
+        request = self._request(self.endpoint, call, attempts, max_bytes, unsigned, into)
+        response: Response = yield request
+        if not 200 <= response.status < 300:
+            response = yield from self._follow(call, attempts, request, response, unsigned)
+        if not (outage.is_well or _refusals.is_unserved(response)):
+            outage.record_answer()
+        if not self._has_succeeded and 200 <= response.status < 300:
+            self._has_succeeded = True
+            with shared_fact(self._fact_of(attempts.credentials)) as fact:
+                fact[0] = 1
+        return response
+
+    def recover(self, call: Call, response: Response, attempts: Attempts) -> Op[None]:
+        """Prepare for another attempt after a failed one, or raise the reason to give up."""
+        attempts.unanswered += response.failure is Failure.BROKEN
+        is_content = response.status < 300 and response.failure  # part of an object is no error
+        refusal = (not is_content and self.dialect.refusal(bytes(response.body))) or Refusal()
+        if response.status >= 300 and self._mend(response, refusal, attempts):
+            attempts.mends += 1
+            if attempts.mends <= _MOST_MENDS:
+                # Nothing was wrong with the network, so even max_attempts=1 permits this.
+                counts.retries += 1
+                return
+        if not (_refusals.may_pass(response, refusal) or self._awaits_keys(refusal, attempts)):
+            raise self._error(call, response, refusal, attempts, is_passing=False)
+
+        outage, allowed = self._outage, self._config.max_attempts
+        is_throttled = _refusals.is_throttled(response, refusal)
+        is_first_contact = response.failure is Failure.UNREACHABLE and not (
+            allowed > StoreConfig.max_attempts or outage.has_ever_answered()
+        )
+        if is_first_contact:
+            allowed = min(allowed, _FIRST_CONTACT_ATTEMPTS)
+        elif _refusals.is_unserved(response):
+            cause = self._cause(response, refusal, attempts)
+            outage.record_failure(cause, is_throttled=is_throttled)
+        if not attempts.is_early:
+            _count_failure(attempts)
+        if attempts.failures >= allowed:
+            raise self._error(call, response, refusal, attempts, is_passing=True)
+        counts.retries += 1
+        wait_s = attempts.due_at - time.monotonic()
+        yield Pause(min(wait_s, POLL_S) if outage.is_away else wait_s, is_throttled)
+
+    def _may_go_in_outage(self, attempts: Attempts) -> bool:
+        """A request that is held back uses up its attempts on their schedule, all but the last."""
+        is_due = time.monotonic() >= attempts.due_at
+        if is_due and attempts.failures + 1 >= self._config.max_attempts:
+            return True
+        if self._outage.admits_probe(has_failed=bool(attempts.region)):
+            return True
+        if is_due:
+            _count_failure(attempts)
+        return False
+
+    def _request(
+        self,
+        endpoint: Endpoint,
+        call: Call,
+        attempts: Attempts,
+        max_bytes: int,
+        unsigned: Sequence[str] = (),
+        into: memoryview | None = None,
     ) -> Request:
-        endpoint = self.endpoint
         attempts.credentials = credentials = self.keys.current() if self.keys else None
         attempts.region = endpoint.region
         path = endpoint.root + escape_path(call.key) if call.key else endpoint.root[:-1] or "/"
@@ -127,35 +179,56 @@ class Client:
         if call.method == "HEAD":
             max_bytes = 0  # no limit: the length announced is the object's
         url = f"{endpoint.origin}{path}?{query}" if query else endpoint.origin + path
-        return Request(call.method, url, lines, call.body, max_bytes, into, call.is_slow)
+        return Request(
+            call.method, url, lines, call.body, max_bytes, into, call.is_slow, self._outage
+        )
 
-    def recover(self, call: Call, response: Response, attempts: Attempts) -> Op[None]:
-        """Prepare for another attempt after a failed one, or raise the reason to give up."""
-        attempts.failures += 1
-        attempts.unanswered += response.failure is Failure.BROKEN
-        status = response.status
-        is_content = status < 300 and response.failure  # part of an object is no error document
-        refusal = (not is_content and self.dialect.refusal(bytes(response.body))) or Refusal()
-        throttled = status in (429, 503) or refusal.code in _THROTTLED
-        allowed = self._config.max_attempts
-
-        if status >= 300 and self._mend(response, refusal, attempts):
-            # Nothing was wrong with the network, so even max_attempts=1 permits this.
-            wait_s, allowed = 0.0, max(allowed, 4)
-        else:
-            wait_s = backoff_s(attempts.failures)
-            if response.failure is Failure.UNREACHABLE and not self.has_succeeded:
-                allowed = min(allowed, _FIRST_CONTACT_ATTEMPTS)
-            if not (throttled or self._may_pass(response, refusal)):
-                raise self._error(call, response, refusal, attempts, is_passing=False)
-        if attempts.failures >= allowed:
-            raise self._error(call, response, refusal, attempts, is_passing=True)
-        counts.retries += 1
-        yield Pause(wait_s, throttled)
+    def _follow(
+        self,
+        call: Call,
+        attempts: Attempts,
+        request: Request,
+        response: Response,
+        unsigned: Sequence[str],
+    ) -> Op[Response]:
+        """The reply at the end of any redirects. One that names a region is left to `_mend`."""
+        own, stranger, is_permanent = self.endpoint, "", True
+        limits = request.max_bytes, unsigned, request.into
+        for hops_left in reversed(range(_MOST_REDIRECTS + 1)):
+            location = response.status in (301, 302, 303, 307, 308) and response.header("location")
+            region = not stranger and response.header("x-amz-bucket-region")
+            if not location or (region and region != attempts.region):
+                break
+            try:
+                if not hops_left:
+                    raise ValueError(f"the store redirects more than {_MOST_REDIRECTS} times")
+                moved, url = plan_redirect(
+                    self._scheme, self._bucket, own, call, request.url, location
+                )
+            except ValueError as error:
+                raise self._redirect_error(StoreError, call, response, str(error)) from None
+            route = resolve_route(moved, self._config)
+            yield route
+            stranger = moved.origin if url else stranger
+            is_permanent &= not stranger and response.status in (301, 308)
+            if stranger:  # once outside the store, no redirect gets a request signed again
+                url = url or self._request(moved, call, Attempts(), *limits).url
+                request = Request(
+                    call.method, url, [*unsigned], None, limits[0], limits[2], False, self._outage
+                )
+            else:
+                request = self._request(moved, call, attempts, *limits)
+            response = yield request
+            if is_permanent and 200 <= response.status < 300:
+                self.endpoint, self.route = moved, route
+        if stranger and response.status in (401, 403):
+            reason = f"the store redirects to {stranger}, which refuses a request without keys"
+            raise self._redirect_error(AccessError, call, response, reason)
+        return response
 
     def _mend(self, response: Response, refusal: Refusal, attempts: Attempts) -> bool:
         """Correct our clock, region or keys if the reply shows one of them wrong."""
-        if refusal.code in _SKEWED and (now := response.time("date")):
+        if refusal.code in _refusals.SKEWED and (now := response.time("date")):
             self.clock_offset_s = now - time.time()
             return True
         region = response.header("x-amz-bucket-region") or refusal.region
@@ -167,64 +240,65 @@ class Client:
             self.endpoint = moved._replace(list_version=self.endpoint.list_version)
             self.route = resolve_route(moved, self._config)
             return True
-        is_rejection = response.status in (401, 403) or refusal.code in _STALE_KEYS
-        if is_rejection and self.keys and attempts.credentials:
-            return self.keys.replace(attempts.credentials)
+        is_stale = refusal.code in _refusals.STALE_KEYS
+        if self.keys and attempts.credentials and (is_stale or response.status in (401, 403)):
+            return self.keys.replace(attempts.credentials, is_stale=is_stale)
         return False
 
-    def _may_pass(self, response: Response, refusal: Refusal) -> bool:
-        if response.failure is Failure.UNTRUSTED:
+    def _awaits_keys(self, refusal: Refusal, attempts: Attempts) -> bool:
+        """Keys that worked a moment ago have expired; give their renewal time to arrive."""
+        are_fixed = isinstance(self._config.credentials, Credentials)
+        if are_fixed or refusal.code not in _refusals.STALE_KEYS:
             return False
-        if response.failure in (Failure.UNREACHABLE, Failure.BROKEN):
-            return True
-        if refusal.code in _STALE_KEYS:
-            # Keys that worked a moment ago have expired; give their renewal time to arrive.
-            return self.has_succeeded and not isinstance(self._config.credentials, Credentials)
-        return response.status in (408, 500, 502, 504) or refusal.code in _PASSING
+        with shared_fact(self._fact_of(attempts.credentials)) as fact:
+            return self._has_succeeded or bool(fact[0])
+
+    def _fact_of(self, keys: Credentials | None) -> str:
+        """The name of the fact that these keys have worked. Only its hash is stored."""
+        identity = keys and (keys.access_key_id, keys.secret_access_key, keys.session_token)
+        return f"accepted {self.endpoint.service} {identity}"
 
     def _error(
         self, call: Call, response: Response, refusal: Refusal, attempts: Attempts, is_passing: bool
     ) -> StoreError:
-        status, code = response.status, refusal.code
-        message = self._without_secrets(refusal.message, attempts)[:300].rstrip(". ")
-        cause = " ".join(filter(None, [f"HTTP {status}", code, message]))
-        if response.failure and not code:
-            cause = self._without_secrets(response.reason, attempts)
-        kind, remedy = StoreError, ""
-        if response.failure is Failure.UNTRUSTED:
-            remedy = "If the store has a private CA, pass its certificate as ca_file"
-        elif code in _STALE_KEYS or status in (401, 403):
-            kind, remedy = AccessError, "The request was anonymous"
-            if self.keys:
-                remedy = f"Check the keys from {self.keys.origin} and their permissions"
-        elif is_passing:
-            kind = UnavailableError
-            cause = f"gave up after {attempts.failures} attempts; the last: {cause}"
-            remedy = "Check the endpoint and the network, or raise max_attempts"
-            if not self.has_succeeded and response.failure and "SSL" in cause:
+        origin = self.keys.origin if self.keys else None
+        kind, remedy = _refusals.kind_and_remedy(response, refusal, origin, is_passing=is_passing)
+        cause = self._cause(response, refusal, attempts)
+        if kind is UnavailableError:
+            if response.failure and "SSL" in cause and not self._outage.has_ever_answered():
                 remedy = "If this store has no TLS, start its endpoint with http://"
-        elif status == 404:
-            kind, remedy = NotFoundError, "" if code else "There is no such object, or bucket"
-        elif status == 412:
-            kind = ChangedError
-
+            cause = f"gave up after {attempts.failures} attempts; the last: {cause}"
         details = [f"endpoint {self.endpoint.origin}"]
         if request_id := response.header(f"{self.dialect.prefix}request-id"):
             details.append(f"request {request_id}")
-        text = f"{self._name(call)}: {cause} ({', '.join(details)}). {_REMEDIES.get(code, remedy)}"
-        error = kind(text.rstrip(". "))
-        error.status, error.code = status or None, code or None
+        error = kind(f"{self._name(call)}: {cause} ({', '.join(details)}). {remedy}".rstrip(". "))
+        error.status, error.code = response.status or None, refusal.code or None
         return error
 
-    def _without_secrets(self, text: str, attempts: Attempts) -> str:
-        """Some stores quote the request back, and libcurl quotes the proxy."""
-        keys = attempts.credentials
+    def _redirect_error(
+        self, kind: type[StoreError], call: Call, response: Response, reason: str
+    ) -> StoreError:
+        error = kind(
+            f"{self._name(call)}: {reason} (endpoint {self.endpoint.origin}). If that is the "
+            "store's own address, make it the endpoint"
+        )
+        error.status = response.status
+        return error
+
+    def _cause(self, response: Response, refusal: Refusal, attempts: Attempts) -> str:
+        """Without secrets: some stores quote the request back, and libcurl quotes the proxy."""
+        text, keys = _refusals.cause_of(response, refusal), attempts.credentials
         secrets = [keys.secret_access_key, keys.session_token] if keys else []
         for secret in filter(None, [*secrets, self.route.proxy.rpartition("@")[0]]):
             if len(secret) >= 8 or secret in self.route.proxy:
                 text = text.replace(secret, "[hidden]").replace(quote(secret, safe=""), "[hidden]")
-        return text
+        return text[:350].rstrip(". ")
 
     def _name(self, call: Call) -> str:
         key = call.key or call.query.get("prefix", "")
         return f"{call.method} {self._scheme}://{self._bucket}/{key}"
+
+
+def _count_failure(attempts: Attempts) -> None:
+    attempts.failures += 1
+    attempts.due_at = time.monotonic() + backoff_s(attempts.failures)

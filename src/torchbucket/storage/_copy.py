@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 
 from torchbucket._errors import (
     ConfigError,
@@ -21,6 +19,7 @@ from torchbucket._errors import (
 from torchbucket._progress import Progress, count_of, format_bytes
 from torchbucket.storage._config import StoreConfig
 from torchbucket.storage._crowd import Plan, run_plans
+from torchbucket.storage._failures import NO_SPACE, copy_error
 from torchbucket.storage._jobs import run
 from torchbucket.storage._local import translated
 from torchbucket.storage._moxing import MOST_THREADS, connect_to_copy
@@ -31,7 +30,6 @@ from torchbucket.storage._transfer import File, Transfer
 from torchbucket.storage._trees import file_at, is_folder
 from torchbucket.storage._uri import Uri, as_folder
 
-_MOST_NAMED = 10
 _MOST_FAILURES_IN_A_ROW = 1000
 
 
@@ -72,7 +70,8 @@ def copy(
         config: For both sides, unless `src_config` or `dst_config` is given.
 
     Raises:
-        CopyError: Some files of a folder failed; the others were copied.
+        CopyError: Some files of a folder failed; the others were copied. The message has a
+            line for each cause, and `failures` has each file's error.
     """
     selection = Selection(include, exclude, hidden=True)
     source, key = connect_to_copy(src, src_config or config)
@@ -142,7 +141,7 @@ class Copying:
         remote = self._source if self._target.is_local else self._target
         most = MOST_THREADS if self._transfer.by_moxing else remote.config.max_requests
         plans = run_plans(self._plans(files), most=most, budget=remote.budget)
-        started_at = time.monotonic()
+        started_at, may_go_on = time.monotonic(), False
         with Progress("Copying", show=self._shows_progress) as bar, contextlib.closing(plans):
             try:
                 for _ in plans:
@@ -151,9 +150,9 @@ class Copying:
             except OSError as error:  # of the listing
                 if not self._failures:
                     raise translated(error, error.filename) from error.__cause__
-                self._stopped_by = str(error)
+                self._stopped_by, may_go_on = str(error), isinstance(error, UnavailableError)
         if self._failures:
-            raise self._summary()
+            raise copy_error(self._failures, self._stopped_by, may_go_on=may_go_on)
         return self._result
 
     def _name_for(self, prefix: str, name: str) -> str:
@@ -198,7 +197,7 @@ class Copying:
         error.__traceback__ = error.__cause__ = error.__context__ = None
         self._failures[self._source.uri(key)] = error
         self._failures_in_a_row += 1
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        if getattr(error, "errno", None) in NO_SPACE:
             self._stopped_by = "the disk is full"
         elif isinstance(error, UnavailableError):
             self._stopped_by = "the store does not answer"
@@ -216,15 +215,6 @@ class Copying:
             self._listed or None,
             note + "  still listing" * (self._listed and not self._is_listed),
         )
-
-    def _summary(self) -> CopyError:
-        count = len(self._failures)
-        stopped = f"; stopped early, since {self._stopped_by}" if self._stopped_by else ""
-        lines = [f"{count:,} of the files could not be copied{stopped}. Run it again to go on"]
-        lines += [f"{uri}: {error}" for uri, error in islice(self._failures.items(), _MOST_NAMED)]
-        error = CopyError("\n".join(lines + ["..."] * (count > _MOST_NAMED)))
-        error.failures = self._failures
-        return error
 
 
 def _place_in(source: Store, store: Store, key: str) -> str | None:

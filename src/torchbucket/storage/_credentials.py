@@ -18,6 +18,7 @@ from torchbucket.storage._profiles import (
 )
 
 _LOOK_AGAIN_S = 60.0
+_LOOK_AFTER_DENIAL_EVERY_S = 10.0
 _RENEW_BEFORE_EXPIRY_S = 300.0
 _VARIABLES = {
     "bos": ("BCE_ACCESS_KEY_ID", "BCE_SECRET_ACCESS_KEY", "BCE_SESSION_TOKEN"),
@@ -35,7 +36,7 @@ class CredentialSource:
         self._scheme, self._config = scheme, config
         self._current: Credentials | None = None
         self._botocore: Any = None
-        self._found_at = self._stale_at = 0.0
+        self._found_at = self._stale_at = self._heeds_denials_at = 0.0
         self.origin = ""
 
     def current(self) -> Credentials:
@@ -45,10 +46,18 @@ class CredentialSource:
             self._renew()
         return self._current
 
-    def replace(self, rejected: Credentials) -> bool:
-        """Look for other keys than those that a store rejected; tell whether there are any."""
+    def replace(self, rejected: Credentials, *, is_stale: bool) -> bool:
+        """Look for other keys than those that a store rejected; tell whether there are any.
+
+        Unless the store calls the keys stale, a permission is most likely missing, and new keys
+        would not help. But revoked keys get the same reply, so a look is taken now and then.
+        """
+        now = time.monotonic()
         # Hundreds of requests are rejected at once; one look serves them all.
-        if self._current == rejected and time.monotonic() - self._found_at > 0.02:
+        is_time = now - self._found_at > 0.02 if is_stale else now >= self._heeds_denials_at
+        if self._current == rejected and is_time:
+            if not is_stale:
+                self._heeds_denials_at = now + _LOOK_AFTER_DENIAL_EVERY_S
             self._botocore = None
             self._renew()
         return self._current != rejected

@@ -19,6 +19,9 @@ from torchbucket.storage._store import Page, Part, Upload
 
 MARK = "torchbucket-upload"
 ORIGIN = "torchbucket-origin"
+_ABOUT_CONTENT = (
+    "cache-control", "content-disposition", "content-encoding", "content-language", "content-type",
+)  # fmt: skip
 
 
 class Call(NamedTuple):
@@ -49,9 +52,24 @@ class Listed(NamedTuple):
 class Dialect(ABC):
     prefix: str  # of the vendor's own headers
 
-    def metadata(self, mark: str, origin: str) -> dict[str, str]:
-        values = {MARK: mark, ORIGIN: origin}
-        return {f"{self.prefix}meta-{name}": value for name, value in values.items() if value}
+    def unaddressable(self, key: str, endpoint: Endpoint) -> str:
+        """Why a request for `key` would not reach an object of that name, or ""."""
+        return ""
+
+    def metadata(self, mark: str, origin: str, kept: Mapping[str, str]) -> dict[str, str]:
+        """The headers that are stored with an object. `kept` is as from `kept_headers`."""
+        values = {**kept, f"meta-{MARK}": mark, f"meta-{ORIGIN}": origin}
+        return {self.prefix * n.startswith("meta-") + n: v for n, v in values.items() if v}
+
+    def kept_headers(self, headers: Mapping[str, str]) -> dict[str, str]:
+        """Those of an object's headers that belong to a copy too, without the vendor's prefix."""
+        return {
+            name.removeprefix(self.prefix): value
+            for name, value in headers.items()
+            if (name in _ABOUT_CONTENT or name.startswith(f"{self.prefix}meta-"))
+            and (name + value).isascii()  # stores do not agree on how to sign any other
+            and value != "aws-chunked"  # says how it was uploaded, not what it is
+        }
 
     @abstractmethod
     def headers(

@@ -80,7 +80,7 @@ def resolve_endpoint(
     settings = profile.settings if profile else {}
     url, _ = _chosen_url(scheme, config, profile)
     plain_http = scheme == "obs" and not config.endpoint and os.environ.get("S3_USE_HTTPS") == "0"
-    protocol, name, port = _split(url or _default_host(scheme, region, profile), plain_http)
+    protocol, name, port = split_endpoint(url or _default_host(scheme, region, profile), plain_http)
 
     addressing: str = config.addressing
     bare_name = name.removeprefix(f"{bucket}.")
@@ -115,6 +115,21 @@ def resolve_endpoint(
 
 def endpoint_source(scheme: str, config: StoreConfig) -> str:
     return _chosen_url(scheme, config, AwsProfile(config) if scheme == "s3" else None)[1]
+
+
+def region_of_sibling(scheme: str, bucket: str, own: Endpoint, host: str) -> str | None:
+    """If `host` is the same store's, its region, or "" if its name has none; else None.
+
+    Sharing a domain is not enough: anyone can rent a host under amazonaws.com.
+    """
+    service = own.service.partition("://")[2]
+    if host in (own.host, service) or host.endswith(f".{service}"):
+        return ""
+    vendor, own_region = _vendor_of(scheme, service)
+    other, region = _vendor_of(scheme, host.removeprefix(f"{bucket}."))
+    # An R2 host names an account, and another account is another store.
+    is_sibling = own_region is not None and other.hosts == vendor.hosts and vendor.virtual_host
+    return region if is_sibling else None
 
 
 def resolve_route(endpoint: Endpoint, config: StoreConfig) -> Route:
@@ -169,7 +184,8 @@ def _aws_host(region: str, fips: bool, dualstack: bool, accelerate: bool) -> str
     return f"s3{'-fips' * fips}{'.dualstack' * dualstack}.{region}.{domain}"
 
 
-def _split(url: str, plain_http: bool) -> tuple[str, str, str]:
+def split_endpoint(url: str, plain_http: bool = False) -> tuple[str, str, str]:
+    """The protocol, the host's name, and the port with its colon unless it is the usual one."""
     url = url.strip()
     wrong = ConfigError(
         f"the endpoint {url.rpartition('@')[2].partition('?')[0]!r} should look like "

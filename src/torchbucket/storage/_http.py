@@ -4,7 +4,8 @@ An operation is a generator that does no network I/O itself. It yields
 
 - a `Route`, and is resumed when a connection on that route is free;
 - then a `Request`, signed only now so that the signature is fresh, and is sent the `Response`;
-- or a `Pause`, and is resumed when that has passed.
+- a `Pause`, and is resumed when that has passed;
+- or `Together`, and is resumed when those operations have ended.
 
 So retries, ranges and parts read as plain loops, while one thread runs hundreds of them.
 """
@@ -12,10 +13,12 @@ So retries, ranges and parts read as plain loops, while one thread runs hundreds
 from __future__ import annotations
 
 import enum
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, NamedTuple, TypeVar
+
+from torchbucket.storage._outage import Outage
 
 T = TypeVar("T")
 Bytes = bytes | memoryview
@@ -47,11 +50,18 @@ class Request:
     max_bytes: int  # a longer reply is broken off
     into: memoryview | None  # where the body goes, if not into new bytes
     is_slow: bool  # the store works for long before it answers
+    outage: Outage  # is told if the route falls silent
 
 
 class Pause(NamedTuple):
     duration_s: float
     throttled: bool
+
+
+class Together(NamedTuple):
+    """Operations to run side by side. They must raise nothing; see `run_together`."""
+
+    operations: list[Op[None]]
 
 
 class Failure(enum.Enum):
@@ -83,6 +93,18 @@ class Response:
             .decode("latin-1")
         )
 
+    def headers(self) -> dict[str, str]:
+        """All of them, by lower-case name."""
+        pairs = (line.partition(":") for line in self._head.decode("latin-1").split("\n"))
+        return {name.lower(): value.strip() for name, colon, value in pairs if colon}
+
+    def is_transformed(self) -> bool:
+        """Whether the body may not be the stored bytes: R2 and GCS say so when they unpack."""
+        head = self._lower_head
+        return (
+            b"\netag: w/" in head or b"\nx-goog-stored-content-encoding: gzip" in head
+        ) and b"\ncontent-encoding:" not in head
+
     def time(self, name: str) -> float:
         """A header's date in seconds since 1970, or 0. The standard parser is slow to import."""
         try:
@@ -93,4 +115,20 @@ class Response:
             return 0.0
 
 
-Op = Generator[Route | Request | Pause, Any, T]
+Op = Generator[Route | Request | Pause | Together, Any, T]
+
+
+def run_together(operations: Iterable[Op[None]], most: int) -> Op[None]:
+    """Run `most` operations at a time. After an error no more are begun, and it is raised."""
+    waiting, errors = iter(operations), list[Exception]()
+
+    def take_turns() -> Op[None]:
+        try:
+            while not errors and (operation := next(waiting, None)):
+                yield from operation
+        except Exception as error:
+            errors.append(error)
+
+    yield Together([take_turns() for _ in range(most)])
+    if errors:
+        raise errors[0]

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 from torchbucket._errors import StoreError
 from torchbucket.storage._dialect import Listed
@@ -41,7 +42,9 @@ class _Span:
         return key > self.after and (self.last is None or key <= self.last)
 
 
-def scan_in_parallel(store: RemoteStore, prefix: str, delimiter: str) -> Iterator[Page]:
+def scan_in_parallel(
+    store: RemoteStore, prefix: str, delimiter: str
+) -> Generator[Page, None, None]:
     scan = _Scan(store, prefix, delimiter)
     try:
         scan.request_page(_Span())
@@ -107,6 +110,9 @@ class _Scan:
             span.is_finished = True
             return page
         span.after, span.token = _end_of(page) or listed.marker or span.after, listed.token
+        if "%" in span.token:
+            # OSS escapes its token, and other stores' stand as they are. The last key is sure.
+            span.token = "" if _end_of(page) else unquote(span.token)
         self.request_page(span)
         probing = len(set(self.probes.values()))
         if keys and not span.probes and len(self.pages) + probing < self._most_spans:

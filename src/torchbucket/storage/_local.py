@@ -7,10 +7,11 @@ import errno
 import functools
 import os
 import re
+import resource
 import secrets
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torchbucket._errors import AccessError, NotFoundError, StoreError
@@ -42,9 +43,21 @@ def _operation(
 
 
 def translated(error: OSError, path: Any) -> StoreError:
+    """The system's error as ours, with the same `errno`. A lack of room gets cause and remedy."""
     if isinstance(error, StoreError):
         return error
-    return _ERRORS.get(error.errno or 0, StoreError)(error.errno, error.strerror, path)
+    text = error.strerror or str(error)
+    if error.errno == errno.ENOSPC:
+        text = f"The disk is full ({text}); free some space, or choose another folder"
+    elif error.errno == errno.EDQUOT:
+        text = f"Your disk quota is used up ({text}); free some space, or choose another folder"
+    elif error.errno == errno.EFBIG:
+        limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if limit == resource.RLIM_INFINITY:
+            text = f"The file system's file size limit is reached ({text}); choose another disk"
+        else:
+            text = f"The file size limit of {limit:,} bytes is reached ({text}); raise `ulimit -f`"
+    return _ERRORS.get(error.errno or 0, StoreError)(error.errno, text, path)
 
 
 def partial_path(target: str, token: str) -> str:
@@ -80,7 +93,9 @@ class LocalStore(Store):
             raise self.changed(info, f"ETag {found.etag} and {found.size} bytes")
         return data
 
-    def put(self, key: str, data: Bytes, *, origin: str = "") -> Op[None]:
+    def put(
+        self, key: str, data: Bytes, *, origin: str = "", headers: Mapping[str, str] = {}
+    ) -> Op[None]:
         yield from self._write_whole(key, lambda upload: self.put_part(upload, 1, 0, data))
 
     def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
@@ -89,7 +104,9 @@ class LocalStore(Store):
         )
 
     @_operation
-    def create_upload(self, key: str, *, for_copy: bool = False, origin: str = "") -> Upload:
+    def create_upload(
+        self, key: str, *, for_copy: bool = False, origin: str = "", headers: Mapping[str, str] = {}
+    ) -> Upload:
         if key.endswith("/") or os.path.isdir(key):
             raise StoreError(errno.EISDIR, "Is a folder, not a file", key)
         if os.path.exists(key) and not os.path.isfile(key):

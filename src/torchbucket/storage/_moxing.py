@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from torchbucket._errors import AccessError, ConfigError, NotFoundError, StoreError
@@ -73,7 +73,9 @@ class MoxingStore(Store):
         info = ObjectInfo(key, status.length, f"t{status.mtime_nsec}")
         return Details(info, status.mtime_nsec / 1e9, "")
 
-    def put(self, key: str, data: Bytes, *, origin: str = "") -> Op[None]:
+    def put(
+        self, key: str, data: Bytes, *, origin: str = "", headers: Mapping[str, str] = {}
+    ) -> Op[None]:
         uri = self.uri(key)
         yield from _aside(uri, lambda: self.file.write(uri, bytes(data), binary=True))
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 from zlib_ng import zlib_ng
 
@@ -20,7 +19,8 @@ from torchbucket._errors import (
 from torchbucket.storage._client import LONGEST_ERROR, Attempts, Client
 from torchbucket.storage._config import StoreConfig
 from torchbucket.storage._dialect import MARK, ORIGIN, Call, Listed, bare_etag, md5_header
-from torchbucket.storage._http import Bytes, Failure, Op, Response
+from torchbucket.storage._http import Bytes, Failure, Op, Response, run_together
+from torchbucket.storage._jobs import run
 from torchbucket.storage._listing import scan_in_parallel
 from torchbucket.storage._signing import escape_path
 from torchbucket.storage._store import Details, ObjectInfo, Page, Part, Store, Upload
@@ -28,6 +28,8 @@ from torchbucket.storage._store import Details, ObjectInfo, Page, Part, Store, U
 _MOST_DELETES = 1000
 _IGNORED_RANGE_ATTEMPTS = 3
 _COMPLETE_ATTEMPTS = 5
+_SINGLE_DELETES = 32  # at a time, for each batch
+_BY_TIME = "modified-"  # starts the version of an object that has no ETag
 
 
 class RemoteStore(Store):
@@ -36,13 +38,7 @@ class RemoteStore(Store):
         self.client = Client(scheme, bucket, config)
         self._dialect = self.client.dialect
         self.needs_equal_parts = self.client.endpoint.equal_parts
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (*super().__reduce__(), {"has_succeeded": self.client.has_succeeded})
-
-    def __setstate__(self, state: dict[str, bool]) -> None:
-        # A worker that is spawned during an outage must be as patient as its parent.
-        self.client.has_succeeded = state["has_succeeded"]
+        self._has_only_weak_etags = False
 
     def shares_endpoint(self, other: Store) -> bool:
         if not isinstance(other, RemoteStore):
@@ -51,15 +47,23 @@ class RemoteStore(Store):
         return ours == theirs
 
     def inspect(self, key: str) -> Op[Details]:
-        def parse(response: Response) -> Details | None:
-            if not response.header("etag"):  # an error inside a 200, whose body HEAD leaves out
-                return None
-            origin = response.header(f"{self._dialect.prefix}meta-{ORIGIN}")
-            return Details(_describe(key, response), response.time("last-modified"), origin)
-
+        call, attempts = self._on("HEAD", key), Attempts()
         try:
-            if details := (yield from self.client.send(self._on("HEAD", key), parse)):
-                return details
+            while True:
+                response = yield from self.client.exchange(call, attempts, 0)
+                if response.status == 200 and not response.failure:
+                    break
+                yield from self.client.recover(call, response, attempts)
+            if response.is_transformed() and not self._has_only_weak_etags:
+                response = yield from self._as_stored(call, attempts, 0)
+            is_described = _version_in(response) and response.header("content-length").isdecimal()
+            if response.status == 200 and is_described:
+                origin = response.header(f"{self._dialect.prefix}meta-{ORIGIN}")
+                info, kept = (
+                    _describe(key, response),
+                    self._dialect.kept_headers(response.headers()),
+                )
+                return Details(info, response.time("last-modified"), origin, kept)
         except StoreError as error:
             if error.status not in (301, 400, 403):
                 raise
@@ -68,14 +72,15 @@ class RemoteStore(Store):
 
     def get(self, key: str, max_bytes: int) -> Op[tuple[ObjectInfo, bytes | None]]:
         client, call, attempts = self.client, self._on("GET", key), Attempts()
+        limit = max(max_bytes, LONGEST_ERROR)
         while True:
-            yield client.route
-            response = yield client.request(call, attempts, max(max_bytes, LONGEST_ERROR))
-            if response.status == 200 and response.header("etag"):
-                client.has_succeeded = True
-                data = response.body
+            response = yield from client.exchange(call, attempts, limit)
+            if response.is_transformed() and not self._has_only_weak_etags:
+                response = yield from self._as_stored(call, attempts, limit)
+            if response.status == 200 and (version := _version_in(response)):
+                data = bytes(response.body)
                 if not response.failure:
-                    info = ObjectInfo(key, len(data), bare_etag(response.header("etag")))
+                    info = ObjectInfo(key, len(data), version)
                     return info, data if info.size <= max_bytes else None
                 if response.header("content-length").isdecimal():
                     info = _describe(key, response)
@@ -91,20 +96,19 @@ class RemoteStore(Store):
         pieces: list[Bytes] = []
         at, ignored_ranges = start, 0
         while at < stop or not info.size:
-            headers = [f'If-Match: "{info.etag}"']
+            headers = [] if info.etag.startswith(_BY_TIME) else [f'If-Match: "{info.etag}"']
             if stop - at != info.size:
                 headers.append(f"Range: bytes={at}-{stop - 1}")
             room = None if into is None else into[at - start :]
-            yield client.route
-            response = yield client.request(
-                call, attempts, stop - at + LONGEST_ERROR, headers, room
-            )
+            limit = stop - at + LONGEST_ERROR
+            response = yield from client.exchange(call, attempts, limit, headers, room)
+            if response.is_transformed() and not self._has_only_weak_etags:
+                response = yield from self._as_stored(call, attempts, limit, headers, room)
             if response.status in (412, 416):
                 raise self.changed(info, "another version")
             if not self._holds_object(response, info):
                 yield from client.recover(call, response, attempts)
                 continue
-            client.has_succeeded = True
             body = self._range_in(response, info, at, stop)
             if body is None:
                 ignored_ranges += 1
@@ -126,17 +130,22 @@ class RemoteStore(Store):
             yield from client.recover(call, response, attempts)
         return b"".join(pieces)
 
-    def put(self, key: str, data: Bytes, *, origin: str = "") -> Op[None]:
-        headers = self.checksum(data, self.client.endpoint.checksum)
-        headers |= self._dialect.metadata("", origin)
+    def put(
+        self, key: str, data: Bytes, *, origin: str = "", headers: Mapping[str, str] = {}
+    ) -> Op[None]:
+        headers = self._dialect.metadata("", origin, headers)
+        headers |= self.checksum(data, self.client.endpoint.checksum)
         yield from self.client.send(self._on("PUT", key)._replace(headers=headers, body=data), id)
 
     def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
         yield from self._copy(source, info, self._on("PUT", key), {})
 
-    def create_upload(self, key: str, *, for_copy: bool = False, origin: str = "") -> Op[Upload]:
+    def create_upload(
+        self, key: str, *, for_copy: bool = False, origin: str = "", headers: Mapping[str, str] = {}
+    ) -> Op[Upload]:
         checksum = "" if for_copy else self.client.endpoint.checksum
-        upload = Upload(self._on("POST", key).key, "", secrets.token_hex(16), checksum, origin)
+        mark = secrets.token_hex(16)
+        upload = Upload(self._on("POST", key).key, "", mark, checksum, origin, headers)
         attempts = Attempts()
         upload_id = yield from self.client.send(
             self._dialect.create_call(upload),
@@ -212,11 +221,15 @@ class RemoteStore(Store):
                 # Some stores lack batch delete, and XML cannot carry every key.
                 if error.status not in (400, 405, 501):
                     raise
-            for key in batch:  # singly, what is left is either retried or fails with its reason
-                yield from self.delete(key)
+            # Singly, what is left is either retried or fails with its reason.
+            yield from run_together(map(self.delete, batch), min(len(batch), _SINGLE_DELETES))
 
     def scan(self, prefix: str, *, recursive: bool = True) -> Iterator[Page]:
-        return scan_in_parallel(self, prefix, "" if recursive else "/")
+        with contextlib.closing(scan_in_parallel(self, prefix, "" if recursive else "/")) as pages:
+            for page in pages:
+                if "" in page.etags:
+                    run(self._find_versions, page)
+                yield page
 
     def list_page(
         self, prefix: str, delimiter: str, after: str, token: str, limit: int
@@ -237,14 +250,48 @@ class RemoteStore(Store):
         # Without a key the same request would list, create or delete the bucket.
         if not key:
             raise ConfigError(f"{self.uri(key)} names a bucket; expected the key of an object too")
+        if reason := self._dialect.unaddressable(key, self.client.endpoint):
+            kind = NotFoundError if method in ("GET", "HEAD") else ConfigError
+            raise kind(f"{self.uri(key)} cannot be an object: {reason}. Choose another name")
         return Call(method, key)
+
+    def _as_stored(
+        self,
+        call: Call,
+        attempts: Attempts,
+        max_bytes: int,
+        headers: Sequence[str] = (),
+        into: memoryview | None = None,
+    ) -> Op[Response]:
+        """Ask again for an object that may have been unpacked on the way.
+
+        GCS and R2 unpack what is stored with `Content-Encoding: gzip`, unless the request accepts
+        gzip. We do not accept it always, since a proxy would then pack other objects.
+        """
+        exchange = self.client.exchange
+        accepting = [*headers, "Accept-Encoding: gzip"]
+        response = yield from exchange(call, attempts, max_bytes, accepting, into)
+        if response.status in (200, 206) and response.header("etag").startswith("W/"):
+            self._has_only_weak_etags = True
+            response = yield from exchange(call, attempts, max_bytes, headers, into)
+        return response
+
+    def _find_versions(self, page: Page) -> Op[None]:
+        """Some stores list no ETags. Without them no change of an object would be noticed."""
+
+        def ask(row: int) -> Op[None]:
+            with contextlib.suppress(AccessError, NotFoundError):  # then no read succeeds either
+                _, page.sizes[row], page.etags[row] = yield from self.head(page.keys[row])
+
+        rows = [n for n, etag in enumerate(page.etags) if not (etag or page.keys[n].endswith("/"))]
+        yield from run_together(map(ask, rows), min(len(rows), self.config.max_requests))
 
     def _holds_object(self, response: Response, info: ObjectInfo) -> bool:
         """Tell whether a reply has the object's content, and raise if of another version."""
-        etag = response.header("etag") if response.status in (200, 206) else ""
-        if etag and etag[1:-1] != info.etag and bare_etag(etag).lower() != info.etag.lower():
-            raise self.changed(info, f"ETag {bare_etag(etag)}")
-        return bool(etag)
+        version = _version_in(response) if response.status in (200, 206) else ""
+        if version and version != info.etag and version.lower() != info.etag.lower():
+            raise self.changed(info, f"ETag {version}")
+        return bool(version)
 
     def _range_in(self, response: Response, info: ObjectInfo, at: int, stop: int) -> Bytes | None:
         """What a reply has of the range, which may be less than all; None if it is another."""
@@ -268,7 +315,13 @@ class RemoteStore(Store):
     ) -> Op[str]:
         name = f"{self._dialect.prefix}copy-source"
         headers[name] = escape_path(f"/{source.bucket}/{info.key}")
-        headers[f"{name}-if-match"] = f'"{info.etag}"'
+        if info.etag.startswith(_BY_TIME):
+            from email.utils import formatdate  # slow to import, and rarely needed
+
+            seconds = int(info.etag.removeprefix(_BY_TIME))
+            headers[f"{name}-if-unmodified-since"] = formatdate(seconds, usegmt=True)
+        else:
+            headers[f"{name}-if-match"] = f'"{info.etag}"'
         call = call._replace(headers=headers, body=b"", is_slow=True)
         try:
             return (yield from self.client.send(call, self._etag_in))
@@ -314,4 +367,12 @@ def _on_part(upload: Upload, number: int) -> Call:
 
 def _describe(key: str, response: Response) -> ObjectInfo:
     size = int(response.header("content-length"))
-    return ObjectInfo(key, size, bare_etag(response.header("etag")))
+    return ObjectInfo(key, size, _version_in(response))
+
+
+def _version_in(response: Response) -> str:
+    """The ETag, or else the time if a store sent it. An error inside a 200 has neither."""
+    if etag := bare_etag(response.header("etag")):
+        return etag
+    seconds = response.header("x-amz-request-id") and response.time("last-modified")
+    return f"{_BY_TIME}{seconds:.0f}" if seconds else ""

@@ -80,7 +80,7 @@ class S3(Dialect):
         return Listed(page.checked(), _is_truncated(root), token, is_v2, marker)
 
     def create_call(self, upload: Upload) -> Call:
-        headers = self.metadata(upload.mark, upload.origin)
+        headers = self.metadata(upload.mark, upload.origin, upload.headers)
         if upload.checksum == "crc32":
             headers["x-amz-checksum-algorithm"] = "CRC32"
         return Call("POST", upload.key, {"uploads": ""}, headers, b"")
@@ -117,7 +117,7 @@ class S3(Dialect):
         return Call("POST", "", {"delete": ""}, _XML | md5_header(body), body, is_slow=True)
 
     def parse_undeleted(self, body: bytes) -> dict[str, str]:
-        rows = _parse(body, "DeleteResult").findall("Error")
+        rows = _parse(body, "DeleteResult").findall("Error") if body.strip() else []  # OSS
         return {row.findtext("Key", ""): row.findtext("Code", "") for row in rows}
 
 
@@ -149,6 +149,9 @@ def _take_rows(text: str) -> tuple[list[list[str]], str]:
     count = rows.count("<Contents>")
     for name in ("Key", "Size", "ETag"):
         cells = re.findall(f"<{name}>([^<]*)</", rows)
+        if len(cells) != count and name == "ETag":  # it is optional
+            found = (re.search("<ETag>([^<]*)</", row) for row in rows.split("<Contents>")[1:])
+            cells = [match[1] if match else "" for match in found]
         if len(cells) != count:
             raise ValueError(f"{count} objects, but {len(cells)} of <{name}>")
         # XML cannot hold NUL, so the whole column can be unescaped at once.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -60,6 +60,7 @@ class Details(NamedTuple):
     info: ObjectInfo
     modified_s: float
     origin: str  # what a copy was made from; see _sameness.py
+    headers: Mapping[str, str] = {}  # to keep in a copy: "content-type", "meta-NAME" and the like
 
 
 class Upload(NamedTuple):
@@ -68,6 +69,7 @@ class Upload(NamedTuple):
     mark: str = ""  # stored with the object, to recognise it if the last reply is lost
     checksum: str = ""
     origin: str = ""
+    headers: Mapping[str, str] = {}  # as in `Details`
 
 
 class Part(NamedTuple):
@@ -120,7 +122,9 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def put(self, key: str, data: Bytes, *, origin: str = "") -> Op[None]: ...
+    def put(
+        self, key: str, data: Bytes, *, origin: str = "", headers: Mapping[str, str] = {}
+    ) -> Op[None]: ...
 
     @abstractmethod
     def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
@@ -128,7 +132,7 @@ class Store(ABC):
 
     @abstractmethod
     def create_upload(
-        self, key: str, *, for_copy: bool = False, origin: str = ""
+        self, key: str, *, for_copy: bool = False, origin: str = "", headers: Mapping[str, str] = {}
     ) -> Op[Upload]: ...
 
     @abstractmethod

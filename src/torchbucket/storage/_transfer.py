@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -148,9 +148,14 @@ class Transfer:
             yield from copy_by_moxing(source, info, target, file.key)
         else:
             data = yield from source.read(info, 0, info.size)
-            yield from target.put(file.key, data, origin=origin_text(*mark))
+            headers = yield from self._headers_of(info)
+            yield from target.put(file.key, data, origin=origin_text(*mark), headers=headers)
         self._moved(info.size)
         return True
+
+    def _headers_of(self, info: ObjectInfo) -> Op[Mapping[str, str]]:
+        """The content type and user metadata, which only a plain copy in a store keeps itself."""
+        return {} if self._source.is_local else (yield from self._source.inspect(info.key)).headers
 
     def _write(self, path: str, data: bytes, modified_ns: int) -> bool:
         with self.destination.create(path) as local:
@@ -163,7 +168,15 @@ class Transfer:
         target, size = self._target, file.info.size
         least = -(-size // (MOST_PARTS << 20)) << 20
         part_size = max(least, _SERVER_PART if in_store else self._part_size)
-        create = partial(target.create_upload, file.key, for_copy=in_store, origin=origin)
+
+        def create() -> Op[Upload]:
+            headers = yield from self._headers_of(file.info)
+            return (
+                yield from target.create_upload(
+                    file.key, for_copy=in_store, origin=origin, headers=headers
+                )
+            )
+
         (upload,) = yield [Step(create)]
         with aborting_on_failure(target, upload):
             send = partial(self._part_in_store if in_store else self._part_up, upload, file.info)

@@ -19,7 +19,7 @@ import select
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pycurl
@@ -27,7 +27,7 @@ import pycurl
 from torchbucket._counters import local as counts
 from torchbucket._errors import StoreError
 from torchbucket.storage._handle import Handle
-from torchbucket.storage._http import Failure, Op, Pause, Request, Response, Route
+from torchbucket.storage._http import Failure, Op, Pause, Request, Response, Route, Together
 from torchbucket.storage._pacing import Duplicates, Window, connections_allowed
 
 _LONGEST_TICK_S = 0.1
@@ -46,7 +46,7 @@ _POLL_FOR = {
 class Task:
     """An operation on its way through a transport."""
 
-    __slots__ = ("done", "error", "handles", "op", "pool", "value")
+    __slots__ = ("branches", "done", "error", "handles", "op", "pool", "value")
     pool: _Pool
 
     def __init__(self, op: Op[Any]) -> None:
@@ -55,6 +55,7 @@ class Task:
         self.value: Any = None
         self.error: Exception | None = None
         self.handles: list[Handle] = []  # more than one once it is duplicated
+        self.branches: Sequence[Task] = ()  # while it waits for `Together`
 
 
 class _Pool:
@@ -67,6 +68,7 @@ class _Pool:
         # so in one list each handle would in time come to hold one.
         self.idle: tuple[list[Handle], list[Handle]] = [], []
         self.in_flight = 0
+        self.heard_at = 0.0  # when a byte last moved
         self.window = Window(route.max_requests)
         self.duplicates = Duplicates()
 
@@ -185,6 +187,15 @@ class Transport:
                 task.pool.window.narrow()
             due = time.monotonic() + wish.duration_s
             heapq.heappush(self._paused, (due, next(self._tickets), task))
+        elif type(wish) is Together:
+            task.branches = [Task(self._branch(task, op)) for op in wish.operations]
+            self._submitted.extend(task.branches or [task])
+
+    def _branch(self, parent: Task, op: Op[None]) -> Op[None]:
+        yield from op
+        if sum(not branch.done for branch in parent.branches) == 1:  # all but this one
+            parent.branches = ()
+            self._submitted.append(parent)
 
     def _launch(self) -> None:
         for pool in list(self._pools.values()):
@@ -226,6 +237,7 @@ class Transport:
             return  # its duplicate may yet succeed
         self._abort(task)
         if not error_code:
+            pool.heard_at = self._clock
             pool.window.widen()
             if can_duplicate:
                 pool.duplicates.record(self._clock - handle.started_at)
@@ -243,12 +255,14 @@ class Transport:
             if handle.curl not in self._active:
                 continue
             if handle.has_progressed():
-                handle.quiet_since = now
+                handle.quiet_since = task.pool.heard_at = now
                 continue
             quiet_s, pool, request = now - handle.quiet_since, task.pool, handle.request
             limit_s = pool.route.stall_timeout_s * (
                 _SLOW_REQUEST_PATIENCE if request.is_slow else 1
             )
+            if min(quiet_s, now - pool.heard_at) > request.outage.silence_s and not request.is_slow:
+                request.outage.record_silence(quiet_s)
             if quiet_s > limit_s:
                 if request.body:
                     pool.window.halve(pool.in_flight)  # too many parts may be sharing a slow link
@@ -282,6 +296,8 @@ class Transport:
     def _drop(self, task: Task) -> None:
         self._abort(task)
         task.done = True
+        for branch in task.branches:
+            self._drop(branch)
         task.op.close()
 
     def _fit_descriptors(self) -> None:

@@ -16,6 +16,8 @@ FaultKind = Literal[
     "throttle",  # 503 SlowDown, or BOS's 429
     "error",  # 500 InternalError
     "error_in_200",  # status 200 with an error document
+    "refuse",  # the fault's own `status` and `code`
+    "redirect",  # to the fault's `location`; if that has no path, with the request's own
     "reset",  # the connection is reset before anything is done
     "lost_reply",  # the request takes effect, then the connection is reset
     "cut",  # the connection closes half-way through the body
@@ -39,6 +41,12 @@ Quirk = Literal[
     "no_batch_delete",  # GCS
     "padded_replies",  # white space before the XML of Complete and Copy (AWS, COS)
     "bare_503",  # throttling has no error code (OBS)
+    "empty_quiet_delete",  # a batch delete without errors gets no body (OSS)
+    "encoded_token",  # with encoding-type=url the continuation token is escaped too (OSS)
+    "unlisted_etags",  # a listing has <ETag/>, or none at all (AIStore, s3s-fs)
+    "no_etags",  # nor has a reply about an object one (MinIO over existing files)
+    "unpacks_gzip",  # unless gzip is accepted, such an object comes unpacked and whole (GCS, R2)
+    "packs_replies",  # ETags are weak, and any object is packed if gzip is accepted (proxies)
 ]
 
 
@@ -79,6 +87,9 @@ class Fault:
     probability: float = 1.0
     delay_s: float = 1.0
     seed: int = 0
+    status: int | None = None
+    code: str = ""
+    location: str = ""
 
     def __post_init__(self) -> None:
         _require_one_of("fault", self.kind, FaultKind)

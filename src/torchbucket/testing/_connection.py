@@ -85,6 +85,7 @@ class Connection(asyncio.Protocol):
             {unquote(name): unquote(value) for name, _, value in pairs},
             self._headers,
             b"".join(self._body) if self._large_body is None else self._large_body,
+            self._target.decode(),
         )
         self._body, self._large_body = [], None
         self._serving = True
@@ -93,8 +94,14 @@ class Connection(asyncio.Protocol):
         self._fault = fault.kind if fault else None
 
         size = sum(map(len, reply.body))
-        lines = [_STATUS_LINES[reply.status], *map(": ".join, reply.headers.items())]
-        head = ("\r\n".join(lines) + f"\r\nContent-Length: {size}\r\n\r\n").encode("latin-1")
+        if "Transfer-Encoding" in reply.headers:
+            reply.body = [b"%x\r\n" % size, *reply.body, b"\r\n0\r\n\r\n"]
+            size = sum(map(len, reply.body))
+        else:
+            reply.headers["Content-Length"] = str(size)
+        status_line = _STATUS_LINES.get(reply.status) or f"HTTP/1.1 {reply.status} Error"
+        lines = [status_line, *map(": ".join, reply.headers.items())]
+        head = ("\r\n".join(lines) + "\r\n\r\n").encode("latin-1")
         if request.method == "HEAD":
             size = 0
         elif self._fault in ("cut", "stall"):

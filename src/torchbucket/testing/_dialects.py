@@ -102,7 +102,7 @@ class S3:
         if not self._answers_v2(request, quirks):
             return query.get("marker", "")
         if "continuation-token" in query:
-            return base64.b64decode(query["continuation-token"]).decode()
+            return base64.b64decode(query["continuation-token"], validate=True).decode()
         return query.get("start-after", "")
 
     def listing(self, request: Request, listing: Listing, quirks: Collection[str]) -> Reply:
@@ -110,6 +110,11 @@ class S3:
 
         def text(key: str) -> str:
             return quote_plus(key, safe="/") if encoded else escape(key, {"\r": "&#13;"})
+
+        def etag(blob: Blob) -> str:
+            if "unlisted_etags" in quirks or "no_etags" in quirks:
+                return ("<ETag/>", "<ETag></ETag>", "")[blob.size % 3]
+            return f"<ETag>&quot;{blob.etag}&quot;</ETag>"
 
         content = [
             _tags(Name=request.bucket, IsTruncated=str(listing.last is not None).lower()),
@@ -120,6 +125,8 @@ class S3:
             content.append(_tags(KeyCount=str(len(listing.objects) + len(listing.folders))))
             if listing.last is not None and "v2_without_token" not in quirks:
                 token = base64.b64encode(listing.last.encode()).decode()
+                if encoded and "encoded_token" in quirks:
+                    token = quote_plus(token)
                 content.append(_tags(NextContinuationToken=token))
         else:
             content.append(f"<Marker>{text(request.query.get('marker', ''))}</Marker>")
@@ -127,7 +134,7 @@ class S3:
                 content.append(f"<NextMarker>{text(listing.last)}</NextMarker>")
         content += [
             f"<Contents><Key>{text(key)}</Key><LastModified>{_iso(blob.modified)}</LastModified>"
-            f"<ETag>&quot;{blob.etag}&quot;</ETag><Size>{blob.size}</Size>"
+            f"{etag(blob)}<Size>{blob.size}</Size>"
             "<StorageClass>STANDARD</StorageClass></Contents>"
             for key, blob in listing.objects
         ]

@@ -15,6 +15,7 @@ class Request:
     query: dict[str, str]
     headers: dict[str, str]  # names in lower case
     body: Chunk
+    target: str  # the path and query as they came
     bucket: str = ""
     key: str = ""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import gzip
 import hashlib
 import re
 import secrets
@@ -19,6 +20,9 @@ from torchbucket.testing._dialects import Bos, Dialect
 from torchbucket.testing._messages import Chunk, Refusal, Reply, Request
 
 _SMALLEST_PART = 5 << 20
+_KEPT_HEADERS = (
+    "cache-control", "content-disposition", "content-encoding", "content-language", "content-type",
+)  # fmt: skip
 _RANGE = re.compile(r"bytes=(\d*)-(\d*)")
 
 
@@ -82,7 +86,9 @@ class Call:
         self._require_version(blob, "if-match")
         headers = {"ETag": f'"{blob.etag}"', "Last-Modified": http_date(blob.modified)}
         for name, value in blob.metadata.items():
-            headers[f"{self.dialect.header_prefix}meta-{name}"] = value
+            headers[self.dialect.header_prefix * name.startswith("meta-") + name] = value
+        if self.quirks and (reply := self._transformed(blob, headers)):
+            return reply
         span = self._span(self.request.headers.get("range"), blob.size)
         if span is None:
             return Reply(200, headers, blob.chunks)
@@ -128,7 +134,7 @@ class Call:
         missing = [key for key in keys if key not in self.bucket.objects]
         for key in keys:
             self.bucket.delete(key)
-        return self.dialect.deleted(missing)
+        return Reply() if "empty_quiet_delete" in self.quirks else self.dialect.deleted(missing)
 
     def create_upload(self) -> Reply:
         upload_id = secrets.token_hex(16)
@@ -179,7 +185,10 @@ class Call:
 
         digest = hashlib.md5("".join(part.etag for part in parts).encode()).hexdigest()
         etag = f"-{digest}" if isinstance(self.dialect, Bos) else f"{digest}-{len(parts)}"
-        metadata = self._metadata() if isinstance(self.dialect, Bos) else upload.metadata
+        metadata = upload.metadata
+        if isinstance(self.dialect, Bos):  # which takes user metadata only now
+            metadata = {n: v for n, v in metadata.items() if n in _KEPT_HEADERS}
+            metadata |= {n: v for n, v in self._metadata().items() if n not in _KEPT_HEADERS}
         blob = Blob([chunk for part in parts for chunk in part.chunks], self._cased(etag), metadata)
         del self.bucket.uploads[self.request.query["uploadId"]]
         return self._store(blob, "CompleteMultipartUploadResult")
@@ -219,9 +228,30 @@ class Call:
         return checked_body(self.request, md5_only="md5_only" in self.quirks)
 
     def _metadata(self) -> dict[str, str]:
-        prefix = f"{self.dialect.header_prefix}meta-"
-        headers = self.request.headers
-        return {n.removeprefix(prefix): v for n, v in headers.items() if n.startswith(prefix)}
+        prefix = self.dialect.header_prefix
+        return {
+            name.removeprefix(prefix): value
+            for name, value in self.request.headers.items()
+            if name.startswith(f"{prefix}meta-") or name in _KEPT_HEADERS
+        }
+
+    def _transformed(self, blob: Blob, headers: dict[str, str]) -> Reply | None:
+        """Apply the quirks to an object's headers. Returns a reply if they change its body."""
+        if "no_etags" in self.quirks:
+            del headers["ETag"]
+        accepts_gzip = "gzip" in self.request.headers.get("accept-encoding", "")
+        is_gzip = headers.get("content-encoding") == "gzip"
+        unpacks = "unpacks_gzip" in self.quirks and is_gzip and not accepts_gzip
+        if unpacks or "packs_replies" in self.quirks:
+            headers["ETag"] = f"W/{headers['ETag']}"
+        if unpacks:
+            del headers["content-encoding"]
+            body = gzip.decompress(b"".join(blob.chunks))
+        elif "packs_replies" in self.quirks and accepts_gzip:
+            headers["content-encoding"], body = "gzip", gzip.compress(b"".join(blob.chunks))
+        else:
+            return None
+        return Reply(200, headers | {"Transfer-Encoding": "chunked"}, [body])
 
     def _source(self) -> Blob:
         header = f"{self.dialect.header_prefix}copy-source"

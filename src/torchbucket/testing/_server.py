@@ -26,6 +26,7 @@ class Server:
     Args:
         bucket: The bucket to create, and the default of the methods below.
         port: 0 picks a free one.
+        objects: What the bucket holds before the first request, as after a restart.
         certificate: A PEM file with a key and its chain, to serve HTTPS.
         **settings: As for `configure`.
     """
@@ -38,6 +39,7 @@ class Server:
         bucket: str = "bucket",
         *,
         port: int = 0,
+        objects: Mapping[str, bytes] | None = None,
         certificate: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
@@ -56,7 +58,7 @@ class Server:
             )
         try:
             self.set_credentials(self.access_key_id, self.secret_access_key)
-            self.put({})
+            self.put(objects or {})
             self.configure(**settings)
             # Last, so that a client which is already trying this port meets a whole store.
             self.port: int = self._ask("listen")
@@ -84,9 +86,22 @@ class Server:
         """Add keys that the server knows, or mark them as expired."""
         self._ask("set_account", access_key_id, secret_access_key, session_token, expired)
 
-    def put(self, objects: Mapping[str, bytes], *, bucket: str | None = None) -> None:
-        """Store objects without a request, creating the bucket if need be."""
-        self._ask("put", bucket or self.bucket, dict(objects))
+    def put(
+        self,
+        objects: Mapping[str, bytes],
+        *,
+        bucket: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        """Store objects without a request, creating the bucket if need be.
+
+        `headers` are kept with each, such as "content-type", or "meta-NAME" for user metadata.
+        """
+        self._ask("put", bucket or self.bucket, dict(objects), dict(headers or {}))
+
+    def headers(self, key: str, *, bucket: str | None = None) -> dict[str, str]:
+        """The headers that are kept with an object, named as for `put`."""
+        return dict(self._ask("headers", bucket or self.bucket, key))
 
     def get(self, key: str, *, bucket: str | None = None) -> bytes:
         """Read an object without a request. Raises KeyError if there is none."""

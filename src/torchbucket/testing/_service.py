@@ -33,6 +33,8 @@ class Service:
         is_bos = "x-bce-date" in headers or headers.get("authorization", "").startswith("bce-")
         dialect = _BOS if is_bos else _S3
         by_host = _find_bucket_and_key(request)
+        if is_bos and by_host and request.key.lower() in ("v1", "v1/"):
+            request.key = ""  # the old prefix of the API, which is why the SDKs refuse such keys
         operation = operation_of(request) or "unknown"
         fault = None
         if self._faults:
@@ -47,7 +49,7 @@ class Service:
         except Refusal as refusal:
             reply = dialect.error(refusal)
             reply.headers.update(refusal.headers)
-            if refusal.status == 503 and "bare_503" in self.behaviour.quirks:
+            if not refusal.code or (refusal.status == 503 and "bare_503" in self.behaviour.quirks):
                 reply.body = ()
         reply.headers["Date"] = http_date(int(now))
         reply.headers[f"{dialect.header_prefix}request-id"] = "loopback"
@@ -80,6 +82,12 @@ class Service:
                 raise _throttled(dialect)
             case "error" | "reset":
                 raise Refusal(500, "InternalError")
+            case "refuse" if fault:
+                raise Refusal(fault.status or 403, fault.code)
+            case "redirect" if fault:
+                is_whole = fault.location.count("/") > 2
+                where = {"Location": fault.location + ("" if is_whole else request.target)}
+                raise Refusal(fault.status or 307, "TemporaryRedirect", headers=where)
             case "error_in_200":
                 raise Refusal(200, "InternalError")
             case "corrupt" if request.body:
@@ -108,17 +116,20 @@ class Service:
     def set_account(self, key_id: str, secret: str, token: str | None, expired: bool) -> None:
         self._accounts[key_id] = Account(secret, token, expired)
 
-    def put(self, bucket: str, objects: dict[str, bytes]) -> None:
+    def put(self, bucket: str, objects: dict[str, bytes], headers: dict[str, str]) -> None:
         target = self._buckets.setdefault(bucket, Bucket())
         # Pickle keeps identity, so content repeated under many keys is hashed and held once.
         blobs: dict[int, Blob] = {}
         for key, data in objects.items():
             if id(data) not in blobs:
-                blobs[id(data)] = Blob.of(data)
+                blobs[id(data)] = Blob.of(data, headers)
             target.put(key, blobs[id(data)])
 
     def get(self, bucket: str, key: str) -> bytes:
         return b"".join(self._buckets[bucket].objects[key].chunks)
+
+    def headers(self, bucket: str, key: str) -> dict[str, str]:
+        return self._buckets[bucket].objects[key].metadata
 
     def delete(self, bucket: str, key: str) -> None:
         self._buckets[bucket].delete(key)
