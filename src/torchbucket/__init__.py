@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from torchbucket.data import Loader as Loader
     from torchbucket.data import ObjectDataset as ObjectDataset
     from torchbucket.data import ObjectStream as ObjectStream
+    from torchbucket.data import open_image as open_image
     from torchbucket.data import prefetch as prefetch
     from torchbucket.data.cache import CachedDataset as CachedDataset
     from torchbucket.job import Job as Job
@@ -54,7 +55,7 @@ _NAMES = {
     "SampleError StoreError UnavailableError",
     "checkpoint": "Checkpoint Checkpoints load save",
     "checkpoint._dcp": "StorageReader StorageWriter",
-    "data": "Item Loader ObjectDataset ObjectStream prefetch",
+    "data": "Item Loader ObjectDataset ObjectStream open_image prefetch",
     "data.cache": "CachedDataset",
     "storage": "CopyResult Credentials StoreConfig copy open",
     "job": "Job prepare",

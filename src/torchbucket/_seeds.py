@@ -6,7 +6,6 @@ Saved positions depend on these values; the tests pin them.
 from __future__ import annotations
 
 import contextlib
-import pickle
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -57,16 +56,3 @@ def generators_restored() -> Iterator[None]:
         torch.set_rng_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])
-
-
-@contextlib.contextmanager
-def generators_drawn_from() -> Iterator[list[str]]:
-    """Yield a list that afterwards names the generators that were used inside."""
-
-    def states() -> dict[str, bytes]:
-        found = torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()
-        return dict(zip(("torch", "NumPy", "random"), map(pickle.dumps, found), strict=True))
-
-    before, drawn = states(), list[str]()
-    yield drawn
-    drawn += [name for name, state in states().items() if state != before[name]]

@@ -1,5 +1,7 @@
 import collections
+import contextlib
 import functools
+import gc
 import io
 import mmap
 import multiprocessing
@@ -8,9 +10,12 @@ import pickle
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import time
 import types
 import warnings
+import zipfile
 
 import numpy as np
 import pytest
@@ -21,8 +26,20 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import torchbucket as tb
+from data import cached_by_version_1
 from samples import RandomNumbers, draws, number, numbered, png, shaded_images
-from support import FIXTURES, logged, make_tree, random_bytes, run_python, script, started, write
+from support import (
+    FIXTURES,
+    environment_for,
+    logged,
+    make_tree,
+    random_bytes,
+    run_python,
+    script,
+    started,
+    write,
+)
+from torchbucket.compat.s3torchconnector import S3MapDataset
 from torchbucket.data.cache import cache_files, verify
 from torchbucket.data.cache._folder import network_file_system
 
@@ -115,6 +132,24 @@ def test_version_1_still_opens(root):
     assert (image.getpixel((0, 0)), item.read(), item.uri) == ((1, 2, 3), b"1", "s3://bucket/k")
 
 
+def test_the_caches_of_version_1_are_found_complete(server, root, monkeypatch):
+    monkeypatch.setattr(os, "environ", environment_for(server))
+    monkeypatch.setattr(tb, "__version__", "7.0")
+    for moved in (tb.ObjectDataset, tb.open):
+        monkeypatch.setattr(moved, "__module__", "torchbucket.elsewhere")
+    server.put(cached_by_version_1.OBJECTS)
+    with zipfile.ZipFile(FIXTURES / "caches-v1.zip") as archive:
+        archive.extractall(root)
+    stored, datasets = cache_files(root), cached_by_version_1.datasets()
+    server.take_log()
+    caches = {name: Cached(dataset, root) for name, dataset in datasets.items()}
+    assert [name for name, cached in caches.items() if not cached.is_complete] == []
+    assert all(len(list(cached)) for cached in caches.values())
+    assert list(caches["lines"]) == [b"one", b"two"]
+    assert caches["read"]._key(0).hex() == "729ed9ce54e24a75be3c7107be25abb51b"
+    assert (gets(server), cache_files(root)) == ([], stored)
+
+
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_uncached_cold_and_warm_give_the_same_batches(server, objects, root, num_workers):
     def epoch(dataset):
@@ -148,11 +183,17 @@ def test_a_deleted_local_file_is_a_bad_sample(tmp_path, root):
     assert (len(batch), 3 in batch) == (8, False)
 
 
-def test_a_record_that_cannot_be_decoded_is_read_again(root):
-    cached = Cached(["a sample"], root)
-    cached.build(num_workers=0)
-    cached._database.write({cached._key(0): bytes(40)})
-    assert list(cached) == list(Cached(None, root)) == ["a sample"]
+def test_a_damaged_record_is_read_again_and_mended(root):
+    samples = [torch.full([9000], 7, dtype=torch.uint8)]
+    Cached(samples, root).build(num_workers=0)
+    (path,) = cache_files(root)
+    with open(path, "r+b") as file:
+        file.seek(file.read().index(b"\7" * 9000) + 100)
+        file.write(b"X")
+    with pytest.raises(tb.DataError, match=r"sample 0 in .* is damaged"):
+        Cached(None, root)[0]
+    for source in (samples, None):
+        assert Cached(source, root)[0].unique().tolist() == [7]
 
 
 def test_items_are_cached_raw_under_any_loader(server, objects, root):
@@ -263,6 +304,36 @@ def test_other_datasets_are_tied_to_their_attributes_and_files(root, tmp_path):
     assert [list(Cached(Subset(data, [1]), root)) for data in ([1, 2], [1, 3])] == [[2], [3]]
 
 
+def as_version_1_left_it(cached):
+    with cached._database.environment.writing() as transaction:
+        transaction.delete(b"#state")
+
+
+@pytest.mark.parametrize("most_hashed", [0, 1 << 30])
+@pytest.mark.parametrize("is_old", [False, True])
+def test_an_edit_that_keeps_the_size_is_noticed(root, tmp_path, monkeypatch, most_hashed, is_old):
+    monkeypatch.setattr("torchbucket.data.cache._sources._MOST_HASHED_BYTES", most_hashed)
+    path, padding = tmp_path / "d/a.txt", "-" * 100_000
+    for number_, middle in enumerate(["old", "new", "end"]):
+        write(path, f"{padding}{middle}{padding}".encode())
+        os.utime(path, (0, time.time() + 1 if is_old and number_ else 0))
+        cached = Cached(Files(tmp_path / "d"), root)
+        assert cached[0].strip("-") == middle
+        if is_old and not number_:
+            as_version_1_left_it(cached)
+        assert Cached(Files(tmp_path / "d"), root).is_complete
+        if is_old and not number_:
+            as_version_1_left_it(cached)
+
+
+def test_objects_that_are_read_in_any_version_are_never_stale(server, root, monkeypatch):
+    monkeypatch.setattr(os, "environ", environment_for(server))
+    for content in (b"1", b"2"):
+        server.put({"k": content})
+        source = S3MapDataset.from_objects("s3://bucket/k", region="us-east-1", transform=number)
+        assert Cached(source, root)[0] == int(content)
+
+
 class Holder:
     def __init__(self, handle):
         self.handle = handle
@@ -324,12 +395,49 @@ def test_a_local_dataset_that_is_staged_again_is_not_cached_again(root, tmp_path
         assert verify(*cache_files(root)) == (records, 0)
 
 
-def test_a_random_source_gets_a_warning(root):
-    with pytest.warns(UserWarning, match="torch, NumPy, random.*freeze"):
-        Cached(RandomNumbers(2), root)[0]
+class Noisy:
+    """Only the last sample is random."""
+
+    def __init__(self, kind):
+        self.kind, self.own = kind, np.random.default_rng(0)
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        if index < 39:
+            return 0
+        if self.kind == "own":
+            return self.own.random()
+        return {"torch": lambda: float(torch.rand(1)), "numpy": np.random.rand}.get(
+            self.kind, lambda: random.random()
+        )()
+
+
+@pytest.mark.parametrize("kind", ["torch", "numpy", "python", "own"])
+def test_a_random_source_is_never_frozen(root, kind):
+    cached = Cached(Noisy(kind), root)
+    with pytest.warns(
+        UserWarning, match=r"is not cached.*CachedDataset\(dataset, root, transform="
+    ):
+        assert len({list(cached)[-1] for _ in range(3)}) == 3
+    assert not cached.is_complete
+
+
+def test_random_samples_are_kept_only_for_who_asks(root):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         Cached(range(2), root, transform=with_draws)[0]
+        frozen = Cached(RandomNumbers(2), root, freeze_random=True)
+        assert list(frozen) == list(frozen)
+    for _ in range(2):
+        with (
+            pytest.warns(UserWarning, match="is not cached") if not _ else contextlib.nullcontext()
+        ):
+            assert Cached(RandomNumbers(2), root)[0] != frozen[0]
+        as_version_1_left_it(frozen)
+        for path in set(cache_files(root)) - {frozen._database.path}:
+            os.unlink(path)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -386,6 +494,53 @@ def test_when_full_it_says_so_once_and_reads_the_source(root, limit, capsys):
     assert len(caught) == 1
     assert "when complete" in capsys.readouterr().err
     assert sum(path.stat().st_size for path in root.glob("*.mdb")) < 3_100_000
+
+
+def test_old_caches_make_room_unless_they_are_open_or_irreplaceable(server, config, root, tmp_path):
+    def fill(name, place=None, **options):
+        files = {f"{name}/{n}": bytes(100_000) for n in range(10)}
+        if place is None:
+            make_tree(tmp_path, files)
+        source = tb.ObjectDataset.from_prefix(place or tmp_path / name, config=config)
+        cached = Cached(source, root, version=name, name=name, **options)
+        cached.build(num_workers=0)
+        return cached
+
+    server.put({f"{name}/{n}": bytes(100_000) for name in ("old", "gone") for n in range(10)})
+    paths = {name: fill(name)._database.path for name in ("deleted", "alone", "busy", "newest")}
+    still_open = fill("open")
+    shutil.rmtree(tmp_path / "deleted")
+    Cached(None, root, name="alone")
+    for name in ("gone", "old"):
+        paths[name] = fill(name, f"s3://bucket/{name}")._database.path
+    server.delete("gone/9")
+    fill("newest")
+    gc.collect()
+    holder = (
+        f"import lmdb; e = lmdb.open({paths['busy']!r}, subdir=False); print(flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", holder], stdin=-1, stdout=-1) as process:
+        process.stdout.readline()
+        room = sum(map(os.path.getsize, cache_files(root))) + 500_000
+        first = fill("first", "s3://bucket/old", max_bytes=room)
+        assert first.is_complete
+        assert [name for name, path in paths.items() if not os.path.exists(path)] == ["old"]
+        with pytest.warns(UserWarning, match="no more samples"):
+            fill("second", "s3://bucket/old", max_bytes=1)
+        process.communicate(b"\n")
+    assert [name for name, path in paths.items() if not os.path.exists(path)] == ["newest", "old"]
+    assert os.path.exists(still_open._database.path)
+
+
+@pytest.mark.parametrize("limit", [50_000, 2_000_000])
+def test_a_limit_on_file_sizes_is_named(server, root, limit):
+    source = f"""
+        import resource, torchbucket as tb
+        resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
+        samples = [bytes([n]) * 100_000 for n in range(40)]
+        assert list(tb.CachedDataset(samples, {str(root)!r}, min_free_bytes=0)) == samples
+    """
+    assert "(ulimit -f)" in run_python(script(source), server)
 
 
 def check_for_ever(root, seed):

@@ -113,12 +113,12 @@ def test_items_are_files_that_pickle_without_keys(server, config, size):
 
 
 @pytest.mark.parametrize("loader", [tb.Loader, DataLoader])
-def test_a_large_item_that_fails_on_its_way_from_a_worker_is_an_error(server, config, loader):
+def test_a_large_item_that_has_come_from_a_worker_and_is_gone_is_an_error(server, config, loader):
     server.put({"d/k": bytes(17 * MIB)})
     dataset = tb.ObjectDataset.from_prefix("s3://bucket/d", config=config)
     server.delete("d/k")
     with pytest.raises(tb.NotFoundError, match="d/k"):
-        list(loader(dataset, 1, num_workers=1))
+        [item.read() for (item,) in loader(dataset, 1, num_workers=1)]
 
 
 def test_changed_or_deleted_object_is_named(server, config):

@@ -1,5 +1,6 @@
 import gzip
 import json
+import shutil
 
 import pytest
 from hypothesis import given, settings
@@ -8,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import torchbucket as tb
 from archives import tarred, zipped
-from support import logged, make_tree
+from support import FIXTURES, logged, make_tree
 from torchbucket.data import _lines
 
 
@@ -131,6 +132,13 @@ def test_an_encoding_is_never_guessed(tmp_path, monkeypatch, text, encoding):
     dataset.save_manifest(tmp_path / "index")
     for found in (dataset, tb.ObjectDataset.from_manifest(tmp_path / "index")):
         assert list(map(text_of, found))[3:] == [text, text]
+
+
+def test_an_index_of_version_1_keeps_the_encoding_that_it_recorded(server, config, tmp_path):
+    server.put({"gbk.txt": "猫和狗\n".encode("gb18030")})
+    index = shutil.copy(FIXTURES / "shapes-v1/gb18030.manifest", tmp_path)
+    dataset = tb.ObjectDataset.from_lines("s3://bucket/gbk.txt", manifest=index, config=config)
+    assert text_of(dataset[0]) == "猫和狗"
 
 
 def test_another_encoding_is_another_sample_to_the_cache(tmp_path):

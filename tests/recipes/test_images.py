@@ -9,7 +9,7 @@ from PIL import Image
 
 import torchbucket as tb
 from samples import shaded_images
-from support import environment_for, logged, write
+from support import FIXTURES, environment_for, logged, make_tree, write
 from torchbucket.recipes import Project
 from torchbucket.recipes._config import parse_config
 from torchbucket.recipes._idx import parse_idx
@@ -66,6 +66,42 @@ def test_an_importable_model_gets_the_number_of_classes(tmp_path):
     assert executor.step == 4
     with pytest.raises(tb.ConfigError, match=r"model.name: cannot import 'resnet18'"):
         executor_for(tmp_path, task, '[model]\nname = "resnet18"')
+
+
+def test_a_frozen_batch_norm_keeps_its_statistics(tmp_path):
+    make_tree(tmp_path, shaded_images(8, "d"))
+    more = """model = "torchvision.models:resnet18"
+        optimizer.groups = [{match = ["bn1", "layer1", "*.bias"], freeze = true}]"""
+    executor = executor_for(tmp_path, f'train = "{tmp_path}/d"\nimage_size = 32', more)
+    executor.train()
+    model = executor.model
+    norms = [model.bn1, model.layer1[0].bn2, model.layer2[0].bn1]
+    assert [bool(norm.running_mean.any()) for norm in norms] == [False, False, True]
+
+
+def test_predict_sees_one_picture_in_a_path_bytes_and_a_pil_image(tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    strokes = np.zeros((20, 30, 4), np.uint8)
+    strokes[:5, :, 3] = 255
+    Image.fromarray(strokes).save(path := tmp_path / "a.png", exif=exif)
+    seen = Image.new("L", (20, 30), 255)
+    seen.paste(0, (15, 0, 20, 30))
+    model = tb.load_model(FIXTURES / "deployed-v1")
+    inputs = [[seen], [path], [path.read_bytes()], [Image.open(path)]]
+    assert len({model.predict(each)[0]["probability"] for each in inputs}) == 1
+
+
+def test_a_cache_of_wrongly_decoded_images_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchbucket.data.cache._filler._MOST_LEFT_FREE", 0)
+    for suffix, is_kept in [("jpg", True), ("png", False)]:
+        make_tree(
+            tmp_path, {k.replace("png", suffix): v for k, v in shaded_images(2, "png").items()}
+        )
+        folder = tmp_path / suffix
+        old = tb.ObjectDataset.from_prefix(folder, transform=ImageShape(28, 1).decode)
+        tb.CachedDataset(old, tmp_path / "cache").build(num_workers=0)
+        executor = executor_for(tmp_path, f'train = "{folder}"', f'cache = "{tmp_path}/cache"')
+        assert executor.tasks[0].train.is_complete == is_kept
 
 
 def test_with_a_cache_each_image_is_fetched_once(server, tmp_path, monkeypatch):

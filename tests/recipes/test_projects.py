@@ -230,9 +230,10 @@ def test_a_teacher_runs_no_code_unless_it_is_trusted(tmp_path):
     )
     command("train c.toml --set epochs=1 --set model=own_net:Net")
     command("deploy c.toml teacher --set model=own_net:Net")
+    student = ["model=own_net:Net", "output=student", "tasks.a.teacher=teacher"]
     with pytest.raises(tb.ConfigError, match=r"would import and call 'own_net:Net'.*trust = true"):
-        executor_with("tasks.a.teacher=teacher")
-    assert executor_with("tasks.a.teacher=teacher", "tasks.a.trust=true").tasks[0].teacher
+        executor_with(*student)
+    assert executor_with(*student, "tasks.a.trust=true").tasks[0].teacher
 
 
 def test_a_task_and_a_model_of_the_users_own(server, tmp_path):

@@ -72,7 +72,10 @@ def index_archives(
         return _contents(file, note, selection, by_stem, encoding)
 
     def index(notes: dict[str, str]) -> Manifest:
-        return _join(objects, scan_objects(objects, config, scan), notes)
+        manifest = _join(objects, scan_objects(objects, config, scan), notes)
+        names = (manifest.text("names", file) for file in range(len(manifest.columns["offsets"])))
+        selection.require_effect(names, objects.root + objects.key(0) * (len(objects) == 1))
+        return manifest
 
     options = ["archives", selection, by_stem] + [encoding] * (encoding != "utf-8")
     manifest = indexed_once(objects, options, index, saved_at, config)
@@ -161,7 +164,8 @@ def _contents(
         if isinstance(error.__context__, Error):  # zipfile hides any OSError
             raise error.__context__ from None
         raise DataError(f"{file.uri} is damaged, or no zip or tar file: {error}") from error
-    members = [member for member in found if member and selection.accepts(member.name)]
+    above = f"{file.key}/", f"{file.uri}/"
+    members = [member for member in found if member and selection.accepts(member.name, *above)]
     if bad := next((member for member in members if member.problem), None):
         raise DataError(f"{file.uri}/{bad.name} {bad.problem}. Pack it again with `zip -0 -r`")
     folders: dict[str, int] = {}

@@ -13,14 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import Dataset
 
 from torchbucket._counters import FamilyTie, is_first_notice
-from torchbucket._errors import ConfigError, Error, SampleError
+from torchbucket._errors import ConfigError
 from torchbucket._ranks import find_ranks
 from torchbucket._text import require_encoding
 from torchbucket.data._archives import index_archives
-from torchbucket.data._classes import label_table
+from torchbucket.data._bad_samples import sample_failure
+from torchbucket.data._classes import label_table, look_alikes
+from torchbucket.data._concatenation import Concatenation, concatenate
 from torchbucket.data._files import Files
 from torchbucket.data._indexing import (
     from_first_rank,
@@ -34,7 +36,7 @@ from torchbucket.data._lines import index_lines
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._order import Batch, Order, in_arrays, split_rows
 from torchbucket.data._pairs import index_pairs
-from torchbucket.data._read_ahead import Concatenation, ReadTogether
+from torchbucket.data._read_ahead import ReadTogether
 from torchbucket.data._samples import read_in_order
 from torchbucket.data._table_formats import Table
 from torchbucket.data._table_labels import Labels
@@ -80,6 +82,12 @@ class ObjectDataset(Dataset[Any]):
         self._manifest, self._files = manifest, Files(manifest, config)
         self._labels = label_table(manifest.classes, self.classes, manifest.root)
         self._family = FamilyTie()
+        if classes is None and (pair := look_alikes(self.classes)):
+            warnings.warn(
+                f"{manifest.root} has the classes {pair[0]!r} and {pair[1]!r}, which differ "
+                "only in case or spaces. Merge the folders, or list both in classes=",
+                stacklevel=3,
+            )
 
     @classmethod
     def from_prefix(
@@ -286,17 +294,12 @@ class ObjectDataset(Dataset[Any]):
             self._warn_of_serial_reads()
         if self.transform is None:
             return sample
-        # Named now, since the transform may empty a dict.
-        items = (
-            [v for v in sample.values() if isinstance(v, Item)] if type(sample) is dict else None
-        )
+        parts = sample.copy() if type(sample) is dict else {"": sample}  # a transform may empty it
         try:
             return self.transform(sample)
-        except (Error, MemoryError):
-            raise
         except Exception as error:
-            name = " and ".join(item.uri for item in items or [sample])
-            raise SampleError(f"{name}: {type(error).__name__}: {error}") from error
+            name = " and ".join(item.uri for item in parts.values() if isinstance(item, Item))
+            raise sample_failure(error, name, parts)  # noqa: B904 - it sets the cause
 
     __getitems__ = ReadTogether()
 
@@ -304,8 +307,8 @@ class ObjectDataset(Dataset[Any]):
         order = Order(len(self), False, 0, 0, _NEIGHBOURS if self._files.are_ranges else 1)
         return read_in_order(self, self._in_small_batches(order, in_arrays(range(len(self)))))
 
-    def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
-        return Concatenation([self, other])
+    def __add__(self, other: Dataset[Any]) -> Concatenation:
+        return concatenate(self, other)
 
     def prefetch(self, indices: Iterable[int]) -> None:
         """Start fetching samples that will be asked for soon."""
@@ -325,6 +328,12 @@ class ObjectDataset(Dataset[Any]):
         """A digest of keys, sizes and labels; a copy of the data elsewhere has the same."""
         text = json.dumps([self._manifest.fingerprint, self.classes])
         return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def _with_classes(self, classes: Sequence[str]) -> ObjectDataset:
+        other = copy.copy(self)
+        other.classes = list(classes)
+        other._labels = label_table(self._manifest.classes, classes, self._manifest.root)
+        return other
 
     def _in_small_batches(
         self, order: Order, positions: Iterable[NDArray[np.int64]]

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import codecs
-import struct
-import zipfile
+import os
+import secrets
+import weakref
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
 
-from zlib_ng import zlib_ng
+from torch.utils.data import get_worker_info
 
 from torchbucket import storage
-from torchbucket._errors import DataError
+from torchbucket._shared_memory import is_spawning
 from torchbucket._text import not_decodable
 from torchbucket.data._columns import ENCODINGS
-from torchbucket.data._item import Item, LargeItem, whole_item
+from torchbucket.data._item import Item, whole_item
+from torchbucket.data._large_items import LargeItem, LargeZipItem, Member
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._read_ahead import ReadAhead
+from torchbucket.data._zip_members import unzip
 from torchbucket.storage import Job, ObjectInfo, Store, StoreConfig
 
 _LARGEST_WHOLE = 16 << 20
 _LARGEST_OF_UNKNOWN_SIZE = 4 << 20
 _LARGEST_MERGED = 2 << 20
 _LARGEST_GAP = 2 << 10  # a tar file's headers; beside a large file, an eighth of it more
-_ZIP_HEADER = struct.Struct("<4s4xH16xHH")  # signature, method, lengths of name and extra field
+
+_by_token: weakref.WeakValueDictionary[str, Files] = weakref.WeakValueDictionary()
 
 
 class _Fetched(NamedTuple):
@@ -45,6 +50,17 @@ class Files:
         self._root = storage.connect(manifest.root, config) if manifest.root else None
         self._stores: dict[tuple[str, str], Store] = {}
         self._typical_size = 1 << 20
+        self._register()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ if is_spawning() else self.__dict__ | {"_token": ""}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self._token:  # a spawned rank has workers of its own, which name it by this
+            _by_token.setdefault(self._token, self)
+        else:
+            self._register()
 
     def locate(self, file: int) -> tuple[Store, ObjectInfo]:
         """The object that a file is, or is in."""
@@ -103,9 +119,30 @@ class Files:
             return self._cut_out(file, fetched, label)
         store, info, uri, _, data = fetched
         if data is None:
-            return LargeItem(store, info, label)
+            return self.large_item(file, info, label)
         self._typical_size += (info.size - self._typical_size) // 8
         return whole_item(data, store.bucket, info.key, uri, label)
+
+    def large_item(self, file: int, info: ObjectInfo, label: int | None) -> LargeItem:
+        store, member = self.locate(file)[0], self._member(file) if self.are_ranges else None
+        if member and member.crc32 is not None:
+            item: LargeItem = LargeZipItem(store, info, label, member)
+        else:
+            item = LargeItem(store, info, label, member)
+        item.origin = self._token, self._pid, file, info
+        return item
+
+    def _register(self) -> None:
+        self._token, self._pid = secrets.token_hex(8), os.getpid()
+        _by_token[self._token] = self
+
+    def _member(self, file: int) -> Member:
+        columns, name = self.manifest.columns, self.manifest.text("names", file)
+        offset, length = columns["offsets"][file], columns["lengths"][file]
+        if "crc32s" not in columns:
+            return Member(name, offset, length, length, None)
+        crc32 = columns["crc32s"][file] & 0xFFFFFFFF
+        return Member(name, offset, length, columns["unzipped_sizes"][file], crc32)
 
     def _object_of(self, file: int) -> int:
         objects = self.manifest.columns.get("objects")
@@ -166,22 +203,14 @@ class Files:
             data = data.removeprefix(codecs.BOM_UTF8)  # left where files were joined
             return whole_item(data, store.bucket, info.key, uri, label)
 
+        if data is None:
+            return self.large_item(file, info, label)
         name = self.manifest.text("names", file)
         key, uri = f"{info.key}/{name}", f"{uri}/{name}"
-        is_zipped = "crc32s" in columns
-        size = columns["unzipped_sizes"][file] if is_zipped else length
-        if data is None:
-            method, skip = zipfile.ZIP_STORED, 0
-            if is_zipped:
-                head = storage.run(store.read, info, start, start + _ZIP_HEADER.size)
-                method, skip = _zip_header(head, uri)
-            if method == zipfile.ZIP_STORED:
-                return LargeItem(store, info, label, (name, start + skip, size))
-            with LargeItem(store, info, label, (name, start, length)) as zipped:
-                data, first = zipped.read(), start
-        if is_zipped:
-            zipped_bytes = memoryview(data)[start - first : start - first + length]
-            data = _unzip(zipped_bytes, size, columns["crc32s"][file] & 0xFFFFFFFF, uri)
+        if "crc32s" in columns:
+            zipped = memoryview(data)[start - first : start - first + length]
+            size, crc32 = columns["unzipped_sizes"][file], columns["crc32s"][file] & 0xFFFFFFFF
+            data = unzip(zipped, size, crc32, uri)
         else:
             data = data[start - first : start - first + length]
         return whole_item(data, store.bucket, key, uri, label)
@@ -210,23 +239,22 @@ def _as_utf8(line: bytes, encoding: str, uri: str) -> bytes:
         raise not_decodable(uri, encoding) from None
 
 
-def _zip_header(head: bytes | memoryview, uri: str) -> tuple[int, int]:
-    """A member's method, and where its data starts."""
-    if len(head) < _ZIP_HEADER.size or head[:4] != b"PK\3\4":
-        raise DataError(f"{uri} is damaged: it is not where the archive's directory says")
-    _, method, name_length, extra_length = _ZIP_HEADER.unpack_from(head)
-    return method, _ZIP_HEADER.size + name_length + extra_length
+def _leave_worker(item: LargeItem) -> Any:
+    """Send only which file it is, if the main process has the dataset too.
+
+    That process opens it with its own connection, so neither bytes nor keys pass through the pipe.
+    """
+    token, pid, file, info = item.origin
+    if get_worker_info() is None or pid == os.getpid() or item.closed:
+        return item.__reduce_ex__(4)
+    return _reopen, (token, file, info, item.label, item.tell())
 
 
-def _unzip(zipped: memoryview, size: int, crc32: int, uri: str) -> bytes:
-    method, skip = _zip_header(zipped, uri)
-    try:
-        if method == zipfile.ZIP_STORED:
-            data = bytes(zipped[skip : skip + size])
-        else:  # limited, since the stated size may be a lie
-            data = zlib_ng.decompressobj(-15).decompress(zipped[skip:], size + 1)
-    except zlib_ng.error as error:  # type: ignore[misc]
-        raise DataError(f"{uri} is damaged: {error}") from None
-    if len(data) != size or zlib_ng.crc32(data) != crc32:
-        raise DataError(f"{uri} is damaged: its size or checksum is not the one recorded")
-    return data
+def _reopen(token: str, file: int, info: ObjectInfo, label: int | None, position: int) -> Item:
+    item = _by_token[token].large_item(file, info, label)
+    item.seek(position)
+    return item
+
+
+for _kind in (LargeItem, LargeZipItem):
+    ForkingPickler.register(_kind, _leave_worker)

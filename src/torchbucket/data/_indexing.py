@@ -36,12 +36,14 @@ _LISTED_PER_KEY = 20  # unless it turns out to hold far more than is wanted
 def index_folder(uri: Uri, config: StoreConfig | None, selection: Selection) -> Manifest:
     store, key = storage.connect(uri, config)
     prefix = storage.as_folder(key)
-    builder = _Builder(store.uri(prefix), len(prefix), selection)
+    builder = _Builder(store.uri(prefix), prefix, selection)
     with Progress(f"Listing {builder.root}") as progress:
         for page in store.scan(prefix):
             builder.add(page)
             progress.advance(len(page.keys))
-    return builder.finish()
+    manifest = builder.finish()
+    selection.require_effect(map(manifest.key, range(len(manifest))), manifest.root)
+    return manifest
 
 
 def index_string_prefix(uri: Uri, config: StoreConfig | None) -> Manifest:
@@ -189,8 +191,8 @@ def _unknown(keys: list[str]) -> Piece:
 class _Builder:
     """Packs pages as they come, in any order, so that no key stays a Python object for long."""
 
-    def __init__(self, root: str, prefix_length: int, selection: Selection) -> None:
-        self.root, self._prefix_length, self._selection = root, prefix_length, selection
+    def __init__(self, root: str, prefix: str, selection: Selection) -> None:
+        self.root, self._prefix, self._selection = root, prefix, selection
         self._pieces: list[tuple[str, str, Piece]] = []
         self._folders: dict[str, int] = {"": -1}
         self._skipped = 0
@@ -198,9 +200,10 @@ class _Builder:
         self._is_sorted = True
 
     def add(self, page: Page) -> None:
-        keys = [key[self._prefix_length :] for key in page.keys]
+        root, prefix, start = self.root, self._prefix, len(self._prefix)
+        keys = [key[start:] for key in page.keys]
         sizes, etags, accepts = page.sizes, page.etags, self._selection.accepts
-        wanted = [accepts(key) and not is_folder_marker(key) for key in keys]
+        wanted = [accepts(key, prefix, root) and not is_folder_marker(key) for key in keys]
         if not all(wanted):
             for key, is_wanted in zip(keys, wanted, strict=True):
                 if not is_wanted and not is_folder_marker(key):

@@ -9,7 +9,6 @@ from typing import Any
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from torchbucket._errors import Error
-from torchbucket.storage import Job, ObjectInfo, Reader, Store
 
 
 class Item(io.BufferedIOBase):
@@ -43,27 +42,6 @@ class Item(io.BufferedIOBase):
 
 class _WholeItem(io.BytesIO, Item):
     pass
-
-
-class LargeItem(Item, Reader):
-    """A file that is too large to hold many of, and so is fetched as it is read."""
-
-    def __init__(
-        self,
-        store: Store,
-        info: ObjectInfo,
-        label: int | None,
-        member: tuple[str, int, int] | None = None,
-    ) -> None:
-        """`member` is the name, offset and size of a file inside the object."""
-        Reader.__init__(self, store, info)
-        self.label, self._offset = label, 0
-        if member:
-            name, self._offset, self.size = member
-            self.key, self.uri = f"{self.key}/{name}", f"{self.uri}/{name}"
-
-    def _fetch(self, start: int, into: memoryview) -> Job[bytes]:
-        return super()._fetch(self._offset + start, into)
 
 
 def _raise(error: Exception) -> None:

@@ -25,6 +25,7 @@ from torchbucket._errors import ConfigError, require_at_least, require_one_of
 from torchbucket._ranks import Ranks, find_ranks, given_ranks
 from torchbucket._seeds import derive, generators_restored, seed_generators
 from torchbucket.data._bad_samples import report_bad_samples
+from torchbucket.data._concatenation import clashing_classes
 from torchbucket.data._fingerprint import fingerprint
 from torchbucket.data._order import (
     ORDER_VERSION,
@@ -102,6 +103,13 @@ class Loader:
             raise ConfigError("block_size is a way to shuffle; pass shuffle=True too")
         require_at_least(0, seed=seed, max_bad_samples=max_bad_samples, num_workers=num_workers)
         require_one_of(TAILS, tail=tail)
+
+        if clash := clashing_classes(dataset):
+            warnings.warn(
+                f"the parts of a ConcatDataset give the same labels to different classes "
+                f"({clash[0][:5]} and {clash[1][:5]}). Write `a + b`, which joins them by name",
+                stacklevel=2,
+            )
 
         self.dataset = dataset
         self._batch_size = int(batch_size or 1)

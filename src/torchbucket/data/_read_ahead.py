@@ -231,12 +231,3 @@ def _read_together(dataset: Any, indices: Sequence[int]) -> list[Any]:
     """It goes through `dataset[i]`, so that a subclass's override counts."""
     with ReadAhead.current().announce(dataset, indices):
         return [dataset[index] for index in indices]
-
-
-class Concatenation(ConcatDataset[Any]):
-    """For `a + b`. torch's own has no `__getitems__`, so would read one object at a time."""
-
-    __getitems__ = ReadTogether()
-
-    def __add__(self, other: Any) -> ConcatDataset[Any]:
-        return Concatenation([self, other])

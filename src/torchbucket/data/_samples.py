@@ -10,26 +10,20 @@ from typing import Any
 from torch.utils.data import TensorDataset, get_worker_info
 
 from torchbucket._counters import local as counts
-from torchbucket._errors import (
-    ChangedError,
-    ConfigError,
-    DataError,
-    Error,
-    NotFoundError,
-    SampleError,
-)
+from torchbucket._errors import ConfigError, Error
 from torchbucket._ranks import Ranks
 from torchbucket._seeds import derive, generators_restored, seed_generators, were_drawn_from
+from torchbucket.data._bad_samples import BAD_SAMPLE, sample_failure
 from torchbucket.data._order import Batch, Order, even_batches
 from torchbucket.data._read_ahead import Announced, ReadAhead, by_leaf, offers, samples_ahead
 from torchbucket.data._workers import settle_worker
+
+__all__ = ["BAD_SAMPLE", "SampleReader", "read_in_order", "read_sample"]
 
 Reasons = dict[int, str]  # why samples were replaced, by their place in the batch
 
 _SAMPLE, _COLLATE, _REPLACEMENT, _WATCH = range(4)
 _MOST_REPLACEMENTS = 32  # in a row, for one sample
-# Faults of the sample itself. A store that is away would make the result depend on the moment.
-BAD_SAMPLE = (SampleError, NotFoundError, ChangedError, DataError)
 
 
 class SampleReader:
@@ -170,8 +164,5 @@ def read_in_order(dataset: Any, batches: Iterable[Batch] | None = None) -> Itera
 def read_sample(leaf: Any, index: int) -> Any:
     try:
         return leaf[index]
-    except (Error, MemoryError):
-        raise
     except Exception as error:
-        name = f"sample {index} of {type(leaf).__name__}"
-        raise SampleError(f"{name}: {type(error).__name__}: {error}") from error
+        raise sample_failure(error, f"sample {index} of {type(leaf).__name__}")  # noqa: B904

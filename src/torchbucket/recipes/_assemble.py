@@ -54,7 +54,8 @@ class Project:
             optimizer=build_optimizer(config.optimizer, model),
             scheduler=scheduler,
             warmup=config.scheduler.warmup,
-            allow_changes=allow_changes,
+            # `joins` follows from the data, and a run from before it was kept may gain it.
+            allow_changes=[*allow_changes, *(f"tasks.{name}.joins" for name in config.tasks)],
             description=self._describe(named),
             config=self._store,
             **config.model_dump(include=set(ExecutorSection.model_fields)),

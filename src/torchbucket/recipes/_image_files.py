@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 from torchbucket import storage
 from torchbucket._errors import ConfigError, DataError
 from torchbucket._progress import say
-from torchbucket.data import Item, ObjectDataset
+from torchbucket.data import Item, ObjectDataset, open_image
 from torchbucket.recipes._idx import IMAGES_NAME, parse_idx, read_idx_pair
 from torchbucket.storage import StoreConfig
 
@@ -40,18 +40,11 @@ class ImageShape:
         return self.decode_named(item)[0], item.label
 
     def decode_named(self, item: Item) -> tuple[Tensor, str]:
-        image = Image.open(item)  # type: ignore[arg-type]
-        image.draft(None, (self.size, self.size))  # JPEG can decode straight to a smaller size
-        ImageOps.exif_transpose(image, in_place=True)
-        return self.fit(image), item.uri
+        return self.pixels(item), item.uri
 
-    def fit(self, image: Image.Image) -> Tensor:
-        """Scale, and crop the middle."""
-        if image.mode.startswith("I;16"):  # `convert` would clip it to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        mode = "L" if self.channels == 1 else "RGB"
-        if image.mode != mode:
-            image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
+    def pixels(self, source: Any) -> Tensor:
+        """Decode, scale, and crop the middle."""
+        image = open_image(source, "L" if self.channels == 1 else "RGB", at_least=self.size)
         longest = 1 if self.is_square else _LONGEST_ASPECT
         width, height = (round(self.size * min(n / min(image.size), longest)) for n in image.size)
         if image.size != (width, height):
@@ -61,7 +54,7 @@ class ImageShape:
 
 
 class MemoryImages(Dataset[tuple[Tensor, int]]):
-    """Arrays or PIL images. Without labels, each has its own number for one."""
+    """Arrays, PIL images or files' bytes. Without labels, each has its own number for one."""
 
     def __init__(self, images: Any, labels: NDArray[np.uint8] | None, shape: ImageShape) -> None:
         self._images, self.shape = images, shape
@@ -73,8 +66,8 @@ class MemoryImages(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image = self._images[index]
-        image = image if isinstance(image, Image.Image) else Image.fromarray(image)
-        return self.shape.fit(image), int(self._labels[index])
+        image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
+        return self.shape.pixels(image), int(self._labels[index])
 
     def fingerprint(self) -> str:
         if not self.classes:
@@ -114,10 +107,10 @@ def read_unlabelled(source: Any, shape: ImageShape, config: StoreConfig | None) 
         if dataset.skipped:
             say(f"{uri}: objects that are not images: {dataset.skipped:,} left out")
         return dataset
-    images: Any = [source] if isinstance(source, Image.Image) else source
+    images: Any = [source] if isinstance(source, Image.Image | bytes) else source
     if isinstance(images, Sequence) and images:
-        if all(isinstance(image, Image.Image | np.ndarray) for image in images):
+        if all(isinstance(image, Image.Image | np.ndarray | bytes) for image in images):
             return MemoryImages(images, None, shape)
         if all(isinstance(image, str | os.PathLike) for image in images):
             return ObjectDataset.from_objects(images, transform=decode, config=config)
-    raise ConfigError("inputs must be a URI, or a list of one or more URIs or of PIL images")
+    raise ConfigError("inputs must be a URI, or a list of one or more URIs, PIL images or bytes")

@@ -16,6 +16,7 @@ from torchmetrics.classification import MulticlassAccuracy
 from torchbucket._errors import ConfigError, DataError
 from torchbucket._progress import say
 from torchbucket.data import ObjectDataset
+from torchbucket.data._classes import look_alikes
 from torchbucket.data._order import split_rows
 from torchbucket.data.cache import CachedDataset
 from torchbucket.recipes._augment import Augmented, build_steps, crops
@@ -166,6 +167,11 @@ def _read_splits(
     whole = read_labelled(section.train, train_shape, None, store)
     if len(classes := whole.classes) < 2:
         raise DataError(f"{section.train} needs two or more class folders, and has {classes}")
+    if pair := look_alikes(classes):
+        raise DataError(
+            f"{section.train} has the class folders {pair[0]!r} and {pair[1]!r}, which differ only "
+            "in case or spaces. Merge them, or rename one"
+        )
     splits: dict[str, Any] = {"train": whole}
     if section.valid_fraction:
         splits["train"], splits["valid"] = _split(whole, section.valid_fraction, shape, config.seed)
@@ -174,11 +180,17 @@ def _read_splits(
             splits[split] = read_labelled(uri, shape, classes, store)
     for split, dataset in splits.items():
         if config.cache and isinstance(dataset, ObjectDataset):  # idx files are in memory already
-            splits[split] = CachedDataset(dataset, config.cache)
+            splits[split] = CachedDataset(dataset, config.cache, version=_decoding_version(dataset))
     if section.augment:
         steps = build_steps(f"tasks.{name}.augment", section.augment, shape.size)
         splits["train"] = Augmented(splits["train"], steps)
     return splits, classes
+
+
+def _decoding_version(dataset: ObjectDataset) -> int | None:
+    """Version 0.1 cached wrong pixels for transparent and 16-bit images, which no JPEG is."""
+    keys = map(dataset._manifest.key, range(len(dataset)))
+    return None if all(key.lower().endswith((".jpg", ".jpeg", ".jfif")) for key in keys) else 2
 
 
 def _split(

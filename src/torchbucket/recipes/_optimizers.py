@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ def build_optimizer(section: OptimizerSection, model: nn.Module) -> Optimizer:
             member.requires_grad_(False)
         rate = {} if group.lr is None else {"lr": group.lr}
         groups.append({"params": members, **rate, **group.args})
+    _freeze_statistics(section, model)
     groups = [
         {**group, "params": trained}
         for group in [{"params": left.values()}, *groups]
@@ -62,6 +64,29 @@ def choose_scheduler(section: SchedulerSection) -> str | MakeScheduler:
         return call("scheduler", make, optimizer, **lengths | section.args)
 
     return build
+
+
+def _freeze_statistics(section: OptimizerSection, model: nn.Module) -> None:
+    """A frozen BatchNorm normalises with the statistics that it has, and leaves them alone."""
+
+    def is_frozen(name: str) -> bool:
+        matching = (g for g in section.groups if any(_matches(name, p) for p in g.match))
+        return next((group.freeze for group in matching), False)
+
+    for name, module in model.named_modules():
+        if getattr(module, "track_running_stats", False):
+            own = [key for key, _ in module.named_parameters(name)] or [f"{name}.running_mean"]
+            if all(map(is_frozen, own)):
+                # Not by its mode, which `model.train()` resets and a checkpoint would keep.
+                module.forward = partial(_in_evaluation_mode, module)
+
+
+def _in_evaluation_mode(module: nn.Module, *inputs: Any, **named: Any) -> Any:
+    was_training, module.training = module.training, False
+    try:
+        return type(module).forward(module, *inputs, **named)
+    finally:
+        module.training = was_training
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import fnmatch
 import itertools
 import math
+import os
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 
 from torchbucket._errors import ConfigError
 
@@ -14,28 +16,114 @@ Patterns = str | Iterable[str] | None
 
 _JUNK = re.compile(r"/(?:\.|__MACOSX/|(?i:thumbs\.db|desktop\.ini)$)")
 _GLOB_TOKEN = re.compile(r"(?<![^/])\*\*/|\*+|\[!?[^]*/]+]|.", re.DOTALL)
+_WILDCARD = re.compile(r"[*?\[]")
+_OPEN_ENDED = re.compile(r".*(\*[^/]*\.[^/]+|[/*])")  # such as "a/*.jpg" or "a/"
 _CHOICE = re.compile(r"\{([^{},]*,[^{}]*)\}")
 _MOST_ALTERNATIVES = 1000
 
 
 class Selection:
-    """Shell patterns over keys relative to the folder. Case is ignored, and `*` crosses `/`."""
+    """Shell patterns over keys relative to the folder. Case is ignored, and `*` crosses `/`.
+
+    A pattern that matches a folder takes all that is in it, and one that is a key as it stands
+    takes that key, even if it has brackets. An `include` that ends in a wildcard name, such as
+    "*.jpg", is for files only.
+    """
 
     def __init__(self, include: Patterns = None, exclude: Patterns = None, hidden: bool = False):
-        self._given = _listed(include), _listed(exclude), hidden
-        self._include = _compile("include", self._given[0])
-        self._exclude = _compile("exclude", self._given[1])
+        self._given = _listed("include", include), _listed("exclude", exclude), hidden
+        self._include = _Patterns(self._given[0], is_exclude=False)
+        self._exclude = _Patterns(self._given[1], is_exclude=True)
         self._hidden = hidden
 
     def __repr__(self) -> str:
-        return f"Selection{self._given}"
+        """Stored indexes are found by this. It marks patterns that version 0.1 read otherwise."""
+        is_plain = all(map(_OPEN_ENDED.fullmatch, self._given[0] + self._given[1]))
+        return f"Selection{'' if is_plain else 2}{self._given}"
 
-    def accepts(self, key: str) -> bool:
+    def accepts(self, key: str, *folders: str) -> bool:
+        """`folders` are the folder's own key and URI, with which a pattern may start."""
         if not self._hidden and _JUNK.search(f"/{key}"):
             return False
-        if self._include and not self._include.match(key):
+        if self._exclude and self._exclude.match(key, folders):
             return False
-        return not (self._exclude and self._exclude.match(key))
+        return not self._include or self._include.match(key, folders)
+
+    def require_effect(self, accepted: Iterable[str], place: str) -> None:
+        """After all keys were offered: object to an `exclude` that has left nothing out.
+
+        Raises:
+            ConfigError: It would have, had it been meant for any depth.
+        """
+        idle = [p for p in self._given[1] if p not in self._exclude.used and p[0] != "*"]
+        if not idle:
+            return
+        deeper = _Patterns(idle, is_exclude=True)
+        for key in accepted:
+            for slash in re.finditer("/", key):
+                if deeper.match(key[slash.end() :], ()):
+                    pattern = min(deeper.used)
+                    raise ConfigError(
+                        f"exclude={pattern!r} matches nothing in {place}, since patterns start at "
+                        f"that folder. To leave out {key!r} and its like, write '**/{pattern}'"
+                    )
+        if names := [pattern for pattern in idle if not _WILDCARD.search(pattern)]:
+            warnings.warn(f"{place} has nothing to exclude by the names {names[:5]}", stacklevel=2)
+
+
+class _Patterns:
+    """`used` gathers those that have matched. Plain names are looked up, so many cost no more."""
+
+    def __init__(self, patterns: list[str], *, is_exclude: bool) -> None:
+        self.used: set[str] = set()
+        self._names: dict[str, set[str]] = {}
+        self._expressions: dict[str, re.Pattern[str]] = {}
+        self._has_names = self._has_whole_keys = False
+        for pattern in patterns:
+            expressions = []
+            for choice in {pattern, *alternatives(pattern)}:  # a name may hold the braces itself
+                choice = choice.removeprefix("./")
+                self._names.setdefault(choice.lower().rstrip("/"), set()).add(pattern)
+                self._has_names |= "*" not in choice
+                self._has_whole_keys |= "/" in choice.rstrip("/") and choice[0] != "*"
+                if _WILDCARD.search(choice):
+                    expressions += _expressions_of(choice, is_exclude)
+            if expressions:
+                self._expressions[pattern] = re.compile("|".join(expressions), re.IGNORECASE)
+        self._any = re.compile(
+            "|".join(each.pattern for each in self._expressions.values()) or "(?!)", re.IGNORECASE
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def match(self, key: str, folders: Sequence[str]) -> bool:
+        if not (self._has_names or self._has_whole_keys or len(self._expressions) > 1):
+            is_match = bool(self._any.match(key))  # the usual case, and a listing's inner loop
+            if is_match and not self.used:
+                self.used.update(self._expressions)
+            return is_match
+        found: set[str] = set()
+        for folder in ("", *folders) if self._has_whole_keys else ("",):
+            whole = folder + key
+            if self._any.match(whole):
+                # By its start, so that "*/cat/*" does not match a folder above ours.
+                matching = (p for p, e in self._expressions.items() if e.match(whole))
+                found.update(p for p in matching if p.lower().startswith(folder.lower()))
+            name, above = whole.lower(), len(folder.lower())
+            while len(name) > above:
+                found.update(self._names.get(name, ()))
+                name = name.rpartition("/")[0]
+        self.used |= found
+        return bool(found)
+
+
+def _expressions_of(pattern: str, is_exclude: bool) -> list[str]:
+    forms = [f"{pattern}*"] if pattern.endswith("/") else [pattern]
+    if not pattern.endswith(("/", "*")) and (is_exclude or "*" not in pattern.rpartition("/")[2]):
+        forms.append(f"{pattern}/*")
+    # As in other tools, "**/" may also stand for no folder at all.
+    return [fnmatch.translate(each) for form in forms for each in {form, form.replace("**/", "")}]
 
 
 def is_folder_marker(key: str) -> bool:
@@ -69,17 +157,10 @@ def glob_expression(pattern: str, wildcards: str = "*?[") -> re.Pattern[str]:
         raise ConfigError(f"{pattern!r} is no pattern: {error.msg}") from None
 
 
-def _listed(patterns: Patterns) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns or ())
-
-
-def _compile(name: str, patterns: list[str]) -> re.Pattern[str] | None:
-    expressions: list[str] = []
-    for pattern in patterns:
+def _listed(name: str, patterns: Patterns) -> list[str]:
+    given = [patterns] if isinstance(patterns, str | os.PathLike) else list(patterns or ())
+    listed = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in given]
+    for pattern in listed:
         if not isinstance(pattern, str) or not pattern:
             raise ConfigError(f"{name} takes patterns such as '*.jpg', not {pattern!r}")
-        for choice in {pattern, *alternatives(pattern)}:  # a name may hold the braces itself
-            choice = choice.removeprefix("./") + "*" * choice.endswith("/")
-            # As in other tools, "**/" may also stand for no folder at all.
-            expressions += map(fnmatch.translate, {choice, choice.replace("**/", "")})
-    return re.compile("|".join(expressions), re.IGNORECASE) if expressions else None
+    return listed

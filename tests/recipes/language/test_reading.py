@@ -84,6 +84,30 @@ def test_quotes_are_words_unless_a_spreadsheet_added_them():
     assert read("tagging", text) == [('" " 1,000 ""', "A B C D")]
 
 
+@pytest.mark.parametrize("between", ["\t", " "])
+def test_a_space_can_be_a_token(between):
+    rows = [("N", "B-LOC"), (" ", "I-LOC"), ("Y", "I-LOC"), (" ", "O"), ("好", "O")]
+    text = "".join(f"{word}{between}{tag}\n" for word, tag in rows)
+    assert read("named-entities", text) == [("N   Y   好", "B-LOC I-LOC E-LOC O O")]
+    project = project_of("named-entities", "epochs=40", "optimizer.lr=0.1", "model.args.dropout=0")
+    project.executor.train()
+    (found,) = project.executor.predict(project.read_inputs(["N Y 好"], None))
+    assert [entity["text"] for entity in found["entities"]] == ["N Y"]
+
+
+@pytest.mark.parametrize("plain_sentences", [0, 40], ids=["often", "rarely"])
+def test_a_segmenter_predicts_words_that_have_spaces(plain_sentences):
+    sentences = [["học sinh", "đi", "học", "."]] * 2 + [["đi", "học", "."]] * plain_sentences
+    rows = ("".join(f"{n}\t{word}\tX\n" for n, word in enumerate(s, 1)) for s in sentences)
+    Path("data.txt").write_text("\n".join(rows))
+    sizes = "model.args={embedding_size=8, hidden_size=8, layers=1, dropout=0}"
+    project = project_of("word-segmentation", "epochs=60", "optimizer.lr=0.05", sizes)
+    project.executor.train()
+    model = tb.load_model(project.executor.deploy())
+    assert model.predict(["học sinh đi học."]) == [{"words": sentences[0]}]
+    assert model.description["tasks"]["t"]["joins"] == (["học sinh"] if plain_sentences else "any")
+
+
 def test_columns_are_found_or_chosen():
     assert read("tagging", TREE.replace("\t_\t_\n", "\n").replace("0:root", "")) == read(
         "tagging", TREE

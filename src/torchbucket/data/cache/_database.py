@@ -19,7 +19,8 @@ from torchbucket.data.cache._environment import Environment, open_environment
 from torchbucket.data.cache._records import decode, is_intact
 
 VERSION = 1
-RECORD, LINK, FILE_DIGEST, VIEW, COUNT = b"r", b"l", b"f", b"v", b"n"
+RECORD, LINK, FILE_DIGEST, VIEW, COUNT, ORIGINS = b"r", b"l", b"f", b"v", b"n", b"o"
+SOURCE_STATE, WITHOUT_SOURCE = b"#state", b"#without-source"
 _VERSION_KEY = b"#version"
 MISSING: Any = object()
 
@@ -76,7 +77,7 @@ class Database:
             return list(map(transaction.cursor().set_key, keys))  # touches no page of the value
 
     def read(self, key: bytes, link: bytes) -> tuple[Any, bool]:
-        """The sample under `key` or MISSING, and whether `link` already points to it."""
+        """The sample under `key` and whether `link` points to it. A damaged one is MISSING."""
         if (environment := self.environment) is None:
             return MISSING, False
         with environment.lmdb.begin(buffers=True) as transaction:
@@ -84,15 +85,9 @@ class Database:
             if record is not None and not environment.is_locked:
                 # Without the lock, another user's job could be reusing these pages.
                 record = memoryview(bytes(record))
-                record = record if is_intact(key, record) else None
-            if record is None:
+            if record is None or not is_intact(key, record):
                 return MISSING, False
-            try:
-                return decode(record), bytes(transaction.get(link) or b"") == key
-            except Exception:
-                if is_intact(key, record):  # so the fault is in the code that it names
-                    raise
-                return MISSING, False
+            return decode(record), bytes(transaction.get(link) or b"") == key
 
     def write(self, entries: Mapping[bytes, bytes | bytearray], limit: int | None = None) -> bool:
         """Store all entries, or none and return False if the file would grow beyond `limit`."""
@@ -107,12 +102,15 @@ class Database:
                 if key.startswith(LINK) and transaction.get(key) is None:
                     _add_to_count(transaction, key, 1)
                 # Another worker may have stored the same record since we looked.
-                transaction.put(key, value, overwrite=not key.startswith(RECORD))
+                old = transaction.get(key) if key.startswith(RECORD) else None
+                if old is None or not is_intact(key, memoryview(old)):
+                    transaction.put(key, value)
         return True
 
-    def register(self, view: View) -> None:
-        view.used_at = time.time()
-        self.write({VIEW + bytes.fromhex(view.id): json.dumps(asdict(view)).encode()})
+    def register(self, view: View, origins: list[str]) -> None:
+        view.used_at, name = time.time(), bytes.fromhex(view.id)
+        notes = {VIEW + name: asdict(view), ORIGINS + name: origins}
+        self.write({key: json.dumps(note).encode() for key, note in notes.items()})
 
     def views(self) -> list[View]:
         return [View(**json.loads(bytes(value))) for _, value in self._entries(VIEW)]

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import copy
 import operator
 import os
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import lmdb
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from torchbucket._counters import is_first_notice
-from torchbucket._errors import (
-    ConfigError,
-    DataError,
-    Error,
-    NotFoundError,
-    SampleError,
-    require_at_least,
-)
+from torchbucket._errors import ConfigError, DataError, NotFoundError, require_at_least
 from torchbucket._progress import Progress
-from torchbucket._seeds import generators_drawn_from
+from torchbucket.data._bad_samples import sample_failure
+from torchbucket.data._concatenation import Concatenation, concatenate
 from torchbucket.data._fingerprint import fingerprint, is_image_folder
 from torchbucket.data._loader import Loader
 from torchbucket.data._read_ahead import (
-    Concatenation,
     ReadAhead,
     ReadTogether,
     offers,
@@ -36,20 +30,28 @@ from torchbucket.data._read_ahead import (
     resolve,
 )
 from torchbucket.data._samples import read_in_order
-from torchbucket.data.cache._database import FILE_DIGEST, MISSING, RECORD, Database, View
-from torchbucket.data.cache._filler import Filler
+from torchbucket.data.cache._database import (
+    FILE_DIGEST,
+    MISSING,
+    RECORD,
+    WITHOUT_SOURCE,
+    Database,
+    View,
+)
+from torchbucket.data.cache._digest import short_digest
+from torchbucket.data.cache._file_choice import choose_file
+from torchbucket.data.cache._filler import Filler, is_full, why_unwritable
 from torchbucket.data.cache._folder import (
-    cache_path,
     find_complete,
     local_folder,
     network_file_system,
 )
+from torchbucket.data.cache._randomness import generator_states
+from torchbucket.data.cache._reclaiming import AtHand, reclaim
 from torchbucket.data.cache._records import decode, encode
-from torchbucket.data.cache._sources import Source, leaves_of
+from torchbucket.data.cache._sources import Source, content_digest, leaves_of
 from torchbucket.storage import Uri
 from torchbucket.storage._local import translated
-
-_MISSES_WATCHED = 4  # for random draws, which is too slow to do for all
 
 
 class CachedDataset(Dataset[Any]):
@@ -59,13 +61,15 @@ class CachedDataset(Dataset[Any]):
     says what cannot be noticed. Attributes that this class lacks come from `dataset`.
 
     Args:
-        dataset: It should not be random. None opens a complete cache without its source.
+        dataset: None opens a complete cache without its source. A dataset that draws random
+            numbers is not cached, since every epoch would then get the same draws.
         root: A local folder, which several datasets and jobs may share.
         transform: Runs on every read, and is not cached. Put augmentation here.
         version: Change it to start afresh after a change that cannot be noticed.
         name: Shown by `torchbucket cache`, and chooses among several when `dataset` is None.
         max_bytes: For all caches in `root`. Beyond it, samples are read from the source.
         min_free_bytes: Disk space to leave. By default a tenth of the disk, up to 10 GiB.
+        freeze_random: Cache a dataset that draws random numbers, and keep each first result.
     """
 
     def __init__(
@@ -78,24 +82,27 @@ class CachedDataset(Dataset[Any]):
         name: str | None = None,
         max_bytes: int | None = None,
         min_free_bytes: int | None = None,
+        freeze_random: bool = False,
     ) -> None:
         limits = {"max_bytes": max_bytes, "min_free_bytes": min_free_bytes}
         require_at_least(0, **{key: value for key, value in limits.items() if value is not None})
         if transform is not None and not callable(transform):
             raise ConfigError(f"transform must be callable, not {type(transform).__name__}")
         self.dataset, self.transform = dataset, transform
-        self._misses = 0
+        self._options: dict[str, Any] = {
+            **limits, "root": root, "version": version, "name": name, "freeze_random": freeze_random
+        }  # fmt: skip
         self._sources: list[Source] = []
         self._source_of: dict[int, Source] = {}
+        self._generators: list[Any] = []
         folder = local_folder(root)
-        if dataset is None:
-            if version is not None:
-                raise ConfigError("without a dataset, a cache is chosen by name, not by version")
-            path, self._view, _ = find_complete(folder, name)
-            self._database = Database(path)
+        if dataset is not None:
+            at_hand = self._attach(folder, version, name)
+        elif version is None:
+            at_hand = self._open_alone(folder, name)
         else:
-            self._attach(folder, version, name)
-        self._filler = Filler(self._database, self._view, max_bytes, min_free_bytes)
+            raise ConfigError("without a dataset, a cache is chosen by name, not by version")
+        self._filler = Filler(self._database, at_hand, max_bytes, min_free_bytes)
 
     def __len__(self) -> int:
         return self._view.length
@@ -107,18 +114,16 @@ class CachedDataset(Dataset[Any]):
             return sample
         try:
             return self.transform(sample)
-        except (Error, MemoryError):
-            raise
         except Exception as error:
-            raise SampleError(f"{self._name(index)}: {type(error).__name__}: {error}") from error
+            raise sample_failure(error, self._name(index), sample)  # noqa: B904 - it sets the cause
 
     __getitems__ = ReadTogether()
 
     def __iter__(self) -> Iterator[Any]:
         return read_in_order(self)
 
-    def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
-        return Concatenation([self, other])
+    def __add__(self, other: Dataset[Any]) -> Concatenation:
+        return concatenate(self, other)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("dataset", "sample_id"):
@@ -160,6 +165,11 @@ class CachedDataset(Dataset[Any]):
         """Fill the cache now, as far as it has room."""
         self._build(num_workers, f"Caching {self._view.name}" if progress else "")
 
+    def _with_source(self, dataset: Any) -> CachedDataset:
+        other = copy.copy(self)
+        CachedDataset.__init__(other, dataset, transform=self.transform, **self._options)
+        return other
+
     def _build(self, num_workers: int | None, title: str) -> None:
         if num_workers is None:
             num_workers = min(8, os.cpu_count() or 1, len(self) // 256)
@@ -172,7 +182,15 @@ class CachedDataset(Dataset[Any]):
                 if not all(has_room):
                     break
 
-    def _attach(self, folder: str, version: object, name: str | None) -> None:
+    def _open_alone(self, folder: str, name: str | None) -> AtHand:
+        path, self._view, _ = find_complete(folder, name)
+        self._database = Database(path)
+        if self._database.is_writable and not self._database.get(WITHOUT_SOURCE):
+            with contextlib.suppress(lmdb.Error):
+                self._database.write({WITHOUT_SOURCE: b"1"})  # so that it is never reclaimed
+        return AtHand(self._view, [], {})
+
+    def _attach(self, folder: str, version: object, name: str | None) -> AtHand:
         dataset = self.dataset
         if isinstance(dataset, IterableDataset) or not hasattr(type(dataset), "__getitem__"):
             raise ConfigError(
@@ -198,23 +216,36 @@ class CachedDataset(Dataset[Any]):
                 "is this dataset's alone, and change it when they change",
                 stacklevel=3,
             )
-        recipe = _digest(version, sorted({source.recipe for source in self._sources}))
-        self._database = Database(cache_path(folder, recipe.hex()))
         places = list(dict.fromkeys(source.place for source in self._sources))
         identity, classes = fingerprint(dataset), getattr(dataset, "classes", None)
-        view_id = _digest(
+        view_id = short_digest(
             name, places, identity, [(s.recipe, s.listings) for s in self._sources]
         ).hex()[:16]
         is_names = isinstance(classes, list) and all(isinstance(c, str) for c in classes)
         name = name or f"{' + '.join(places[:3])} ({len(dataset):,} samples)"
         self._view = View(view_id, name, len(dataset), identity, classes if is_names else None)
+        self._generators = [each for source in self._sources for each in source.generators]
+        configs = {scheme: c for source in self._sources for scheme, c in source.configs.items()}
+        at_hand = AtHand(self._view, places, configs)
+
+        choose = partial(
+            choose_file, folder, self._sources, version, self._options["freeze_random"]
+        )
+        self._database = choose()
+        if self._database.environment is None and is_full(folder):
+            reclaim(folder, self._database.path, at_hand, partial(is_full, folder))
+            self._database = choose()
         if self._database.is_writable:
+            origins = [uri for source in self._sources for uri in source.origins]
             with contextlib.suppress(lmdb.Error):  # a full disk, which the first write reports
-                self._database.register(self._view)
+                self._database.register(self._view, origins)
         elif not self.is_complete:
+            reason = why_unwritable(self._database.path) or "it is read-only"
             warnings.warn(
-                f"cannot write to {folder}; what it lacks is read from the source", stacklevel=3
+                f"cannot write to {folder}, as {reason}; what it lacks is read from the source",
+                stacklevel=3,
             )
+        return at_hand
 
     def _checked(self, index: int) -> int:
         index, size = operator.index(index), self._view.length
@@ -229,7 +260,10 @@ class CachedDataset(Dataset[Any]):
         if is_linked:
             return sample
         if key is None or self.dataset is None:
-            raise DataError(f"sample {index} is no longer in {self._database.path}")
+            raise DataError(
+                f"sample {index} in {self._database.path} is damaged or gone. Open the cache with "
+                "its source, which reads that sample again"
+            )
         if sample is MISSING:
             sample = self._read_source(index)
             if self._filler.is_stopped:
@@ -239,24 +273,27 @@ class CachedDataset(Dataset[Any]):
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise ConfigError(f"{self._name(index)} cannot be cached: {error}") from error
             except OSError as error:  # from an image that was opened, and is only now decoded
-                raise SampleError(f"{self._name(index)}: {error}") from error
+                raise sample_failure(error, self._name(index), sample)  # noqa: B904
             self._store(key, record)
             sample = decode(memoryview(record))  # so that it is what a later read will give
         self._store(link, key)
         return sample
 
     def _read_source(self, index: int) -> Any:
-        self._misses += 1
-        if self._misses > _MISSES_WATCHED:
+        if self._filler.is_stopped or self._options["freeze_random"]:
             return self.dataset[index]
-        with generators_drawn_from() as drawn:
-            sample = self.dataset[index]
-        if drawn and is_first_notice(f"randomness of {self._database.path}"):
-            warnings.warn(
-                f"{self._view.name} draws random numbers ({', '.join(drawn)}), and the cache will "
-                "freeze the first result. Move augmentation to CachedDataset(transform=...)",
-                stacklevel=4,
-            )
+        before = generator_states(self._generators)
+        sample = self.dataset[index]
+        if generator_states(self._generators) != before:
+            self._filler.is_stopped = True
+            if is_first_notice(f"randomness of {self._database.path}"):
+                warnings.warn(
+                    f"{self._view.name} draws random numbers, so it is not cached: every epoch "
+                    "would get the same draws. Leave only the decoding in the dataset, and move "
+                    "the random steps to CachedDataset(dataset, root, transform=...). If the draws "
+                    "change nothing, pass freeze_random=True",
+                    stacklevel=4,
+                )
         return sample
 
     def _store(self, key: bytes, value: bytes | bytearray) -> None:
@@ -276,7 +313,7 @@ class CachedDataset(Dataset[Any]):
             identity = identity, *map(self._content, paths)
         elif source.has_ids:
             identity = leaf.sample_id(index)
-        return RECORD + _digest(source.recipe, identity)
+        return RECORD + short_digest(source.recipe, identity)
 
     def _content(self, path: str) -> bytes:
         """A digest of a file, which is read only when it was not seen in this state before."""
@@ -284,13 +321,11 @@ class CachedDataset(Dataset[Any]):
             status = os.stat(path)
         except OSError as error:
             raise translated(error, path) from error
-        key = FILE_DIGEST + _digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        key = FILE_DIGEST + short_digest(
+            path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        )
         if (content := self._database.get(key)) is None:
-            digest = hashlib.sha256()
-            with open(path, "rb") as file:
-                while piece := file.read(1 << 20):
-                    digest.update(piece)
-            self._store(key, content := digest.digest()[:16])
+            self._store(key, content := content_digest(path))
         return content
 
     def _name(self, index: int) -> str:
@@ -320,10 +355,6 @@ class _Filling(Dataset[bool]):
 
     def prefetch(self, indices: Iterable[int]) -> None:
         self._cache.prefetch(indices)
-
-
-def _digest(*parts: object) -> bytes:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
 
 
 def _out_of_the_classes(folder: str, leaf: Any) -> str:

@@ -3,6 +3,9 @@
 Users' functions and classes count with their code and all that it refers to. Installed libraries
 count with their names and versions. When in doubt, two things differ: that costs a refill, where
 the other mistake would serve wrong samples.
+
+torchbucket itself counts the same in every release, so that an upgrade refills no cache. A change
+to what one of its transforms returns must therefore change that transform's key by other means.
 """
 
 from __future__ import annotations
@@ -37,6 +40,29 @@ _LIBRARY_FOLDERS = tuple(
         site.getusersitepackages(),
     )
 )
+
+_OURSELVES = "torchbucket 0.1.0"
+# Stored keys hold the modules that these names were first in. They stay, wherever the code moves.
+_FIRST_MODULES = {
+    name: f"torchbucket.{module}"
+    for module, names in {
+        "_errors": "AccessError ChangedError ConfigError CopyError DataError Error NotFoundError "
+        "SampleError StoreError UnavailableError",
+        "_counters": "Counters counters",
+        "checkpoint._files": "load save",
+        "compat._connectors": "MapObjects _LateFailures _Objects identity",
+        "compat.bostorchconnector": "BosClientConfig BosMapDataset BosReader",
+        "compat.s3torchconnector": "S3ClientConfig S3MapDataset S3Reader",
+        "data._dataset": "ObjectDataset",
+        "data._item": "Item",
+        "data._read_ahead": "Concatenation ReadTogether prefetch",
+        "recipes._image_files": "ImageShape",
+        "storage._config": "Credentials StoreConfig",
+        "storage._copy": "copy",
+        "storage._open": "open",
+    }.items()
+    for name in names.split()
+}
 
 # Returns what should stand for a value, or NotImplemented. It gets the attribute's name, if any.
 Substitute = Callable[[Any, str], Any]
@@ -74,6 +100,11 @@ def digest_of(
             digest.update(f"{name}={type(value).__name__}(".encode())
             stack.append((_parts(value), name if type(value) in (list, tuple, dict) else ""))
     return digest.hexdigest()
+
+
+def short_digest(*parts: object) -> bytes:
+    """Of plain values."""
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
 
 
 class _Attribute(tuple[str, Any]):
@@ -161,7 +192,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
             captured.append(None)  # not assigned yet
     # By its globals, not `__module__`, which a decorator copies from what it wraps.
     if library := _library(function.__globals__.get("__name__", "")):
-        yield from (library, function.__module__, code.co_name)
+        yield from (library, _module_of(function), code.co_name)
         # Only what it was made from by the user counts, not the library's own state.
         yield [v for v in captured if type(v) in (str, tuple, *_PLAIN) or callable(v)]
         return
@@ -203,7 +234,7 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 def _class_parts(kind: type) -> Iterator[Any]:
     yield kind.__qualname__
     if library := _library(kind.__module__):
-        yield from (library, kind.__module__)
+        yield from (library, _module_of(kind))
         return
     yield kind.__bases__
     # Python adds other special names as it goes, such as `__slotnames__` on the first pickling.
@@ -213,6 +244,12 @@ def _class_parts(kind: type) -> Iterator[Any]:
         if isinstance(value, types.FunctionType) or not name.startswith(("__", "_abc_"))
     }
     yield from _attributes(members)
+
+
+def _module_of(value: Any) -> Any:
+    if _library(value.__module__) != _OURSELVES:
+        return value.__module__
+    return _FIRST_MODULES.get(value.__qualname__.partition(".")[0], "torchbucket")
 
 
 def _is_users_module(value: Any) -> bool:
@@ -225,9 +262,10 @@ def _library(module_name: str | None) -> str:
     module = sys.modules.get(package)
     if package in ("__main__", "__mp_main__") or module is None:
         return ""
+    if package == "torchbucket":
+        return _OURSELVES
     path = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
-    is_installed = package in sys.stdlib_module_names or path.startswith(_LIBRARY_FOLDERS)
-    if package == "torchbucket" or is_installed:
+    if package in sys.stdlib_module_names or path.startswith(_LIBRARY_FOLDERS):
         return f"{package} {getattr(module, '__version__', None) or _installed_version(package)}"
     return ""
 

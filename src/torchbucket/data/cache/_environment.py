@@ -34,6 +34,10 @@ class Environment:
     def __init__(self, path: str, *, is_locked: bool) -> None:
         self.is_locked, self.is_closed = is_locked, False
         self.lmdb = self._open(path, readahead=False)
+        # LMDB's own lock is not taken by those who cannot write, and they must be seen too.
+        weakref.finalize(self, os.close, descriptor := os.open(path, os.O_RDONLY))
+        with contextlib.suppress(OSError):  # some network file systems have no such locks
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
         # The kernel's read-ahead is a waste for small records, and a must for large ones.
         if self.size() > _LARGE_RECORD * (self.lmdb.stat()["entries"] // 2) > 0 or self.is_new():
             self.lmdb.close()
@@ -102,6 +106,20 @@ def open_environment(path: str, *, read_only: bool = False) -> Environment | Non
         return environment
 
 
+def is_open_anywhere(path: str) -> bool:
+    """In this process or any other. If the file system cannot tell, the answer is yes."""
+    with _lock:
+        if _identity(path) in _open:  # and closing its lock file below would drop our locks
+            return True
+        try:
+            with open(path, "rb") as file, open(f"{path}-lock", "ab") as lock:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB, 1)  # every LMDB holds this byte
+        except OSError:
+            return True
+        return False
+
+
 def _reserve(lock_path: str) -> bool:
     """LMDB maps its lock file while it is sparse, which on a full disk ends in SIGBUS."""
     try:
@@ -109,7 +127,7 @@ def _reserve(lock_path: str) -> bool:
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, _LOCK_BYTES)
     except OSError as error:
-        return error.errno not in (errno.ENOSPC, errno.EDQUOT)
+        return error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return True
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import shutil
 import warnings
 from typing import Any
@@ -11,18 +12,20 @@ import lmdb
 
 from torchbucket._counters import is_first_notice
 from torchbucket._progress import format_bytes, say
-from torchbucket.data.cache._database import RECORD, Database, View
+from torchbucket.data.cache._database import RECORD, Database
 from torchbucket.data.cache._folder import cache_files
+from torchbucket.data.cache._reclaiming import AtHand, reclaim
 
 _MOST_PENDING = 64 << 20
 _MOST_LEFT_FREE = 10 << 30
+_SLACK = 1 << 20  # for LMDB's own pages and its lock file
 
 
 class Filler:
     def __init__(
-        self, database: Database, view: View, max_bytes: int | None, min_free_bytes: int | None
+        self, database: Database, at_hand: AtHand, max_bytes: int | None, min_free_bytes: int | None
     ) -> None:
-        self._database, self._view = database, view
+        self._database, self._at_hand, self._view = database, at_hand, at_hand.view
         self._max_bytes, self._min_free_bytes = max_bytes, min_free_bytes
         self._folder = os.path.dirname(database.path)
         self._others: list[str] | None = None
@@ -32,7 +35,7 @@ class Filler:
         self.is_stopped = not database.is_writable
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Filler, (self._database, self._view, self._max_bytes, self._min_free_bytes)
+        return Filler, (self._database, self._at_hand, self._max_bytes, self._min_free_bytes)
 
     def add(self, key: bytes, value: bytes | bytearray) -> None:
         self._pending[key] = value
@@ -45,17 +48,32 @@ class Filler:
         if not entries or self.is_stopped:
             return
         self._estimate([len(value) for key, value in entries.items() if key.startswith(RECORD)])
-        disk = shutil.disk_usage(self._folder)
-        reserve = self._min_free_bytes
-        if reserve is None:
-            reserve = min(_MOST_LEFT_FREE, disk.total // 10)
-        if disk.free - sum(map(len, entries.values())) < reserve:
-            return self._stop(f"less than {format_bytes(reserve)} is free (min_free_bytes)")
+        growth = sum(len(key) + len(value) for key, value in entries.items())
+        if self._shortage(growth):
+            reclaim(
+                self._folder, self._database.path, self._at_hand, lambda: self._shortage(growth)
+            )
+            if shortage := self._shortage(growth):
+                return self._stop(shortage)
         try:
             if not self._database.write(entries, self._limit()):
                 self._stop(f"it has reached max_bytes={self._max_bytes:,}")
         except lmdb.Error as error:  # a quota, a disk that others have just filled, or the map
-            self._stop(f"writing failed ({error})")
+            self._stop(why_unwritable(self._database.path, growth) or f"writing failed ({error})")
+
+    def _shortage(self, growth: int) -> str:
+        """Why the cache may not grow by so many bytes, if it may not."""
+        disk, reserve = shutil.disk_usage(self._folder), self._min_free_bytes
+        if reserve is None:
+            reserve = min(_MOST_LEFT_FREE, disk.total // 10)
+        if disk.free < growth + _SLACK:
+            return "the disk is full"
+        if disk.free - growth < reserve:
+            return f"less than {format_bytes(reserve)} is free on the disk (min_free_bytes)"
+        limit, environment = self._limit(), self._database.environment
+        if limit is not None and environment and environment.size() + growth > limit:
+            return f"it has reached max_bytes={self._max_bytes:,}"
+        return ""
 
     def _limit(self) -> int | None:
         if self._max_bytes is None:
@@ -79,3 +97,16 @@ class Filler:
                 f"from the source. `torchbucket cache {self._folder}` shows what takes the space",
                 stacklevel=2,
             )
+
+
+def is_full(folder: str, growth: int = 0) -> bool:
+    return os.path.isdir(folder) and shutil.disk_usage(folder).free < growth + _SLACK
+
+
+def why_unwritable(path: str, growth: int = 0) -> str:
+    """LMDB reports a short write as an I/O error, whatever its cause."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    size = os.path.getsize(path) if os.path.exists(path) else 0
+    if 0 <= limit < size + growth + _SLACK:
+        return f"files here are limited to {format_bytes(limit)} (ulimit -f)"
+    return "the disk is full" * is_full(os.path.dirname(path), growth)

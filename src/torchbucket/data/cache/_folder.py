@@ -53,9 +53,14 @@ def verify(path: str) -> tuple[int, int]:
 def remove_cache(path: str) -> None:
     """Jobs that have it open go on undisturbed, and free its space when they end."""
     with folder_locked(os.path.dirname(path)):
-        for name in (path, f"{path}-lock"):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(name)
+        unlink_cache(path)
+
+
+def unlink_cache(path: str) -> None:
+    """The caller holds the folder's lock."""
+    for name in (path, f"{path}-lock"):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(name)
 
 
 def find_complete(folder: str, name: str | None) -> Summary:

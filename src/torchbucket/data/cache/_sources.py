@@ -8,18 +8,27 @@ from __future__ import annotations
 
 import hashlib
 import os
+import random
 import re
+import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, Subset
 
+from torchbucket import storage
 from torchbucket.data._dataset import ObjectDataset
 from torchbucket.data._fingerprint import is_image_folder
+from torchbucket.data._indexing import find_existing
 from torchbucket.data._read_ahead import offers
 from torchbucket.data.cache._digest import digest_of
+from torchbucket.data.cache._randomness import GENERATORS
+from torchbucket.storage import StoreConfig
 
 _NAMES_A_FOLDER = re.compile(r"root|dir|folder|path", re.IGNORECASE)
+_SOUNDS_RANDOM = re.compile(r"rand|shuffle|jitter|augment|noise|dropout|blur|elastic", re.I)
+_MOST_HASHED_BYTES = 256 << 20
+_ORIGINS = 8
 _FILES_SAMPLED = 256
 _BYTES_SAMPLED = 64 << 10
 _OF_THE_MANIFEST = {"classes", "skipped", "_family", "_files", "_labels", "_manifest"}
@@ -27,14 +36,31 @@ _OF_THE_LISTING = {"root", "samples", "imgs", "targets", "classes", "class_to_id
 
 
 class Source(NamedTuple):
-    """A leaf dataset. Its ids are its files' contents, its `sample_id`s, or else its indices."""
+    """A leaf dataset. Its ids are its files' contents, its `sample_id`s, or else its indices.
+
+    Attributes:
+        listings: Digests of the manifests in it.
+        unseen: The types of objects that a change could hide in.
+        state: A digest of what neither `recipe` nor the ids cover in full: the files that its
+            attributes name, and objects that are read in whichever version is there.
+        modified_at: The latest time of those files.
+        generators: The random generators that it holds.
+        origins: The URIs of a few of its files, which show later whether it still exists.
+        configs: How it reaches each scheme.
+    """
 
     leaf: Any
     recipe: str
     has_ids: bool
     has_files: bool
-    listings: list[str]  # digests of the manifests in it
-    unseen: set[str]  # what a change could hide in
+    listings: list[str]
+    unseen: set[str]
+    state: str
+    modified_at: float
+    may_be_random: bool
+    generators: list[Any]
+    origins: list[str]
+    configs: dict[str, StoreConfig | None]
 
     @classmethod
     def of(cls, leaf: Any) -> Source:
@@ -54,13 +80,33 @@ class Source(NamedTuple):
             recipe += repr(
                 [(hashlib.sha256(d._manifest.view).digest(), d.classes) for d in datasets]
             )
-        if any(len(dataset) and not dataset._manifest.etag(0) for dataset in datasets):
-            unseen.add("objects whose versions were never looked up")
         is_local = getattr(type(leaf), "sample_id", None) is ObjectDataset.sample_id and (
             leaf._manifest.root.startswith("/") and not leaf._files.are_ranges
         )
         recipe = hashlib.sha256(recipe.encode()).hexdigest()
-        return cls(leaf, recipe, has_ids, is_local or (is_folder and not has_ids), listings, unseen)
+        paths = [path for _, path in substitute.files]
+        state, modified_at = _state_of(paths)
+        origins = [uri for dataset in datasets for uri in _some_uris(dataset)]
+        if is_folder:
+            paths = [leaf.samples[n][0] for n in _spread(len(leaf))]
+        return cls(
+            leaf=leaf,
+            recipe=recipe,
+            has_ids=has_ids,
+            has_files=is_local or (is_folder and not has_ids),
+            listings=listings,
+            unseen=unseen,
+            state=state + "".join(map(_unpinned_versions, datasets)),
+            modified_at=modified_at,
+            may_be_random=substitute.sounds_random or bool(substitute.generators),
+            generators=list(substitute.generators.values()),
+            origins=origins + [os.path.abspath(paths[n]) for n in _spread(len(paths))],
+            configs={
+                storage.parse_uri(uri).scheme: dataset._files.config
+                for dataset in datasets
+                for uri in _some_uris(dataset)
+            },
+        )
 
     def files_of(self, index: int) -> tuple[list[str], object]:
         """The paths of a sample's files, and what beside their content it depends on."""
@@ -92,12 +138,14 @@ def leaves_of(dataset: Any) -> Iterator[Any]:
 
 
 class _Substitutes:
-    """Replaces what would make a digest change needlessly, and notes the files that it names."""
+    """Replaces what would make a digest change needlessly, and notes what is in it."""
 
     def __init__(self, *, looks_in_folders: bool) -> None:
         self._looks_in_folders = looks_in_folders
         self.files: list[tuple[str, str]] = []
         self.datasets: dict[int, ObjectDataset] = {}
+        self.generators: dict[int, Any] = {}
+        self.sounds_random = False
 
     def __call__(self, value: Any, name: str) -> Any:
         if isinstance(value, ObjectDataset):
@@ -105,6 +153,11 @@ class _Substitutes:
                 return f"dataset {list(self.datasets).index(id(value))}"
             self.datasets[id(value)] = value
             return type(value), {n: v for n, v in vars(value).items() if n not in _OF_THE_MANIFEST}
+        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+            self.generators[id(value)] = value
+        elif isinstance(value, type | types.CodeType) and not self.sounds_random:
+            names = [value.__name__] if isinstance(value, type) else value.co_names
+            self.sounds_random = any(map(_SOUNDS_RANDOM.search, names))
         if not isinstance(value, str | os.PathLike):
             return NotImplemented
         path = os.fspath(value)
@@ -120,6 +173,50 @@ class _Substitutes:
         return NotImplemented
 
 
+def _spread(length: int) -> list[int]:
+    """A few indices from the first to the last."""
+    return sorted({n * (length - 1) // (_ORIGINS - 1) for n in range(_ORIGINS) if length})
+
+
+def _some_uris(dataset: ObjectDataset) -> list[str]:
+    manifest = dataset._manifest
+    return [manifest.root + manifest.key(number) for number in _spread(len(manifest.sizes))]
+
+
+def _unpinned_versions(dataset: ObjectDataset) -> str:
+    """The connectors' `from_objects` looks up no versions, so its ids hold none."""
+    manifest = dataset._manifest
+    if not len(dataset) or manifest.etag(0):
+        return ""
+    places = [storage.parse_uri(manifest.root + manifest.key(n)) for n in range(len(dataset))]
+    found = find_existing(places, dataset._files.config)
+    return hashlib.sha256(repr(list(map(found.get, places))).encode()).hexdigest()
+
+
+def _state_of(paths: list[str]) -> tuple[str, float]:
+    """A digest of the files, and the latest time of those that `_digest_files` reads only in part.
+
+    Content is used where reading it is quick, since times change whenever data is staged.
+    """
+    statuses, digest = list(map(os.stat, paths)), hashlib.sha256()
+    is_quick = sum(status.st_size + 4096 for status in statuses) <= _MOST_HASHED_BYTES
+    for path, status in zip(paths, statuses, strict=True):
+        if is_quick:
+            digest.update(content_digest(path))
+        else:
+            digest.update(b"%d %d " % (status.st_mtime_ns, status.st_ctime_ns))
+    in_part = [s for s in statuses if len(paths) > _FILES_SAMPLED or s.st_size > 2 * _BYTES_SAMPLED]
+    return digest.hexdigest(), max((status.st_mtime for status in in_part), default=0.0)
+
+
+def content_digest(path: str) -> bytes:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.digest()[:16]
+
+
 def _files_under(root: str) -> Iterator[tuple[str, str]]:
     seen = set()
     for folder, folders, names in os.walk(root, followlinks=True):
@@ -132,7 +229,7 @@ def _files_under(root: str) -> Iterator[tuple[str, str]]:
 
 
 def _digest_files(files: list[tuple[str, str]]) -> str:
-    """Every name and size, and some of the content. Times change whenever data is staged."""
+    """Every name and size, and some of the content. `_state_of` covers the rest."""
     digest = hashlib.sha256()
     for name, path in files:
         digest.update(os.fsencode(f"{name}\0{os.path.getsize(path)}\0"))

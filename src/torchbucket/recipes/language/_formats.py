@@ -59,6 +59,8 @@ class Block:
     def column(self, number: int, what: str) -> list[str]:
         """Columns count from 1."""
         values = [row[number - 1] if number <= len(row) else "" for row in self.rows]
+        if what != "word":
+            values = [value.strip(" ") for value in values]
         if "" in values:
             raise self.error(values.index(""), f"expected a {what} in column {number}")
         return values
@@ -85,6 +87,8 @@ def read_blocks(
                 block = Block(file.uri, layout)
             continue
         row = _fields(line)
+        if layout == "columns" and line.startswith("  ") and len(row) == width - 1:
+            row.insert(0, " ")  # a space as the token, and another after it
         if line.startswith("#") and (
             layout != "columns" or (not block.rows and _is_comment(line, row, width, has_tabs))
         ):
@@ -98,11 +102,11 @@ def read_blocks(
 
 
 def _fields(line: str) -> list[str]:
-    """Only tabs and plain spaces separate: a wide or no-break space can be a token."""
+    """Only tabs and plain spaces separate. Between tabs, any space can be a token."""
     line = line.rstrip(" \t")
     if "\t" not in line:
         return _SPACES.split(line.lstrip(" "))
-    row = [part.strip(" ") for part in line.split("\t")]
+    row = [part.strip(" ") or part[:1] for part in line.split("\t")]
     if len(row) in _CONLL_WIDTHS or '"' not in line:
         return row
     # As a spreadsheet saves them. The csv module would take a lone quote for the start of a cell.

@@ -128,7 +128,8 @@ class LanguageHead(Head):
         """Each with its tokens, and with a text in which they can be found."""
         if self.unit == "character":
             texts = [sentence.text or "".join(sentence.tokens) for sentence in sentences]
-            return [Sentence(characters(text), text) for text in texts]
+            spaces = self.facts.get("spaces", False)
+            return [Sentence(characters(text, spaces), text) for text in texts]
         if self._segmenter:
             raw = Batch([Sentence(text=sentence.text) for sentence in sentences])
             split = [result["words"] for result in self._segmenter.predict(model, raw)]

@@ -120,5 +120,5 @@ class ParsingHead(LanguageHead):
         }
 
     def result(self, sentence: Sentence) -> dict[str, Any]:
-        words, _, relations, heads, _ = sentence
+        words, relations, heads = sentence.tokens, sentence.tags, sentence.heads
         return {"words": list(words), "heads": list(heads), "relations": list(relations)}

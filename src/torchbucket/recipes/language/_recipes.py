@@ -145,6 +145,12 @@ class LanguageRecipes(Recipes):
         facts = section.model_dump(include={"recipe", "word_column"}, exclude_none=True)
         if unit == "word" and not self._segments:
             facts["punctuated"] = punctuated({word for s in train for word in s.tokens})
+        if (
+            unit == "character"
+            and kind is not SegmentationHead
+            and any(" " in s.tokens for s in train)
+        ):
+            facts["spaces"] = True
         return kind(name, kind.classes_of(train), {**facts, "unit": unit, **kind.facts_of(train)})
 
 

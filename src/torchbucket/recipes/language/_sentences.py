@@ -26,6 +26,7 @@ class Sentence(NamedTuple):
     Attributes:
         tokens: Words or characters. Raw text has none yet.
         heads: In a tree, the number of each word's head, from 1; the root's is 0.
+        spaced: For segmentation, the words that have a space in them.
         labels: The numbers of the tags. `check` counts a sample's last field.
     """
 
@@ -33,6 +34,7 @@ class Sentence(NamedTuple):
     text: str = ""
     tags: Sequence[str] = ()
     heads: Sequence[int] = ()
+    spaced: Sequence[str] = ()
     labels: Sequence[int] = ()
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -26,6 +27,7 @@ from torchbucket.recipes.language._spans import (
 )
 from torchbucket.recipes.language._words import characters, offsets
 
+_LEAST_SPACED_SHARE = 0.02  # of words; beyond it, spaces separate syllables, as in Vietnamese
 _WORD_TAG = re.compile("[BMIES](?i:-(cws|seg|w|word))?")
 
 
@@ -118,26 +120,61 @@ class SegmentationHead(_SpanHead):
             given = _span_tags(block, section.tag_column, "B, M, E or S")
             tags = ["S" if tag == "O" else tag for tag in given]
             spans = [Span(start, end) for start, end, _ in spans_of(tags)]
-        return _in_characters(words, spans)
+        spelt = ("".join(words[start:end]) for start, end, _ in spans)
+        return _in_characters(words, spans)._replace(spaced=[w for w in spelt if w.split()[1:]])
 
     @classmethod
     def classes_of(cls, sentences: Sequence[Sentence]) -> list[str]:
         return all_tags([""])
 
+    @classmethod
+    def facts_of(cls, sentences: Sequence[Sentence]) -> dict[str, Any]:
+        """`joins` says which spaces may lie inside a word: "any", or those between these pairs."""
+        spaced = [word for sentence in sentences for word in sentence.spaced]
+        words = sum(tag in "BS" for sentence in sentences for tag in sentence.tags)
+        if len(spaced) >= _LEAST_SPACED_SHARE * words:
+            return {"joins": "any"}
+        pairs = {_pair(*pair) for word in spaced for pair in pairwise(word.split())}
+        return {"joins": sorted(pairs)} if pairs else {}
+
     def result(self, sentence: Sentence) -> dict[str, Any]:
+        text, places = sentence.text, offsets(sentence.text, sentence.tokens)
         spans = spans_of(sentence.tags)
-        return {"words": ["".join(sentence.tokens[start:end]) for start, end, _ in spans]}
+        return {"words": [text[places[start][0] : places[end - 1][1]] for start, end, _ in spans]}
 
     def decode(self, outputs: Tensor, batch: Batch) -> list[Sentence]:
-        """No word goes on after a space."""
-        rows, first = [], 0
+        """The model sees no spaces, so those of raw text are put in here, as rules.
+
+        A word ends at a space, unless training had it go on there. Where most spaces may be inside
+        words, they separate syllables, and no word starts between two letters of one.
+        """
+        joins = self.facts.get("joins", ())
+        known, starts, inside, first = frozenset(joins), [], [], 0
         for sentence in batch.sentences:
-            rows += [first + end for end in accumulate(map(len, sentence.text.split()[:-1]))]
+            pieces, row = sentence.text.split(), first
+            for before, piece in pairwise(["", *pieces]):
+                if joins == "any":
+                    pairs = enumerate(pairwise(piece), start=row + 1)
+                    inside += [at for at, (a, b) in pairs if _is_letter(a) and _is_letter(b)]
+                elif _pair(before, piece) not in known:
+                    starts.append(row)
+                row += len(piece)
             first += len(sentence.tokens)
         scores = outputs.clone()
-        for tag in "IE":
-            scores[rows, self.classes.index(tag)] = -1e9
+        for rows, tags in [(starts, "IE"), (inside, "BS")]:
+            for tag in tags:
+                scores[rows, self.classes.index(tag)] = -1e9
         return super().decode(scores, batch)
+
+
+def _pair(left: str, right: str) -> str:
+    """Two pieces of text around a space, without case, outer punctuation or particular digits."""
+    return re.sub(r"\d", "0", re.sub(r"^\W+(?=\w)|(?<=\w)\W+$", "", f"{left} {right}".lower()))
+
+
+def _is_letter(character: str) -> bool:
+    """Of an alphabet with case. Chinese words do start between any two characters."""
+    return character.lower() != character.upper() or unicodedata.combining(character) > 0
 
 
 def _has_word_tags(block: Block, words: Sequence[str]) -> bool:

@@ -11,8 +11,9 @@ _CLITIC = re.compile(r"n?['’]\w+")
 _LONGEST_CLITIC = 4
 
 
-def characters(text: str) -> list[str]:
-    return [character for character in text if not character.isspace()]
+def characters(text: str, with_spaces: bool = False) -> list[str]:
+    """`with_spaces` keeps the plain ones, for a model that was trained on them as tokens."""
+    return [c for c in text.strip() if not c.isspace() or (with_spaces and c == " ")]
 
 
 def offsets(text: str, tokens: Sequence[str]) -> list[tuple[int, int]]:

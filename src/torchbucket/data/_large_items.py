@@ -1,0 +1,95 @@
+"""Items that are too large to hold many of, and so are fetched as they are read."""
+
+from __future__ import annotations
+
+import zipfile
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from zlib_ng import zlib_ng
+
+from torchbucket import storage
+from torchbucket.data._item import Item
+from torchbucket.data._zip_members import HEADER, read_header, unzip, wrong_checksum
+from torchbucket.storage import Job, ObjectInfo, Reader, Store
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+
+class Member(NamedTuple):
+    """A file in an archive. In a zip, the stored bytes start with the member's own header."""
+
+    name: str
+    offset: int
+    length: int
+    size: int
+    crc32: int | None
+
+
+class LargeItem(Item, Reader):
+    """`origin` says how another process can open it again; see `_files.py`."""
+
+    origin: Any = None
+
+    def __init__(
+        self, store: Store, info: ObjectInfo, label: int | None, member: Member | None = None
+    ) -> None:
+        Reader.__init__(self, store, info)
+        self.label, self._offset = label, 0
+        if member:
+            self._offset, self.size = member.offset, member.size
+            self.key, self.uri = f"{self.key}/{member.name}", f"{self.uri}/{member.name}"
+
+    def _fetch(self, start: int, into: memoryview) -> Job[bytes]:
+        return super()._fetch(self._offset + start, into)
+
+
+class LargeZipItem(LargeItem):
+    """A stored member is checked by the read that reaches its end, if all before it was read.
+
+    A deflated one cannot be read from the middle, so its first read unpacks it into memory.
+    """
+
+    def __init__(self, store: Store, info: ObjectInfo, label: int | None, member: Member) -> None:
+        super().__init__(store, info, label, member)
+        self._member = member
+        self._checked = self._crc32 = 0
+
+    def readinto(self, buffer: WriteableBuffer, /) -> int:
+        self._require_open()
+        start, view = self.tell(), memoryview(buffer).cast("B")
+        try:
+            if (unpacked := self._unpacked) is not None:
+                count = len(piece := unpacked[start : start + len(view)])
+                view[:count] = piece
+                self.seek(start + count)
+                return count
+            count = super().readinto(view)
+            if start <= self._checked < start + count:
+                crc32 = zlib_ng.crc32(view[self._checked - start : count], self._crc32)
+                if start + count == self.size and crc32 != self._member.crc32:
+                    raise wrong_checksum(self.uri)
+                self._checked, self._crc32 = start + count, crc32
+        except BaseException as error:
+            self._failure = error
+            raise
+        return count
+
+    def close(self) -> None:
+        self.__dict__.pop("_unpacked", None)
+        super().close()
+
+    @cached_property
+    def _unpacked(self) -> memoryview | None:
+        """None for a stored member, whose offset then is that of its data."""
+        store, info, member = self._store, self._info, self._member
+        head = storage.run(store.read, info, member.offset, member.offset + HEADER.size)
+        method, skip = read_header(head, self.uri)
+        if method == zipfile.ZIP_STORED:
+            self._offset += skip
+            return None
+        with LargeItem(store, info, None, member._replace(size=member.length)) as zipped:
+            return memoryview(
+                unzip(memoryview(zipped.read()), self.size, member.crc32 or 0, self.uri)
+            )
