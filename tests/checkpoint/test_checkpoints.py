@@ -5,6 +5,7 @@ import json
 import math
 import pathlib
 import shutil
+import types
 import warnings
 
 import numpy as np
@@ -26,6 +27,7 @@ from support import (
     write,
 )
 from torchbucket._progress import format_bytes
+from torchbucket.checkpoint import _snapshot
 from torchbucket.storage import connect, run
 from torchbucket.testing import Fault
 
@@ -66,7 +68,7 @@ def test_keeps_the_last_and_the_best_and_only_removes_its_own(backend):
     assert (runs.steps(), runs.best_step(), runs.load(1).metrics) == ([1, 4, 5], 1, {"f1": 0.9})
     assert_whole(runs.load())
     store, prefix = connect(backend.root, backend.config)
-    assert sum(len(page.keys) for page in store.scan(prefix)) == 3 * 2 + len(others)
+    assert sum(len(page.keys) for page in store.scan(prefix)) == 3 * 2 + 1 + len(others)
     assert {read(backend.root + key, backend.config) for key in others} == {b"mine"}
     with pytest.raises(tb.NotFoundError, match=r"no step 2.*\[1, 4, 5\]"):
         runs.load(2)
@@ -74,7 +76,7 @@ def test_keeps_the_last_and_the_best_and_only_removes_its_own(backend):
 
 def test_saving_an_earlier_or_the_same_step_again(server, config):
     runs = filled(URI, config, [9, 5, 5], keep=1)
-    assert (runs.steps(), len(server.keys())) == ([5, 9], 4)
+    assert (runs.steps(), len(server.keys())) == ([5], 2 * 2 + 1)
 
 
 def test_a_second_object_for_the_same_place_waits_for_the_save_in_flight(server, config):
@@ -106,6 +108,25 @@ def test_save_returns_early_with_a_snapshot_whose_ties_hold(server, config):
         found["model"]["0.weight"].zero_()
         assert not found["model"]["1.weight"].any()
         assert not found["row"].any()
+
+
+def test_a_device_with_a_layout_of_its_own_is_copied_by_value(tmp_path, monkeypatch):
+    """The CPU stands in for such a device, whose raw storage must not be read."""
+    weight = torch.nn.Parameter(torch.rand(3, 4))
+    state = {"weight": weight, "tied": weight.detach(), "turned": weight.detach().T}
+    state |= {"row": weight.detach()[1], "count": torch.tensor(3), "half": torch.ones(2).half()}
+    snapshots = _snapshot.Snapshots()
+    with monkeypatch.context() as patch:
+        patch.setattr(_snapshot, "_has_plain_storage", lambda _: False)
+        patch.setattr(torch.Tensor, "untyped_storage", lambda _: pytest.fail("read raw storage"))
+        copy = snapshots.take(state)
+    torch.save(copy, tmp_path / "copy")
+    torch.testing.assert_close(found := tb.load(tmp_path / "copy"), state, rtol=0, atol=0)
+    assert found["tied"].data_ptr() == found["weight"].data_ptr()
+    assert (copy["tied"].data_ptr() != weight.data_ptr(), snapshots.size) == (True, 48 * 2 + 28)
+    assert type(found["weight"]) is torch.nn.Parameter
+    kinds = [types.SimpleNamespace(device=types.SimpleNamespace(type=t)) for t in ("npu", "cuda")]
+    assert list(map(_snapshot._has_plain_storage, kinds)) == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -149,7 +170,7 @@ def test_exit_waits_for_the_save_and_reports_its_failure(server, fails):
     with started(script(source), server) as process:
         output = process.communicate()[0]
     assert (process.returncode, "UnavailableError" in output) == (fails, fails)
-    assert (len(server.keys()), server.uploads()) == (0 if fails else 2, [])
+    assert (len(server.keys()), server.uploads()) == (1 if fails else 3, [])
 
 
 def flip(data, at):
@@ -244,7 +265,7 @@ def test_a_save_that_ends_at_every_request_in_turn(server, scheme, last, is_kill
             for step in runs.steps():
                 assert_whole(runs.load(step))
         filled(uri, fragile, [3], keep=1)
-        assert len([key for key in server.keys() if key.startswith(f"{spared}/")]) == 2
+        assert len([key for key in server.keys() if key.startswith(f"{spared}/")]) == 2 + 1
         assert server.uploads() == []
         if len(requests) <= spared:
             break
@@ -283,7 +304,7 @@ def test_failed_pruning_is_a_warning_and_is_made_up_for(server):
         runs.save(2, state_at(2))
         runs.wait()
     runs.save(3, state_at(3))
-    assert (runs.steps(), len(server.keys())) == ([3], 2)
+    assert (runs.steps(), len(server.keys())) == ([3], 2 + 1)
 
 
 def test_only_rank_0_writes_unless_each_has_its_own(tmp_path, monkeypatch):

@@ -53,6 +53,21 @@ def test_safetensors_agree_with_the_library(server, config):
         tb.save({"model": state}, "bos://bucket/nested.safetensors", config=config)
 
 
+@pytest.mark.parametrize(
+    "name", ["float8_e8m0fnu", "float4_e2m1fn_x2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
+)
+def test_narrow_floats_agree_with_the_library(tmp_path, name):
+    if not hasattr(torch, name):
+        pytest.skip("needs a later PyTorch")
+    data, dtype = torch.arange(6, dtype=torch.uint8).reshape(2, 3), getattr(torch, name)
+    for number, (save, load) in enumerate(
+        [(tb.save, safetensors.torch.load_file), (safetensors.torch.save_file, tb.load)]
+    ):
+        save({"w": data.view(dtype)}, path := tmp_path / f"{number}.safetensors")
+        found = load(path)["w"]
+        assert (found.dtype, found.view(torch.uint8).tolist()) == (dtype, data.tolist())
+
+
 def test_weights_only_is_the_default(tmp_path):
     tb.save({"args": argparse.Namespace(a=1)}, tmp_path / "k")
     with pytest.raises(tb.DataError, match=r"argparse.Namespace.*weights_only=False"):

@@ -1,9 +1,14 @@
+import os
+import pickle
+import zlib
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 import torchbucket as tb
-from support import MIB, TESTS, logged, run_python, script
+from support import MIB, TESTS, config_for, logged, run_python, script
+from torchbucket.checkpoint._record import FileSum, Record
 from torchbucket.testing import Fault
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -92,5 +97,72 @@ def test_plain_dicts_beside_shards_come_back_as_they_were(server):
             assert state == plain
         with pytest.raises(tb.ConfigError, match="get_state_dict"):
             runs.save(2, {"state": {0: shard}})
+        with tb.open("s3://bucket/run/owner.json", "w") as file:
+            file.write('{"version": 1, "job": "later", "began_s": 0, "process": ""}')
+        with pytest.raises(tb.DataError, match="taken over"):
+            runs.save(2, {"w": shard})
+            runs.wait()
     """
     run_python(script(source), server)
+
+
+class MakesAFolder:
+    """Unpickling one makes the folder."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.makedirs, (str(self.path), 0o700, True)
+
+
+@pytest.mark.parametrize("where", ["metadata", "item"])
+@pytest.mark.parametrize("reader", ["Checkpoints", "StorageReader"])
+def test_a_checkpoint_runs_code_only_if_it_is_trusted(tmp_path, where, reader):
+    code, data = MakesAFolder(tmp_path / "ran"), tmp_path / "step-000000000001-0123abcd"
+    state = {"w": torch.ones(2), "note": code if where == "item" else "plain"}
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(data))
+    if where == "metadata":
+        metadata = dcp.FileSystemReader(data).read_metadata()
+        metadata.extra = code
+        (data / ".metadata").write_bytes(pickle.dumps(metadata))
+    contents = {path.name: path.read_bytes() for path in data.iterdir()}
+    files = {n: FileSum(len(c), zlib.crc32(c).to_bytes(4, "big")) for n, c in contents.items()}
+    (tmp_path / "step-000000000001.json").write_bytes(Record(1, data.name, files, {}).encode())
+
+    def load(**options):
+        if reader == "Checkpoints":
+            return tb.Checkpoints(tmp_path).load(**options).state
+        found = {"w": torch.zeros(2), "note": ""}
+        dcp.load(found, storage_reader=tb.StorageReader(data, **options))
+        return found
+
+    refusal = tb.DataError if reader == "Checkpoints" else dcp.CheckpointException
+    with pytest.raises(refusal, match=r"holds a .*makedirs.*trust=True"):
+        load()
+    assert not code.path.exists()
+    assert load(trust=True)["w"].tolist() == [1, 1]
+    assert code.path.exists()
+
+
+def test_a_failed_overwrite_leaves_the_old_checkpoint_whole(server):
+    config = config_for(server, max_attempts=1)
+
+    def save(value):
+        writer = tb.StorageWriter("s3://bucket/c", overwrite=True, config=config)
+        dcp.save({"w": torch.tensor(value)}, storage_writer=writer)
+
+    def load():
+        reader = tb.StorageReader("s3://bucket/c", config=config)
+        dcp.load(found := {"w": torch.tensor(0)}, storage_reader=reader)
+        return found["w"]
+
+    save(1)
+    server.put({"c/__notes.txt": b""})
+    server.inject(Fault("error", "put", key=".metadata"))
+    with pytest.warns(UserWarning, match="overwriting"), pytest.raises(dcp.CheckpointException):
+        save(2)
+    assert load() == 1
+    with pytest.warns(UserWarning, match="overwriting"):
+        save(3)
+    assert (load(), len(server.keys())) == (3, 3)

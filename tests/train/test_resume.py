@@ -1,3 +1,4 @@
+import argparse
 import json
 import random
 import shutil
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import torchbucket as tb
 import training
-from support import FIXTURES
+from support import FIXTURES, tree_of
 from training import Points, assert_same_weights, build, read_log, run_ranks, succeed
 
 RANDOM = {"dropout": 0.3, "noise": 0.2}
@@ -180,7 +181,15 @@ def test_more_epochs_stretch_the_schedule(tmp_path, scheduler):
     assert longer[:7] != pytest.approx(unbroken[:7])
 
 
-@pytest.mark.parametrize("kind", [DataLoader, tb.Loader])
+def with_a_generator(*arguments, **options):
+    return DataLoader(*arguments, generator=torch.Generator().manual_seed(1), **options)
+
+
+def with_persistent_workers(*arguments, **options):
+    return DataLoader(*arguments, num_workers=1, persistent_workers=True, **options)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, tb.Loader, with_a_generator, with_persistent_workers])
 def test_a_loader_of_the_users_own(tmp_path, kind):
     def run(output, **options):
         torch.manual_seed(0)
@@ -292,3 +301,56 @@ def test_checkpoints_of_something_else_are_left_alone(tmp_path):
     runs.wait()
     with pytest.raises(tb.DataError, match="not written by an Executor"):
         build(tmp_path).train()
+
+
+@pytest.mark.parametrize(
+    ("step", "action"), [(3, "checkpoint"), (3, "log"), (3, "deployment"), (7, "results")]
+)
+def test_a_later_job_takes_the_output_over(tmp_path, monkeypatch, step, action):
+    """`action` is the first thing that the earlier job would write afterwards."""
+    output, files = tmp_path / "run", {}
+
+    def start_another(executor):
+        if not files and executor.step == step:
+            executor._run.wait()
+            succeed(1, tmp_path, training.train_watched, output, epochs=2)
+            files.update(tree_of(output))
+            if action == "deployment":
+                executor.deploy()
+
+    def spy(task, model, batch):  # the test split is scored last, and has two samples
+        if action == "results" and not model.training and len(batch[0]) == 2:
+            start_another(earlier)
+
+    monkeypatch.setattr("torchbucket.train._logs._EVERY_S", 0 if action == "log" else 60)
+    callbacks = [] if action == "results" else [tb.Callback(start_another, every_steps=1)]
+    earlier = build(output, epochs=1, log_every_steps=1, callbacks=callbacks, spy=spy)
+    with pytest.raises(tb.DataError, match="has taken over"):
+        earlier.train()
+    assert json.loads(files["results.json"])["step"] == 14
+    assert tree_of(output) == files
+
+
+def test_scoring_and_a_refused_resume_take_nothing_over(tmp_path):
+    def visit(executor):
+        executor._run.wait()
+        succeed(1, tmp_path, training.use_verbs, tmp_path / "run")
+        codes, outputs = run_ranks(1, tmp_path, training.train_watched, tmp_path / "run", seed=1)
+        assert (codes, "seed was 0" in outputs[0]) == ([1], True)
+
+    (executor := build(tmp_path / "run", callbacks=[tb.Callback(visit, every_steps=15)])).train()
+    assert executor.step == 21
+
+
+def test_a_resume_runs_no_code_unless_trusted(tmp_path):
+    build(tmp_path, epochs=1).train()
+    state = (runs := tb.Checkpoints(tmp_path / "checkpoints")).load().state | {
+        "extra": argparse.Namespace()
+    }
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        runs.save(7, state)
+        runs.wait()
+    with pytest.raises(tb.DataError, match=r"argparse.Namespace.*trust=True"):
+        build(tmp_path).train()
+    (executor := build(tmp_path, trust=True)).train()
+    assert executor.step == 21

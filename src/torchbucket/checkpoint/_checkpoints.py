@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
 
 from torchbucket._errors import (
+    AccessError,
     ChangedError,
     ConfigError,
     DataError,
+    Error,
     NotFoundError,
     StoreError,
     require_at_least,
@@ -25,15 +29,24 @@ from torchbucket._team import Team
 from torchbucket.checkpoint._background import Background
 from torchbucket.checkpoint._checked_files import SummingWriter, VerifyingReader
 from torchbucket.checkpoint._files import load_from
-from torchbucket.checkpoint._folder import CheckpointFolder
+from torchbucket.checkpoint._folder import CheckpointFolder, Survey
+from torchbucket.checkpoint._owner import Claim, TakenOverError, claim_on, note_load
 from torchbucket.checkpoint._record import LAST_STEP, STATE_FILE, DamageError, Record
-from torchbucket.checkpoint._retention import best_step, steps_to_remove
+from torchbucket.checkpoint._retention import (
+    abandoned_by,
+    best_by,
+    best_step,
+    possibly_best,
+    rankings_after,
+    steps_to_remove,
+)
 from torchbucket.checkpoint._snapshot import ShardsLike, Snapshots, has_shards, require_loadable
 from torchbucket.checkpoint._whole import wrap_dicts
 from torchbucket.storage import ObjectInfo, StoreConfig, Uri, run
 
 # By URI, so that a second `Checkpoints` in this process neither misses a save nor prunes it.
 _last_saves: weakref.WeakValueDictionary[str, Background] = weakref.WeakValueDictionary()
+_OWNER_WAIT_S = 1.0  # for which `save` waits to learn of a later job; the upload waits for good
 
 
 @dataclass(frozen=True)
@@ -48,11 +61,13 @@ class Checkpoint:
 class Checkpoints:
     """A run's checkpoints under `uri`. Each is whole or absent, wherever the job is killed.
 
-    One job writes to a URI. Every method waits for the save in flight, and raises its failure.
+    Every method waits for the save in flight, and raises its failure. Of two jobs that save to one
+    URI the later takes over, and the earlier's next save fails.
 
     Args:
         keep: How many of the newest to keep; None keeps all.
-        best: The name of a metric. The checkpoint with the best value is kept too.
+        best: The name of a metric. The checkpoint with the best value is kept too, even if a later
+            job leaves `best` out.
         mode: Whether "min" or "max" is best.
         per_rank: This rank has `uri` to itself. Otherwise only rank 0 saves unsharded state.
     """
@@ -79,14 +94,18 @@ class Checkpoints:
         self._saving: Background | None = None
         self._may_have_leftovers = True
         self._last_metrics: dict[int, dict[str, float]] = {}
+        self._loaded_step: int | None = None  # since the last save
+        self._claim: Claim | None = None  # from the first save on
 
     def save(self, step: int, state: Any, *, metrics: Mapping[str, float] | None = None) -> None:
         """Copy `state`, return, and upload the copy in the background.
 
         If it holds DTensors, as under FSDP2, every rank must call this, and writes its own shards.
+        A step below the newest is a roll-back: the later checkpoints no longer count.
 
         Raises:
             ConfigError: `state` holds something that `load` would refuse.
+            DataError: A later job has taken over.
         """
         is_first_save = self._saving is None
         self.wait()
@@ -97,6 +116,7 @@ class Checkpoints:
         if metrics is None:  # saved again, as on a signal, the best must stay the best
             numbers = self._last_metrics.get(step, {})
         self._last_metrics = {step: numbers}
+        loaded, self._loaded_step = self._loaded_step, None
         if has_shards(state):
             taken = []
 
@@ -108,12 +128,14 @@ class Checkpoints:
             names, places = zip(*self._team.each(prepare), strict=True)
             if len(set(places)) > 1:
                 raise ConfigError(f"ranks must save shards to one place, not {sorted(set(places))}")
-            name = names[0]
-            self._start(partial(self._write_shards, step, name, taken[0], numbers))
+            record = Record(step, names[0], {}, numbers)
+            self._start(partial(self._write_shards, record, taken[0], loaded), self._team)
         elif self._per_rank or find_ranks().rank == 0:
             if is_first_save:
                 require_loadable(state)  # later ones are checked in the background
-            self._start(partial(self._write, step, self._snapshots.take(state), numbers))
+            record = Record(step, self._folder.new_folder(step), {}, numbers)
+            write = partial(self._write, record, self._snapshots.take(state), loaded)
+            self._start(write, Team(alone=True))
 
     def wait(self) -> None:
         """Return once the last save is complete. At exit this happens by itself."""
@@ -123,65 +145,103 @@ class Checkpoints:
             self._saving.wait()
 
     def steps(self) -> list[int]:
-        """The steps of the complete checkpoints, oldest first."""
+        """The steps of the complete checkpoints, oldest first, without the abandoned ones."""
         self.wait()
-        return list(self._folder.survey()[0])
+        return self._folder.find()[1].steps
 
     def best_step(self) -> int | None:
-        """The step with the best value of the metric `best`, if any has it."""
-        if self._best is None:
-            raise ConfigError("best_step needs Checkpoints(best=..., mode=...)")
+        """The step with the best value of `best`, which defaults to what the folder was given."""
         self.wait()
-        return self._best_of(self._folder.read_records(self._folder.survey()[0]))
+        records = self._folder.find()[1].live
+        if self._best is not None:
+            return self._best_of(records)
+        if rankings := rankings_after(records, None):
+            return best_by(rankings[-1], records)
+        raise ConfigError("best_step needs Checkpoints(best=..., mode=...)")
 
-    def load(self, step: int | None = None, *, into: Any = None) -> Checkpoint | None:
+    def load(
+        self, step: int | None = None, *, into: Any = None, trust: bool = False
+    ) -> Checkpoint | None:
         """Verify and load a checkpoint, onto the CPU. None means that there is none yet.
 
         Args:
             step: By default the newest that is undamaged, with a warning for each that is skipped.
+                A step that a roll-back has abandoned is loaded only if it is named.
             into: A state with this job's own sharding, which a sharded checkpoint fills in place.
                 Every rank must then call this. Without it, shards are put together.
+            trust: Load objects of any class, which lets the checkpoint run code.
 
         Raises:
             StoreError: The store cannot tell what there is.
-            DataError: That step is damaged, or every one is.
+            DataError: That step is damaged, or every one is, or it needs `trust`.
         """
         self.wait()
-        folder = self._folder
 
         def together(work: Any) -> Any:
             return self._team.each(work)[0] if has_shards(into) else work()
 
+        def look() -> tuple[bool, dict[int, ObjectInfo], list[int]]:
+            folder, survey = self._folder.find()
+            return folder is self._folder, survey.infos, survey.steps
+
+        together(lambda: None if self._claim else note_load(self._folder))  # only rank 0 has one
         loaded: list[Checkpoint] = []
         damaged: set[ObjectInfo] = set()
         while not loaded:
-            records = together(lambda: folder.survey()[0])
-            if step is not None and step not in records:
-                raise NotFoundError(f"{folder.uri} has no step {step}; it has {list(records)}")
-            if not records:
+            is_own, infos, steps = together(look)
+            folder = self._folder if is_own or not infos else self._folder.inner
+            if step is not None and step not in infos:
+                raise NotFoundError(f"{folder.uri} has no step {step}; it has {steps}")
+            if not infos:
                 return None
-            newest = max((s for s in records if records[s] not in damaged), default=None)
-            if newest is None:
-                raise DataError(f"all {len(records)} checkpoints in {folder.uri} are damaged")
-            chosen = newest if step is None else step
+            chosen = step
+            if chosen is None:
+                chosen = max((s for s in steps if infos[s] not in damaged), default=None)
+            if chosen is None:
+                raise DataError(f"all {len(steps)} checkpoints in {folder.uri} are damaged")
             try:
-                together(partial(self._read, chosen, records[chosen], into, loaded))
+                together(partial(_read, folder, chosen, infos[chosen], into, trust, loaded))
             except (DamageError, NotFoundError, ChangedError) as error:
                 loaded.clear()
-                if together(lambda: folder.survey()[0]).get(chosen) != records[chosen]:
+                if together(look)[1].get(chosen) != infos[chosen]:
                     continue  # the job that writes here has pruned it meanwhile
                 if step is not None or not isinstance(error, DamageError):
                     raise
                 warnings.warn(f"skipping the checkpoint of step {chosen}: {error}", stacklevel=2)
-                damaged.add(records[chosen])
+                damaged.add(infos[chosen])
+        self._loaded_step = loaded[0].step
+        self._last_metrics[loaded[0].step] = dict(loaded[0].metrics)
         return loaded[0]
 
     @cached_property
     def _team(self) -> Team:
         return Team()
 
-    def _start(self, write: Callable[[], None]) -> None:
-        self._saving = _last_saves[self._folder.uri] = Background(write)
+    def _require_owner(self) -> None:
+        """Take over the first time. After that, raise if a later job has."""
+        self._claim = self._claim or claim_on(self._folder)
+        self._claim.hold(self._folder)
+
+    def _start(self, write: Callable[[], None], team: Team) -> None:
+        """Return once it is known that this job may write, or the store is slow to say so."""
+        is_known, is_taken = threading.Event(), threading.Event()
+
+        def work() -> None:
+            try:
+                with _kept_alive(team):
+                    team.first(self._require_owner)
+            except TakenOverError:
+                is_taken.set()
+                raise
+            finally:
+                is_known.set()
+            with _kept_alive(team):
+                write()
+
+        self._saving = _last_saves[self._folder.uri] = Background(work)
+        is_known.wait(_OWNER_WAIT_S)
+        if is_taken.is_set():
+            self._saving.wait()
 
     def _numbers(self, metrics: Mapping[str, float]) -> dict[str, float]:
         try:
@@ -194,70 +254,108 @@ class Checkpoints:
             )
         return numbers
 
-    def _read(self, step: int, info: ObjectInfo, into: Any, loaded: list[Checkpoint]) -> None:
-        folder = self._folder
-        record = run(folder.read_record, step, info)
-        if STATE_FILE in record.files:
-            if into is not None and not isinstance(into, ShardsLike):
-                raise ConfigError(
-                    f"step {step} in {folder.uri} is not sharded; load it without into"
-                )
-            key = folder.key(record.folder, STATE_FILE)
-            state = load_from(
-                VerifyingReader.open(folder.store, key, record.files[STATE_FILE]), "cpu", True
-            )
-        else:
-            from torchbucket.checkpoint._sharded import read_shards
-
-            state = read_shards(folder, record, into)
-        loaded.append(Checkpoint(step, state, record.metrics))
-
-    def _write(self, step: int, state: Any, metrics: dict[str, float]) -> None:
+    def _write(self, record: Record, state: Any, loaded: int | None) -> None:
         require_loadable(state)
-        folder, name = self._folder, self._folder.new_folder(step)
+        folder = self._folder
         has_leftovers, self._may_have_leftovers = self._may_have_leftovers, True
-        key = folder.key(name, STATE_FILE)
+        key = folder.key(record.folder, STATE_FILE)
         with SummingWriter(folder.store, key, size_hint_bytes=self._snapshots.size) as file:
             torch.save(state, file)  # type: ignore[arg-type]
-        self._commit(Record(step, name, {STATE_FILE: file.file_sum}, metrics), has_leftovers)
+        self._commit(replace(record, files={STATE_FILE: file.file_sum}), loaded, has_leftovers)
 
-    def _write_shards(self, step: int, name: str, state: Any, metrics: dict[str, float]) -> None:
-        from torchbucket.checkpoint._sharded import kept_alive, write_shards  # slow to import
+    def _write_shards(self, record: Record, state: Any, loaded: int | None) -> None:
+        from torchbucket.checkpoint._sharded import write_shards  # slow to import
 
-        team = self._team
         has_leftovers, self._may_have_leftovers = self._may_have_leftovers, True
-        with kept_alive(team):
-            record = Record(step, name, write_shards(team, self._folder, name, state), metrics)
-            team.first(lambda: self._commit(record, has_leftovers))
+        files = write_shards(self._team, self._folder, record.folder, state)
+        self._team.first(lambda: self._commit(replace(record, files=files), loaded, has_leftovers))
 
-    def _commit(self, record: Record, has_leftovers: bool) -> None:
+    def _commit(self, record: Record, loaded: int | None, has_leftovers: bool) -> None:
+        failure: StoreError | None = None
+        try:
+            before = self._folder.survey()
+        except AccessError as error:  # keys that may only write must still save
+            before, failure = Survey({}, {}, []), error
+        self._require_owner()  # after the survey, which then holds nothing of a later job's
+        own = (self._best, self._mode) if self._best and self._mode else None
+        record = replace(
+            record,
+            rankings=rankings_after(before.live, own),
+            abandoned=abandoned_by(record.step, loaded, before.sound),
+        )
         self._folder.commit(record)
         try:
-            self._prune(record, has_leftovers)
+            self._prune(record, before, has_leftovers)
         except StoreError as error:
+            failure = error
+        if failure:
             # No reason to end a run: nothing is lost, and the next save tries again.
-            warnings.warn(f"step {record.step} is saved, but pruning failed: {error}", stacklevel=1)
+            message = f"step {record.step} is saved, but pruning failed: {failure}"
+            warnings.warn(message, stacklevel=1)
 
-    def _prune(self, record: Record, has_leftovers: bool) -> None:
-        folder = self._folder
-        infos, names = folder.survey()
-        records = folder.read_records(infos)
+    def _prune(self, record: Record, before: Survey, has_leftovers: bool) -> None:
+        folder, records = self._folder, before.records | {record.step: record}
+        after = before._replace(records=records)
         # One that a later version wrote is not ours to judge.
         ours = [s for s, r in records.items() if isinstance(r, Record | DamageError)]
-        old = steps_to_remove(ours, record.step, self._keep, self._best_of(records))
+        best = self._best_steps(after.live, record)
+        old = steps_to_remove(ours, record.step, self._keep, best, after.abandoned)
         kept = {step: found for step, found in records.items() if step not in old}
-        kept[record.step] = record  # even if the listing lags behind
         folder.remove(
-            [infos[step] for step in old], [n for n in names if not folder.is_needed(n, kept)]
+            [before.infos[step] for step in old],
+            [name for name in before.folders if not folder.is_needed(name, kept)],
         )
         if has_leftovers:
-            folder.abort_uploads()
+            folder.abort_uploads(self._require_owner)
         self._may_have_leftovers = False
 
-    def _best_of(self, records: Mapping[int, Record | DataError]) -> int | None:
-        sound = (record for record in records.values() if isinstance(record, Record))
-        scores = {r.step: score for r in sound if (score := self._score(r.metrics)) is not None}
+    def _best_steps(self, records: Sequence[Record], newest: Record) -> set[int | None]:
+        """What pruning keeps beside the last few: the best by each ranking that the folder had."""
+        if not newest.rankings:
+            return possibly_best(records)
+        earlier = set(newest.rankings) - {(self._best, self._mode)}
+        return {self._best_of(records), *(best_by(ranking, records) for ranking in earlier)}
+
+    def _best_of(self, records: Sequence[Record]) -> int | None:
+        scores = {r.step: score for r in records if (score := self._score(r.metrics)) is not None}
         return best_step(scores, self._mode)
 
     def _score(self, metrics: Mapping[str, float]) -> float | None:
         return None if self._best is None else metrics.get(self._best)
+
+
+def _read(
+    folder: CheckpointFolder,
+    step: int,
+    info: ObjectInfo,
+    into: Any,
+    trust: bool,
+    loaded: list[Checkpoint],
+) -> None:
+    """The result goes into `loaded`, since ranks would send each other one that is returned."""
+    record = run(folder.read_record, step, info)
+    if STATE_FILE in record.files:
+        if into is not None and not isinstance(into, ShardsLike):
+            raise ConfigError(f"step {step} in {folder.uri} is not sharded; load it without into")
+        key = folder.key(record.folder, STATE_FILE)
+        file = VerifyingReader.open(folder.store, key, record.files[STATE_FILE])
+        state = load_from(file, "cpu", not trust, "pass trust=True")
+    else:
+        from torchbucket.checkpoint._sharded import read_shards
+
+        state = read_shards(folder, record, into, trust)
+    loaded.append(Checkpoint(step, state, dict(record.metrics)))
+
+
+@contextlib.contextmanager
+def _kept_alive(team: Team) -> Iterator[None]:
+    """Name the cause if the work inside fails because the group is gone."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if team.group is None or isinstance(error, Error):
+            raise
+        raise Error(
+            f"a sharded save broke off ({error}). If a rank was ending, call "
+            "Checkpoints.wait() before destroy_process_group()"
+        ) from error

@@ -6,8 +6,10 @@ import contextlib
 import dataclasses
 import io
 import os
+import re
+import secrets
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -17,7 +19,8 @@ from torchbucket._errors import Error, NotFoundError
 from torchbucket._versions import has_torch_for, require_torch_for
 from torchbucket.checkpoint._checked_files import SummingWriter, VerifyingReader
 from torchbucket.checkpoint._record import FileSum
-from torchbucket.storage import BLOCK, Reader, Span, StoreConfig, Uri
+from torchbucket.checkpoint._trust import WeightsOnlyPlanner, load_metadata
+from torchbucket.storage import BLOCK, Reader, Span, Store, StoreConfig, Uri
 
 if TYPE_CHECKING or has_torch_for(_FEATURE := "StorageReader and StorageWriter"):
     from torch.distributed.checkpoint import (
@@ -27,6 +30,7 @@ if TYPE_CHECKING or has_torch_for(_FEATURE := "StorageReader and StorageWriter")
         LoadPlanner,
     )
     from torch.distributed.checkpoint.filesystem import FileSystemBase
+    from torch.distributed.checkpoint.metadata import StorageMeta
 else:
 
     class FileSystemBase:  # so that the names exist, and say what they need when they are used
@@ -37,6 +41,7 @@ else:
 
 Path = str | os.PathLike[Any]
 
+_DATA_FILE = re.compile(r"__\d+_([0-9a-f]{8}_)?\d+\.distcp")
 _LARGEST_GAP = 4 * BLOCK  # that is cheaper to read through than to ask around
 _LARGEST_MERGE = 32 << 20
 
@@ -45,8 +50,10 @@ class StorageWriter(FileSystemWriter):
     """For `dcp.save` and `dcp.async_save`. Each rank writes one file, in parallel parts.
 
     Args:
-        overwrite: Replace a checkpoint at `uri`. That is not atomic; `Checkpoints` is.
+        overwrite: Replace a checkpoint at `uri`. It stays whole until the new one is.
     """
+
+    _replaced: Sequence[str] = ()  # the keys of the old data, on the coordinator
 
     def __init__(self, uri: Uri, *, overwrite: bool = False, config: StoreConfig | None = None):
         super().__init__(".", sync_files=False, overwrite=overwrite)
@@ -56,16 +63,41 @@ class StorageWriter(FileSystemWriter):
         self.fs: Any = _Files(config)
         self.path = self.fs.init_path(uri)
 
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        """Give new data other names than the old, so that writing the metadata switches all."""
+        plans = super().prepare_global_plan(plans)
+        is_together = getattr(self, "use_collectives", True)  # or each rank commits by itself
+        self._replaced = self.fs.data_keys(self.path) if self.overwrite and is_together else ()
+        if not self._replaced:
+            return plans
+        token = secrets.token_hex(4)
+        return [
+            dataclasses.replace(plan, storage_data=type(plan.storage_data)(f"__{rank}_{token}_"))
+            for rank, plan in enumerate(plans)
+        ]
+
+    def finish(self, metadata: Any, results: Any) -> None:
+        super().finish(metadata, results)
+        replaced, self._replaced = self._replaced, ()
+        if replaced:
+            storage.run(self.fs.connect(self.path)[0].delete_many, replaced)
+
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
         return _Files.validate_checkpoint_id(checkpoint_id)
 
 
 class StorageReader(FileSystemReader):
-    """For `dcp.load`, at any world size. Items that lie close together are fetched as one range."""
+    """For `dcp.load`, at any world size. Items that lie close together are fetched as one range.
 
-    def __init__(self, uri: Uri, *, config: StoreConfig | None = None) -> None:
+    Args:
+        trust: Load objects of any class, as torch's own reader does, which lets the checkpoint run
+            code. Without it, items are limited to what `weights_only=True` loads.
+    """
+
+    def __init__(self, uri: Uri, *, trust: bool = False, config: StoreConfig | None = None) -> None:
         super().__init__(".")
+        self._trust = trust
         self.fs: Any = _Files(config)
         self.path = self.fs.init_path(uri)
 
@@ -73,7 +105,19 @@ class StorageReader(FileSystemReader):
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
         return _Files.validate_checkpoint_id(checkpoint_id)
 
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        if self._trust:
+            return super().read_metadata(*args, **kwargs)
+        rank = kwargs.get("rank")  # for a checkpoint that was saved without collectives
+        uri = self.fs.concat_path(self.path, ".metadata" if rank is None else f"__{rank}.metadata")
+        with self.fs.open_reader(uri) as file:
+            metadata = load_metadata(file.read(), uri)
+        metadata.storage_meta = getattr(metadata, "storage_meta", None) or StorageMeta()
+        metadata.storage_meta.load_id = self.load_id
+        return metadata
+
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
+        guarded: Any = planner if self._trust else WeightsOnlyPlanner(planner, str(self.path))
         groups = deque(self._merged(plan))
         names = {group.name for group in groups}
         readers = {
@@ -86,7 +130,7 @@ class StorageReader(FileSystemReader):
                 self.fs.at_hand = span
                 try:
                     part = dataclasses.replace(plan, items=groups.popleft().items)
-                    super().read_data(part, planner)
+                    super().read_data(part, guarded)
                 finally:
                     self.fs.at_hand = None
         done: torch.futures.Future[None] = torch.futures.Future()
@@ -135,15 +179,24 @@ class _Files(FileSystemBase):
             yield (memory := io.BytesIO())
             self._unnamed[uri] = memory.getvalue()
         else:
-            with SummingWriter(*storage.connect(uri, self._config)) as writer:
+            with SummingWriter(*self.connect(uri)) as writer:
                 yield writer
             self.sums[os.path.basename(uri)] = writer.file_sum
 
     def open_reader(self, uri: str) -> Reader:
         if self.expected is None:
             return storage.open(uri, config=self._config)
-        store, key = storage.connect(uri, self._config)
+        store, key = self.connect(uri)
         return VerifyingReader.open(store, key, self.expected[os.path.basename(uri)])
+
+    def connect(self, path: Path) -> tuple[Store, str]:
+        return storage.connect(path, self._config)
+
+    def data_keys(self, folder: Path) -> list[str]:
+        store, key = self.connect(folder)
+        prefix = storage.as_folder(key)
+        keys = (key for page in store.scan(f"{prefix}__", recursive=False) for key in page.keys)
+        return [key for key in keys if _DATA_FILE.fullmatch(key, len(prefix))]
 
     def rename(self, path: Path, new_path: Path) -> None:
         with self.create_stream(new_path, "wb") as file:
@@ -153,7 +206,7 @@ class _Files(FileSystemBase):
         """Only ever called for the metadata that `rename` is about to replace."""
 
     def exists(self, path: Path) -> bool:
-        store, key = storage.connect(path, self._config)
+        store, key = self.connect(path)
         try:
             storage.run(store.head, key)
         except NotFoundError:

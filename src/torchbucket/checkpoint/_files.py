@@ -44,10 +44,12 @@ def load(
     Raises:
         DataError: It is no such file, or holds a type that `weights_only` refuses.
     """
-    return load_from(storage.open(uri, config=config), map_location, weights_only)
+    remedy = "use tb.load(..., weights_only=False)"
+    return load_from(storage.open(uri, config=config), map_location, weights_only, remedy)
 
 
-def load_from(reader: Reader, map_location: Any, weights_only: bool) -> Any:
+def load_from(reader: Reader, map_location: Any, weights_only: bool, remedy: str) -> Any:
+    """`remedy` says how the caller's user turns `weights_only` off."""
     # If a read has failed, leaving the `with` puts that failure in place of torch's.
     with reader:
         if is_safetensors(reader.peek(9)):
@@ -61,7 +63,7 @@ def load_from(reader: Reader, map_location: Any, weights_only: bool) -> Any:
                 raise DataError(
                     f"{reader.uri} holds a {name}, which weights_only=True does not load. If you "
                     "trust the file, allow that with torch.serialization.add_safe_globals "
-                    "(PyTorch 2.4), or use tb.load(..., weights_only=False)"
+                    f"(PyTorch 2.4), or {remedy}"
                 ) from error
             if isinstance(error, pickle.UnpicklingError):  # torch would advise to drop the guard
                 raise DataError(

@@ -7,10 +7,12 @@ it, and removed before any of it. So a record always names whole data, wherever 
 from __future__ import annotations
 
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
+from typing import NamedTuple
 
 from torchbucket import storage
-from torchbucket._errors import AccessError, DataError, StoreError
+from torchbucket._errors import AccessError, ChangedError, DataError, NotFoundError, StoreError
 from torchbucket.checkpoint._record import (
     FOLDER_NAME,
     OWN_FILE,
@@ -20,9 +22,36 @@ from torchbucket.checkpoint._record import (
     record_name,
     step_of,
 )
+from torchbucket.checkpoint._retention import abandoned_steps
 from torchbucket.storage import Job, ObjectInfo, Op, StoreConfig, Uri, run, run_all
 
 _LARGEST_RECORD = 256 << 20
+
+
+class Survey(NamedTuple):
+    """What a folder held at one time. Steps are in order."""
+
+    infos: dict[int, ObjectInfo]
+    records: dict[int, Record | DataError]  # or why it cannot be read
+    folders: list[str]
+
+    @property
+    def sound(self) -> list[Record]:
+        return [record for record in self.records.values() if isinstance(record, Record)]
+
+    @property
+    def abandoned(self) -> set[int]:
+        return abandoned_steps(self.sound)
+
+    @property
+    def steps(self) -> list[int]:
+        """Those that are not abandoned."""
+        return sorted(self.infos.keys() - self.abandoned)
+
+    @property
+    def live(self) -> list[Record]:
+        abandoned = self.abandoned
+        return [record for record in self.sound if record.step not in abandoned]
 
 
 class CheckpointFolder:
@@ -32,7 +61,30 @@ class CheckpointFolder:
         self.uri = self.store.uri(self.prefix)
         self._records: dict[ObjectInfo, Record] = {}
 
-    def survey(self) -> tuple[dict[int, ObjectInfo], list[str]]:
+    @cached_property
+    def inner(self) -> CheckpointFolder:
+        """Where the checkpoints are, if this is an Executor's output."""
+        return CheckpointFolder(f"{self.uri}checkpoints", self.store.config)
+
+    def find(self) -> tuple[CheckpointFolder, Survey]:
+        """For readers: this folder's checkpoints, or if it has none, those of `inner`."""
+        own = self.survey()
+        if own.infos:
+            return self, own
+        inner = self.inner.survey()
+        return (self.inner, inner) if inner.infos or not own.folders else (self, own)
+
+    def survey(self) -> Survey:
+        infos, folders = self._list()
+        while True:
+            try:
+                return Survey(infos, self._read_records(infos), folders)
+            except (NotFoundError, ChangedError):  # the job that writes here may be pruning
+                before, (infos, folders) = infos, self._list()
+                if infos == before:
+                    raise
+
+    def _list(self) -> tuple[dict[int, ObjectInfo], list[str]]:
         """List the records by step, oldest first, and the names of the data folders."""
         records: dict[int, ObjectInfo] = {}
         folders: list[str] = []
@@ -53,9 +105,7 @@ class CheckpointFolder:
             self._records[info] = Record.decode(data, step, uri)
         return self._records[info]
 
-    def read_records(self, infos: Mapping[int, ObjectInfo]) -> dict[int, Record | DataError]:
-        """Each step's record, or why it cannot be read."""
-
+    def _read_records(self, infos: Mapping[int, ObjectInfo]) -> dict[int, Record | DataError]:
         def read(step: int) -> Op[Record | DataError]:
             try:
                 return (yield from self.read_record(step, infos[step]))
@@ -90,7 +140,7 @@ class CheckpointFolder:
             if store.is_local:
                 run(store.delete, inside)
 
-    def abort_uploads(self) -> None:
+    def abort_uploads(self, require_owner: Callable[[], None]) -> None:
         """Abort the uploads that killed saves left. Call it only while no save is running."""
         try:
             uploads = run(self.store.list_uploads, f"{self.prefix}step-")
@@ -98,6 +148,8 @@ class CheckpointFolder:
             if isinstance(error, AccessError) or error.status in (400, 405, 501):
                 return  # a permission and an API that saving does not otherwise need
             raise
+        if uploads:
+            require_owner()  # after the listing, which then holds no later job's upload
         for upload in uploads:
             folder, _, name = upload.key[len(self.prefix) :].partition("/")
             is_data = FOLDER_NAME.fullmatch(folder) and OWN_FILE.fullmatch(name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchbucket._errors import NotFoundError
 from torchbucket.checkpoint._checked_files import VerifyingReader
 from torchbucket.checkpoint._folder import CheckpointFolder
 from torchbucket.checkpoint._record import DamageError, Record, step_of
@@ -13,20 +14,31 @@ from torchbucket.storage import StoreConfig, Uri
 
 class Health(NamedTuple):
     step: int
-    state: str  # "complete", "verified", "incomplete", "damaged" or "unreadable"
+    state: str  # "complete", "verified", "abandoned", "incomplete", "damaged" or "unreadable"
     size: int | None = None
     metrics: dict[str, float] | None = None
     reason: str = ""
 
 
 def check_health(uri: Uri, config: StoreConfig | None, *, verify: bool) -> Iterator[Health]:
-    """Check that files exist and have their sizes; with `verify`, read and check every byte."""
-    folder = CheckpointFolder(uri, config)
-    infos, names = folder.survey()
-    records = folder.read_records(infos)
+    """Check that files exist and have their sizes; with `verify`, read and check every byte.
+
+    Raises:
+        NotFoundError: There is no checkpoint, nor any part of one.
+    """
+    folder, survey = (given := CheckpointFolder(uri, config)).find()
+    records, names, abandoned = survey.records, survey.folders, survey.abandoned
+    if not records and not names:
+        raise NotFoundError(
+            f"there are no checkpoints in {given.uri}. Give the folder of a Checkpoints, or the "
+            "output of a training run"
+        )
     for step, record in records.items():
         if isinstance(record, Record):
-            yield _health_of(folder, record, verify)
+            health = _health_of(folder, record, verify)
+            if step in abandoned and health.state != "damaged":
+                health = health._replace(state="abandoned", reason="from before a roll-back")
+            yield health
         else:
             state = "damaged" if isinstance(record, DamageError) else "unreadable"
             yield Health(step, state, reason=str(record))

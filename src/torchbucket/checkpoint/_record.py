@@ -20,6 +20,8 @@ STATE_FILE = "state.pt"
 OWN_FILE = re.compile(r"state\.pt|\.metadata|__\d+_\d+\.distcp")
 _FORMAT = "torchbucket.checkpoint"
 
+Ranking = tuple[str, str]  # a metric, and whether its "min" or "max" is best
+
 
 class DamageError(DataError):
     """Stored bytes are not what was written. Only this makes `load` try an older checkpoint."""
@@ -32,10 +34,18 @@ class FileSum(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
+    """
+    Attributes:
+        rankings: Whose best checkpoints are kept. None if the record does not say.
+        abandoned: The folders of the checkpoints that a roll-back has left behind.
+    """
+
     step: int
     folder: str
     files: dict[str, FileSum]
     metrics: dict[str, float]
+    rankings: tuple[Ranking, ...] | None = ()
+    abandoned: tuple[str, ...] = ()
 
     def encode(self) -> bytes:
         document = {
@@ -45,6 +55,8 @@ class Record:
             "folder": self.folder,
             # As text, because JSON has no NaN or infinity.
             "metrics": {name: repr(value) for name, value in self.metrics.items()},
+            "rankings": self.rankings,
+            "abandoned": self.abandoned,
             "block_size": BLOCK,
             "files": {n: {"size": f.size, "crc32": f.crc32s.hex()} for n, f in self.files.items()},
         }
@@ -69,11 +81,15 @@ class Record:
             if not (folder and int(folder[1]) == step and all(map(OWN_FILE.fullmatch, files))):
                 raise ValueError("it names files that are not this step's")
             metrics = {name: float(value) for name, value in document["metrics"].items()}
+            rankings = document.get("rankings")
+            if rankings is not None:
+                rankings = tuple((str(metric), str(mode)) for metric, mode in rankings)
+            abandoned = tuple(map(str, document.get("abandoned", ())))
         except DataError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamageError(f"the record {uri} is damaged ({error})") from error
-        return cls(step, folder[0], files, metrics)
+        return cls(step, folder[0], files, metrics, rankings, abandoned)
 
 
 def record_name(step: int) -> str:

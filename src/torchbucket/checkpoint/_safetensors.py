@@ -17,10 +17,12 @@ _NAMES = {
     "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32",
     "I32": "int32", "U64": "uint64", "I64": "int64", "F16": "float16", "BF16": "bfloat16",
     "F32": "float32", "F64": "float64", "C64": "complex64", "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2": "float8_e5m2", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu", "F4": "float4_e2m1fn_x2",
 }  # fmt: skip
 _DTYPES = {code: getattr(torch, name) for code, name in _NAMES.items() if hasattr(torch, name)}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_PACKED = "F4"  # torch counts pairs along the last axis, and the file counts single values
 
 
 class Sink(Protocol):
@@ -50,7 +52,14 @@ def write_safetensors(state: Any, file: Sink, metadata: Mapping[str, str] | None
     at = 0
     for name, tensor in tensors:
         span = [at, at := at + tensor.numel() * tensor.element_size()]
-        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        code, shape = _CODES[tensor.dtype], list(tensor.shape)
+        if code == _PACKED:
+            if not shape:
+                raise ConfigError(
+                    f"{file.uri} cannot hold {name}, a pair of floats without an axis"
+                )
+            shape[-1] *= 2
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
@@ -80,6 +89,12 @@ def read_safetensors(file: Reader, device: Any) -> dict[str, torch.Tensor]:
         entries = {name: e for name, e in json.loads(text).items() if name != "__metadata__"}
         ordered = sorted(entries.items(), key=lambda pair: pair[1]["data_offsets"])
         for name, entry in ordered:
+            if entry["dtype"] in _NAMES.keys() - _DTYPES.keys():
+                raise ConfigError(f"{file.uri} holds {entry['dtype']} numbers; upgrade PyTorch")
+            if entry["dtype"] == _PACKED:
+                entry["shape"][-1], is_odd = divmod(entry["shape"][-1], 2)
+                if is_odd:
+                    raise ValueError(f"torch cannot hold {name}, whose rows end inside a byte")
             size = (
                 math.prod(entry["shape"])
                 * torch.empty(0, dtype=_DTYPES[entry["dtype"]]).element_size()
@@ -88,7 +103,9 @@ def read_safetensors(file: Reader, device: Any) -> dict[str, torch.Tensor]:
                 raise ValueError(f"{name} does not fit its place")
         if 8 + length + at != file.size:
             raise ValueError(f"it should have {8 + length + at:,} bytes, and has {file.size:,}")
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except ConfigError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(f"{file.uri} is not a sound safetensors file: {error!r}") from error
     for name, entry in ordered:
         tensor = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="cpu")

@@ -32,25 +32,10 @@ def write_shards(team: Team, folder: CheckpointFolder, name: str, state: Any) ->
     return {name: sum_ for sums in team.each(lambda: writer.fs.sums) for name, sum_ in sums.items()}
 
 
-@contextlib.contextmanager
-def kept_alive(team: Team) -> Iterator[None]:
-    """Name the cause if the work inside fails because the group is gone."""
-    try:
-        yield
-    except (RuntimeError, ValueError) as error:
-        if team.group is None or isinstance(error, Error):
-            raise
-        raise Error(
-            f"a sharded save broke off ({error}). If a rank was ending, call "
-            "Checkpoints.wait() before destroy_process_group()"
-        ) from error
-
-
-def read_shards(folder: CheckpointFolder, record: Record, into: Any) -> Any:
+def read_shards(folder: CheckpointFolder, record: Record, into: Any, trust: bool) -> Any:
     """Fill `into` in place. Without it, put the shards together into whole tensors."""
-    reader = StorageReader(
-        folder.store.uri(folder.key(record.folder, "")), config=folder.store.config
-    )
+    uri = folder.store.uri(folder.key(record.folder, ""))
+    reader = StorageReader(uri, trust=trust, config=folder.store.config)
     reader.fs.expected = record.files
     metadata = reader.read_metadata()  # here, because torch would hide why it failed
     state, planner = into, None

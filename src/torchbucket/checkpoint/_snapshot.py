@@ -27,7 +27,31 @@ class Snapshots:
     def take(self, state: Any) -> Any:
         """Copy `state` to the CPU. This overwrites the snapshot before it."""
         spare, self._buffers = self._buffers, {}
-        copies: dict[tuple[torch.device, int], Tensor] = {}
+        copies: dict[tuple[Any, ...], Tensor] = {}
+
+        def buffer_of(size: int) -> Tensor:
+            buffer = spare[size].pop() if spare.get(size) else _bytes(size, "cpu")
+            self._buffers.setdefault(size, []).append(buffer)
+            return buffer
+
+        def by_storage(tensor: Tensor) -> Tensor:
+            """Tied weights and views stay tied."""
+            storage = tensor.untyped_storage()
+            if (key := (tensor.device, storage.data_ptr())) not in copies:
+                whole = _bytes(0, tensor.device).set_(storage)
+                copies[key] = buffer_of(storage.nbytes()).copy_(whole)
+            place = tensor.storage_offset(), tensor.shape, tensor.stride()
+            result = torch.empty(0, dtype=tensor.dtype, device="cpu")
+            return result.set_(copies[key].untyped_storage(), *place)
+
+        def by_value(tensor: Tensor) -> Tensor:
+            """The device undoes its own layout. Tied weights stay tied, but other views do not."""
+            address = tensor.data_ptr() or id(tensor)  # a lazy device has none
+            key = tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()
+            if key not in copies:
+                buffer = buffer_of(tensor.numel() * tensor.element_size())
+                copies[key] = buffer.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+            return copies[key].detach()
 
         def copy_of(tensor: Tensor) -> Tensor:
             if is_sharded(tensor):
@@ -36,19 +60,7 @@ class Snapshots:
                 return type(tensor)(local, spec, requires_grad=False)  # type: ignore[call-overload, no-any-return]
             if not _is_plain(tensor):
                 return tensor.detach().to("meta" if tensor.is_meta else "cpu", copy=True)
-            # By storage, so that tied weights and views stay tied.
-            storage = tensor.untyped_storage()
-            key, size = (tensor.device, storage.data_ptr()), storage.nbytes()
-            if key not in copies:
-                buffer = spare[size].pop() if spare.get(size) else _bytes(size, "cpu")
-                self._buffers.setdefault(size, []).append(buffer)
-                copies[key] = buffer.copy_(_bytes(0, tensor.device).set_(storage))
-            result = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
-                copies[key].untyped_storage(),
-                tensor.storage_offset(),
-                tensor.shape,
-                tensor.stride(),
-            )
+            result = by_storage(tensor) if _has_plain_storage(tensor) else by_value(tensor)
             if type(tensor) is torch.nn.Parameter:
                 return torch.nn.Parameter(result, tensor.requires_grad)
             return result.requires_grad_() if tensor.requires_grad else result
@@ -141,6 +153,11 @@ def _is_plain(tensor: Tensor) -> bool:
         return False
     is_special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     return not (is_special or tensor.is_meta) and tensor.numel() > 0
+
+
+def _has_plain_storage(tensor: Tensor) -> bool:
+    """Whether its strides describe its bytes. Ascend, for one, may hold weights in tiles."""
+    return tensor.device.type in ("cpu", "cuda")
 
 
 def _bytes(size: int, device: torch.device | str) -> Tensor:

@@ -65,18 +65,15 @@ def checkpoints(
     endpoint: Endpoint = None,
     anonymous: Anonymous = False,
 ) -> None:
-    """List checkpoints with their sizes, metrics and health. Exits with 1 if one is damaged."""
+    """List checkpoints with their sizes, metrics and health. Exits with 1 if one is damaged.
+
+    A folder without checkpoints is an error too.
+    """
     from torchbucket.checkpoint._health import check_health
 
     config = tb.StoreConfig(endpoint=endpoint, anonymous=anonymous)
     rows = list(check_health(uri, config, verify=verify))
-    if not rows:  # perhaps it is the output of `train`
-        rows = list(check_health(f"{uri.rstrip('/')}/checkpoints", config, verify=verify))
-    show(
-        f"{'Step':>12}  {'Size':>11}  {'State':<10}  Metrics"
-        if rows
-        else f"No checkpoints in {uri}"
-    )
+    show(f"{'Step':>12}  {'Size':>11}  {'State':<10}  Metrics")
     for row in sorted(rows, key=lambda row: row.step):
         size = "" if row.size is None else format_bytes(row.size)
         notes = [

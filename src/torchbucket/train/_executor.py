@@ -16,7 +16,6 @@ from torchbucket import storage
 from torchbucket._errors import ConfigError, require_at_least, require_one_of
 from torchbucket._progress import say
 from torchbucket._seeds import generators_restored
-from torchbucket.checkpoint import save
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.train._check import CheckReport, read_split, rehearse, undone
 from torchbucket.train._deployment import model_config, write_deployment
@@ -39,7 +38,6 @@ from torchbucket.train._tables import to_json
 from torchbucket.train._task import SPLITS, Callback, Task, choose_task, is_loader, require_samples
 
 Which = int | Literal["best", "last"] | None
-_RESULTS_FORMAT = {"format": "torchbucket.results", "version": 1}
 
 
 class Executor:
@@ -70,6 +68,7 @@ class Executor:
             weights, and must not change. What is under "training" matters only to a resume.
         device: "auto" takes CUDA, then a vendor's plug-in, then MPS, then the CPU.
         fsdp: Shard the model over the ranks with FSDP2, instead of copying it with DDP.
+        trust: Let the output's checkpoints hold objects of any class, which can run code.
     """
 
     def __init__(
@@ -105,6 +104,7 @@ class Executor:
         max_bad_samples: int = 0,
         device: str | torch.device = "auto",
         fsdp: bool = False,
+        trust: bool = False,
         config: StoreConfig | None = None,
     ) -> None:
         optional = {"micro_batch_size": micro_batch_size, "steps_per_epoch": steps_per_epoch}
@@ -164,12 +164,13 @@ class Executor:
         if optimization.follows_scores and not goal.name:
             raise ConfigError("ReduceLROnPlateau needs best, the name of the score to follow")
 
+        checkpoints = CheckpointsWithGoal(
+            f"{self._output}checkpoints", goal, keep_checkpoints, config
+        )
         self._run = Run(
             output=self._output,
-            checkpoints=CheckpointsWithGoal(
-                f"{self._output}checkpoints", goal, keep_checkpoints, config
-            ),
-            logs=Logs(self._output, logs, config),
+            checkpoints=checkpoints,
+            logs=Logs(self._output, logs, checkpoints.require_owner, config),
             passes=Passes(self._replica),
             optimization=optimization,
             goal=goal,
@@ -177,6 +178,7 @@ class Executor:
             feeds=feeds,
             callbacks=list(callbacks),
             settings=settings,
+            trust=trust,
             description=json.loads(to_json(dict(description or {}))),
         )
         preemption = Preemption()
@@ -216,7 +218,8 @@ class Executor:
 
         Raises:
             SystemExit: With code 75, after SIGTERM or Ctrl-C, once a checkpoint is safe.
-            DataError: The data or a setting differs from the checkpoint's.
+            DataError: The data or a setting differs from the checkpoint's, or a later job has
+                taken over the output.
         """
         run, preemption = self._run, self._loop.preemption
         with generators_restored(), contextlib.ExitStack() as stack:
@@ -224,6 +227,7 @@ class Executor:
             self.model.train()
             if not run.resume(self._allowed):
                 self._start_afresh()
+            self._team.first(run.checkpoints.take_over)
             with preemption, self._training():
                 self._loop.train()
                 self._team.each(run.wait)
@@ -290,6 +294,8 @@ class Executor:
                 with contextlib.closing(feed):
                     example = task.model_inputs(feed.take().pieces[0].data)
                 graph = export_onnx(self._replica.model, example, text)
+            if self._is_training:
+                self._run.checkpoints.require_owner()
             write_deployment(folder, weights, text, graph, self._config)
 
         self._team.first(write)
@@ -366,15 +372,7 @@ class Executor:
         test = self._score("test", self.tasks)
         scores = valid | {f"test/{name}": value for name, value in test.items()}
         weights = self._replica.whole_weights()
-
-        def write() -> None:
-            run.logs.write(run.history.rows)
-            save(weights, f"{self._output}model.pt", config=self._config)
-            results = {**_RESULTS_FORMAT, "step": run.weights_step, "scores": scores}
-            with storage.open(f"{self._output}results.json", "w", config=self._config) as file:
-                file.write(to_json(results, 1) + "\n")
-
-        self._team.first(write)
+        self._team.first(lambda: run.write_results(weights, scores, self._config))
         say_results(f"Step {run.weights_step}", {"valid": valid, "test": test})
         say(f"Weights: {self._output}model.pt")
         return scores

@@ -15,6 +15,7 @@ from itertools import count, islice
 from typing import Any
 
 import numpy as np
+from torch import Generator, default_generator
 from torch.utils.data import RandomSampler, SequentialSampler
 
 from torchbucket._errors import ConfigError, DataError
@@ -215,6 +216,11 @@ class _LoaderFeed(Feed):
         if how.shuffle and is_whole and how.team.size > 1 and getattr(loader, "batch_size", None):
             say("A DataLoader has no DistributedSampler, so every rank reads all of its dataset")
         self._loader, self._how = loader, how
+        parts = [loader, getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
+        parts.append(getattr(parts[-1], "sampler", None))
+        found = [getattr(part, "generator", None) for part in parts] if how.shuffle else []
+        own = [g for g in found if isinstance(g, Generator) and g is not default_generator]
+        self._generators = [(generator, generator.initial_seed()) for generator in own]
         self._workers: object = None
         self._last: Piece | None = None
 
@@ -225,6 +231,8 @@ class _LoaderFeed(Feed):
         else:
             stop_workers(self._workers)
             self._workers = self._loader._iterator = None
+            for generator, seed in self._generators:  # for the next Executor with this loader
+                generator.manual_seed(seed)
 
     @property
     def filler(self) -> Piece:
@@ -241,10 +249,19 @@ class _LoaderFeed(Feed):
         for part in (loader, *samplers, loader.dataset):
             if set_epoch := getattr(part, "set_epoch", None):
                 set_epoch(self.epoch)
+        if self._how.shuffle and not isinstance(loader, Loader):
+            self._forget_earlier_epochs()
         with generators_restored(), workers_shielded():
             seed_generators(derive(self._how.seed, self.epoch, self._how.team.rank))
             self._workers = iter(loader)
         return islice(self._seeded(self._workers), self.position, None)
+
+    def _forget_earlier_epochs(self) -> None:
+        """A resumed run has not read them, so no random state may carry over from them."""
+        stop_workers(self._loader._iterator)
+        self._loader._iterator = None
+        for generator, seed in self._generators:
+            generator.manual_seed(derive(seed, self.epoch) >> 1 if self.epoch else seed)
 
     def _seeded(self, batches: Any) -> Iterator[Any]:
         """So that a sampler, and transforms outside workers, draw the same after a resume."""

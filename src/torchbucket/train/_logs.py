@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib.util
 import io
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from torchbucket import storage
@@ -26,7 +26,14 @@ _EVENTS = "tensorboard/events.out.tfevents."
 
 
 class Logs:
-    def __init__(self, output: str, formats: Sequence[str], config: StoreConfig | None) -> None:
+    def __init__(
+        self,
+        output: str,
+        formats: Sequence[str],
+        require_owner: Callable[[], None],
+        config: StoreConfig | None,
+    ) -> None:
+        self._require_owner = require_owner
         self._formats = [formats] if isinstance(formats, str) else list(formats)
         for name in self._formats:
             require_one_of(FORMATS, logs=name)
@@ -60,6 +67,7 @@ class Logs:
             self._writing.wait()
 
     def _write(self, rows: list[Row]) -> None:
+        self._require_owner()
         fresh = rows[max(0, self._rows_sent - 1) :]
         if "jsonl" in self._formats:
             self._lines += Table(".jsonl").encode(fresh[:-1])

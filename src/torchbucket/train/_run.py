@@ -16,9 +16,11 @@ import torch
 from torch import Tensor, nn
 from zlib_ng import zlib_ng
 
+from torchbucket import storage
 from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
 from torchbucket._progress import say
 from torchbucket.checkpoint import Checkpoint, Checkpoints
+from torchbucket.checkpoint._owner import claim_on
 from torchbucket.checkpoint._snapshot import ShardsLike, is_sharded
 from torchbucket.storage import StoreConfig
 from torchbucket.train._changes import allowed_changes, flattened
@@ -27,9 +29,11 @@ from torchbucket.train._history import Goal, History
 from torchbucket.train._logs import Logs
 from torchbucket.train._optimization import Optimization
 from torchbucket.train._passes import Passes
+from torchbucket.train._tables import to_json
 from torchbucket.train._task import Callback, Task
 
 VERSION = 1
+_RESULTS_FORMAT = {"format": "torchbucket.results", "version": 1}
 
 
 class CheckpointsWithGoal(Checkpoints):
@@ -38,6 +42,15 @@ class CheckpointsWithGoal(Checkpoints):
     def __init__(self, uri: str, goal: Goal, keep: int | None, config: StoreConfig | None) -> None:
         super().__init__(uri, keep=keep, best=goal.name or None, mode=goal.mode, config=config)
         self._goal = goal
+
+    def take_over(self) -> None:
+        """At the start of training, and not at the first save, since logs come before that."""
+        self._claim = claim_on(self._folder)
+        self._claim.take(self._folder)
+
+    def require_owner(self) -> None:
+        """Before each write to the output: raise if a later job has taken over."""
+        self._require_owner()
 
     def _score(self, metrics: Mapping[str, float]) -> float | None:
         return self._goal.value(metrics) if self._goal.is_among(metrics) else None
@@ -53,7 +66,7 @@ class Run:
     """
 
     output: str
-    checkpoints: Checkpoints
+    checkpoints: CheckpointsWithGoal
     logs: Logs
     passes: Passes
     optimization: Optimization
@@ -63,6 +76,7 @@ class Run:
     callbacks: Sequence[Callback]
     settings: Mapping[str, Any]
     description: Mapping[str, Any]
+    trust: bool
     history: History = field(default_factory=History)
     step: int = 0
     epoch: int = 0
@@ -86,6 +100,19 @@ class Run:
     def wait(self) -> None:
         self.checkpoints.wait()
         self.logs.wait()
+
+    def write_results(
+        self, weights: Mapping[str, Any], scores: Mapping[str, float], config: StoreConfig | None
+    ) -> None:
+        """For rank 0 alone."""
+        self.logs.write(self.history.rows)
+        with storage.open(f"{self.output}model.pt", "wb", config=config) as file:
+            torch.save(weights, file)  # type: ignore[arg-type]
+            self.checkpoints.require_owner()  # last, since the upload may take long
+        results = {**_RESULTS_FORMAT, "step": self.weights_step, "scores": scores}
+        with storage.open(f"{self.output}results.json", "wb", config=config) as file:
+            file.write(f"{to_json(results, 1)}\n".encode())
+            self.checkpoints.require_owner()
 
     def resume(self, allowed: Iterable[str]) -> bool:
         """Go on from the newest checkpoint. False means that there is none."""
@@ -193,7 +220,7 @@ class Run:
         found: list[Checkpoint | None] = []
 
         def read() -> int | None:
-            found.append(checkpoint := self.checkpoints.load(step, into=into))
+            found.append(checkpoint := self.checkpoints.load(step, into=into, trust=self.trust))
             return checkpoint.step if checkpoint else None
 
         steps, checkpoint = self._team.each(read), found[0]
