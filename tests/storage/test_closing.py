@@ -78,7 +78,7 @@ def test_an_exception_leaves_the_old_object(place, capfd):
         with pytest.raises(KeyboardInterrupt):
             writing(place, interrupt)
         assert read(*place) == b"old", writing
-        assert "k is not written, since it was closed during a Keyboard" in capfd.readouterr().err
+        assert "k is not written, since it was closed during an exc" in capfd.readouterr().err
         writing(place, lambda: None)
         assert b"new" in read(*place), writing
         assert capfd.readouterr().err == ""

@@ -1,10 +1,10 @@
 """Noticing that a store is away, probing it with few requests, and telling the user.
 
-| State  | Begins with                         | Requests                                |
-|--------|-------------------------------------|-----------------------------------------|
-| Well   | Any answer                          | Go out freely                           |
-| Doubt  | A failure that may be an outage     | Go out freely, each with its own backoff |
-| Away   | Five such failures, and no answer   | Wait; about one a second goes as a probe |
+| State | Begins with                       | Requests                                 |
+|-------|-----------------------------------|------------------------------------------|
+| Well  | Any answer                        | Go out freely                            |
+| Doubt | A failure that may be an outage   | Go out freely, each with its own backoff |
+| Away  | Five such failures, and no answer | Wait; about one a second goes as a probe |
 
 Each process probes for itself. What the user has been told, and whether the endpoint has ever
 answered, are facts of the whole family of processes.

@@ -102,6 +102,14 @@ class RemoteStore(Store):
             room = None if into is None else into[at - start :]
             limit = stop - at + LONGEST_ERROR
             response = yield from client.exchange(call, attempts, limit, headers, room)
+            if (
+                response.status == 200
+                and into is None
+                and len(response.body) == stop - at == info.size
+                and response.header("etag")[1:-1] == info.etag != ""
+                and not response.failure
+            ):
+                return bytes(response.body)  # nearly every sample, so it is settled first
             if response.is_transformed() and not self._has_only_weak_etags:
                 response = yield from self._as_stored(call, attempts, limit, headers, room)
             if response.status in (412, 416):

@@ -107,8 +107,8 @@ class Writer(io.BufferedIOBase):
         if errors and errors[0] not in self._errors_at_opening and not self.closed:
             self.abort()
             warn(
-                f"{self.uri} is not written, since it was closed during a "
-                f"{type(errors[0][0]).__name__}. What was there before stays"
+                f"{self.uri} is not written, since it was closed during an exception "
+                f"({type(errors[0][0]).__name__}). What was there before stays"
             )
         self._close_cleanly()
 
