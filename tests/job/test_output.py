@@ -67,7 +67,9 @@ def test_however_it_ends(server, job, ending, code):
     """
     with started(job(body), server) as process:
         assert process.wait(60) == code
-    assert objects_under(server, "out/") == {"done.bin": b"done", "never_closed.bin": b"buffered"}
+    # After a failure, nothing shows that the script had written all of it.
+    open_one = "never_closed.bin" + ".unfinished" * bool(code)
+    assert objects_under(server, "out/") == {"done.bin": b"done", open_one: b"buffered"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -158,24 +160,28 @@ def test_run_saves_what_it_can_of_a_script_that_is_killed_outright(server, start
     }
 
 
-def test_a_file_stays_suspect_when_a_launcher_outlives_its_writer(tmp_path, monkeypatch):
+def test_a_file_stays_suspect_when_a_launcher_outlives_a_program_that_is_not_python(
+    tmp_path, config, monkeypatch
+):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    child = Child(["sleep", "60"], dict(os.environ), str(tmp_path))
-    with (
-        open(tmp_path / "half.npy", "w") as half,
-        open(tmp_path / "whole.npy", "wb", 0) as whole,
-        open(tmp_path / "closed.npy", "w"),
-    ):
-        writer = subprocess.Popen(["sleep", "60"], stdout=half, stderr=whole)
-        whole.write(b"1"), half.close(), whole.close()
+    folder = make_tree(tmp_path / "out", {"unseen.npy": b""})
+    output = Output(str(folder), "s3://bucket/out", config)
+    child = Child(["sleep", "60"], dict(os.environ), output)
+    with open(folder / "half.npy", "w") as half, open(folder / "closed.npy", "w"):
+        writer = subprocess.Popen(["sleep", "60"], stdout=half)
+        half.close()
         child._look()
     for process in (writer, child._process):
         process.kill()
         process.wait()
         child._look()
-    sizes = dict.fromkeys(["half.npy", "whole.npy", "closed.npy"], 1)
-    assert list(filter(child.torn(1, sizes), sizes)) == ["half.npy"]
-    assert child.torn(0, sizes) is None
+    names = ["half.npy", "closed.npy", "unseen.npy"]
+    assert list(filter(child.has_just_left, names)) == ["half.npy"]
+    assert list(filter(child.torn(1), names)) == names  # nothing tells which program has failed
+    for name in names:
+        os.utime(folder / name, (1, 1))
+    assert list(filter(child.torn(1), names)) == ["half.npy"]
+    assert child.torn(0) is None
 
 
 def test_a_file_that_a_worker_inherited_is_finished_but_not_one_that_it_writes(server):
@@ -357,13 +363,19 @@ class TestOneMachine:
             "words.json": b"[]",
         }
 
-    def test_a_file_that_is_open_already_is_not_replaced(self, server, start, tmp_path):
-        server.put({"out/train.log": b"earlier\n"})
-        with open(make_tree(tmp_path / "out", {"train.log": b""}) / "train.log", "ab") as log:
-            output, _ = start()
-            log.write(b"now\n")
-        output.upload(is_end=True)
-        assert server.get("out/train.log") == b"now\n"
+    def test_a_file_that_is_open_already_keeps_its_earlier_copies(self, server, start, tmp_path):
+        server.put({"out/train.log": b"first\n"})
+        (tmp_path / "out").mkdir()
+        for mode, line in [("wb", b"second\n"), ("wb", b"third\n"), ("ab", b"fourth\n")]:
+            with open(tmp_path / "out/train.log", mode) as log:
+                output, _ = start()
+                log.write(line)
+            output.upload(is_end=True)
+        assert objects_under(server, "out/") == {
+            "train.log": b"third\nfourth\n",
+            "train.log.earlier-1": b"first\n",
+            "train.log.earlier-2": b"second\n",
+        }
 
     def test_rotated_checkpoints_can_be_kept(self, server, start):
         server.put({"out/1.pt": b""})

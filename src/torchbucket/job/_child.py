@@ -7,30 +7,32 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from torchbucket._errors import ConfigError
+from torchbucket.job._output import Output
+from torchbucket.job._witness import IN_ORDER
 from torchbucket.job._writing import open_for_writing
-from torchbucket.storage._sameness import CLOCK_TICK_S
 
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_FATAL = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL)
-_ENDED_IN_ORDER = (0, 75)  # the second is the Executor's, after it has saved
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _PF_EXITING = 0x4
 _LONGEST_SAVE_S = 300
+_LAUNCHERS_DELAY_S = 60  # from a program's failure until the command that started it fails
 
 
 class Child:
-    """Once it is dead, nothing shows which files it had open. So we keep looking while it lives."""
+    """A Python process tells of its own files (`_witness.py`). Others are watched from here."""
 
-    def __init__(self, command: list[str], variables: dict[str, str], folder: str | None) -> None:
-        self._folder, self._looked_at = folder, time.time()
+    def __init__(
+        self, command: list[str], variables: dict[str, str], output: Output | None
+    ) -> None:
+        self._output = output
         self._open: dict[str, set[int]] = {}
-        self._left: set[str] = set()  # open at the last look before their writers ended
+        self._left: dict[str, float] = {}  # when a file's writers were first seen to have ended
         self._open_at_signal: set[str] = set()
         self._signals: list[int] = []
-        self._passed_on: set[int] = set()
+        self._was_stopped = False
         for number in (getattr(signal, name) for name in _PASSED_ON):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda number, _: self._signals.append(number))
@@ -49,10 +51,9 @@ class Child:
                 due = started_at + max(0.2, 100 * (time.monotonic() - started_at))
             for number in signals:
                 if number in (signal.SIGTERM, signal.SIGINT):
-                    self._open_at_signal = set(self._open)
+                    self._open_at_signal, self._was_stopped = set(self._open), True
                 # A terminal has sent these to the script too, and twice means "at once".
                 if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
-                    self._passed_on.add(number)
                     for pid in _with_what_shells_started(self._process.pid):
                         signalled.add(pid)
                         with contextlib.suppress(ProcessLookupError):
@@ -63,38 +64,40 @@ class Child:
             time.sleep(0.02)
         return code
 
-    def torn(self, code: int, sizes: Mapping[str, int]) -> Callable[[str], bool] | None:
-        """Which files may be half written, given their copies' sizes. None: it ended in order."""
-        if code in _ENDED_IN_ORDER:
+    def has_just_left(self, name: str) -> bool:
+        """Whether the file's writer has ended, and we may yet learn that it has failed."""
+        if name in self._open and not self._has_writer(name):
+            return True
+        return time.time() - self._left.get(name, 0) < _LAUNCHERS_DELAY_S
+
+    def torn(self, code: int) -> Callable[[str], bool] | None:
+        """Which files may be half written. None: it ended in order."""
+        if code in IN_ORDER or not self._output:
             return None
-        # A shell tells of a fatal signal in its code. Other launchers just fail.
-        was_killed = code - 128 in _FATAL or (code < 0 and -code not in self._passed_on)
+        self._output.notes.notice_ends()
+        is_explained = self._output.notes.tell_of_a_failure or self._was_stopped
+        folder, since = self._output.folder, time.time() - _LAUNCHERS_DELAY_S
 
         def is_torn(name: str) -> bool:
-            try:
-                status = os.stat(f"{self._folder}/{name}")
-            except OSError:
-                return False
-            if status.st_size < sizes.get(name, 0) and (name in self._left or name in self._open):
+            if name in self._open_at_signal or self.has_just_left(name):
                 return True
-            if was_killed:
-                return name in self._open or status.st_mtime >= self._looked_at - CLOCK_TICK_S
-            return name in self._open_at_signal  # it had the chance to finish later files
+            with contextlib.suppress(OSError):
+                return not is_explained and os.path.getmtime(f"{folder}/{name}") >= since
+            return False
 
         return is_torn
 
     def _look(self) -> None:
-        if not self._folder:
+        if not self._output:
             return
-        started_at, writers = time.time(), open_for_writing(self._folder)
-        scripts = _with_what_shells_started(self._process.pid)
-        if not any(map(_is_exiting, scripts)) and self._process.poll() is None:
-            self._left |= {name for name in self._open if not self._has_writer(name)}
-            self._left -= writers.keys()
-            self._looked_at, self._open = started_at, writers
+        witnessed = self._output.notes.pids()
+        found = open_for_writing(self._output.folder)
+        witnessed |= self._output.notes.pids()
+        self._left |= {name: time.time() for name in self._open if not self._has_writer(name)}
+        self._open = {name: others for name in found if (others := found[name] - witnessed)}
 
     def _has_writer(self, name: str) -> bool:
-        return any(_name_of(pid) and not _is_exiting(pid) for pid in self._open[name])
+        return any(_name_of(pid) and not _is_exiting(pid) for pid in self._open.get(name, ()))
 
 
 def _with_what_shells_started(pid: int) -> list[int]:

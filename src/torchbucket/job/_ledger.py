@@ -22,12 +22,14 @@ class Ledger:
         copies: By name, oldest first: the local version that was sent or fetched, its size, and
             for a log its checksum.
         torn: By name, a version that may be half written.
+        unconfirmed: The same, but it counts as whole if the job succeeds.
         left_alone: By name, a local version that an earlier job sent. Its copy may be newer.
         earlier: The names of those copies that an earlier job made.
     """
 
     copies: dict[str, tuple[str, int, int | None]] = field(default_factory=dict)
     torn: dict[str, str] = field(default_factory=dict)
+    unconfirmed: dict[str, str] = field(default_factory=dict)
     left_alone: dict[str, str] = field(default_factory=dict)
     earlier: dict[str, None] = field(default_factory=dict)
     uploads: int = 0
@@ -35,6 +37,7 @@ class Ledger:
     def record(self, name: str, version: str, size: int, log: bytes | None) -> None:
         self.copies.pop(name, None)
         self.torn.pop(name, None)
+        self.unconfirmed.pop(name, None)
         self.earlier.pop(name, None)
         self.copies[name] = version, size, None if log is None else zlib_ng.crc32(log)
 
@@ -48,15 +51,6 @@ class Ledger:
     def is_extended_by(self, name: str, log: bytes) -> bool:
         _, size, checksum = self.copies.get(name, ("", 0, 0))
         return len(log) >= size and zlib_ng.crc32(log[:size]) == checksum
-
-    def is_too_small(self, name: str, size: int) -> bool:
-        """Whether a checkpoint is clearly smaller than its copy, or than all of its series."""
-        if not is_checkpoint(name):
-            return False
-        if name in self.copies:
-            return size < 0.99 * self.size_of(name)
-        sizes = [self.size_of(other) for other in self.copies if _series(other) == _series(name)]
-        return size < 0.9 * min(sizes, default=0)
 
     def rotated_out(self, present: Collection[str], waiting: Collection[str]) -> list[str]:
         """Checkpoints that are gone, where this job later sent one that differs only in numbers."""

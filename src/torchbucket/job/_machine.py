@@ -63,6 +63,11 @@ class Board:
         finally:
             os.close(descriptor)
 
+    def make_folder(self) -> str:
+        """For notes that several processes write."""
+        os.makedirs(folder := f"{self._path}.notes", exist_ok=True)
+        return folder
+
     def read(self) -> Any:
         try:
             with open(f"{self._path}.json", "rb") as file:

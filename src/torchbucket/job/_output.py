@@ -3,7 +3,9 @@
 - A file is uploaded when it differs from what this machine last sent or fetched. So another
   machine's newer copy is never replaced by one that we merely brought back.
 - A file that is being written waits. Only a log may go early, and only if it extends its copy.
-- One that may have been left half written goes under another name: nothing is lost either way.
+- A file gets its own name only once it is known to be whole: its writer has closed it and gone on
+  without an error, or its content proves it. What is still in doubt when the job ends goes under
+  another name, so that nothing is lost either way.
 - Only checkpoints that were rotated out are deleted, so a script may clean up its folder.
 """
 
@@ -11,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import multiprocessing
 import os
 import time
@@ -20,10 +23,11 @@ from functools import partial
 from torchbucket import storage
 from torchbucket._errors import AccessError, ChangedError, ConfigError, CopyError, NotFoundError
 from torchbucket._progress import say, warn
+from torchbucket.job._doubts import Doubt, Doubts, Notes
 from torchbucket.job._ledger import Ledger
 from torchbucket.job._machine import Board
 from torchbucket.job._places import WORK_FOLDER
-from torchbucket.job._writing import is_log, is_whole_zip, open_for_writing
+from torchbucket.job._writing import is_log, is_whole, open_for_writing
 from torchbucket.storage import ObjectInfo, StoreConfig, as_folder
 from torchbucket.storage._copy import Copying
 from torchbucket.storage._moxing import connect_to_copy
@@ -36,7 +40,6 @@ Torn = Callable[[str], bool]
 _UNFINISHED = ".unfinished"
 _PROBE = ".torchbucket-probe"
 _LARGEST_OPEN_LOG = 256 << 20
-_LAST_MOMENTS_S = 60
 
 
 class Output:
@@ -52,6 +55,8 @@ class Output:
             raise ConfigError(f"the output {uri} and its folder {folder} must not hold each other")
         self.inherited: set[str] = set()  # open at a fork, so a loader's workers keep them open
         self._board = Board("output", folder, self._store.uri(self._prefix))
+        self.notes = Notes(self._board.make_folder(), folder)
+        self.is_in_doubt: Torn = lambda name: False  # for now, and beside what the notes say
 
     def start(self, restore: Selection | None) -> None:
         self._board.join(partial(self._start, restore))
@@ -61,32 +66,34 @@ class Output:
 
         Args:
             settle_s: A file that changed more recently counts as being written.
-            torn: Only if the job has failed or was cut off: whether a file was open just then.
+            torn: Only if the job has failed or was cut off: whether a file may be half written,
+                beside those that the notes tell of.
             is_end: This process writes no more.
         """
         with self._board.locked():
             is_last = is_end and self._board.leave()
-            ledger = Ledger(**self._board.read() or {})
+            ledger, started_at = Ledger(**self._board.read() or {}), time.time()
+            judged_at = 0.0
             try:
-                self._upload(ledger, settle_s, torn, is_end, is_last)
+                files, ready, waiting = self._sort(ledger, settle_s, torn, is_end, is_last)
+                judged_at = started_at
+                self._upload(ledger, files, ready, waiting, is_last)
             finally:
                 with contextlib.suppress(OSError):  # a full disk must not stop the upload too
                     self._board.write(dataclasses.asdict(ledger))
+                    self.notes.forget(judged_at)
             return ledger.uploads
-
-    def sizes_of_copies(self) -> dict[str, int]:
-        with self._board.locked():
-            ledger = Ledger(**self._board.read() or {})
-        return {name: ledger.size_of(name) for name in ledger.copies}
 
     def _start(self, restore: Selection | None) -> None:
         before = Ledger(**self._board.read() or {})
-        ledger = Ledger(torn=before.torn, left_alone=self._left_alone(before, restore))
+        ledger = Ledger(torn=self._left_torn(before), left_alone=self._left_alone(before, restore))
         # Better to learn now than in ten hours that the output cannot be written.
         storage.run(self._store.put, self._prefix + _PROBE, b"")
         with contextlib.suppress(AccessError):
             storage.run(self._store.delete, self._prefix + _PROBE)
         if restore:
+            open_files = open_for_writing(self.folder)
+            self._clear_away(ledger, lambda name: restore.accepts(name) and name not in open_files)
             copying = Copying(
                 self._store, self._disk, self._root, progress=True, original_times=True
             )
@@ -94,12 +101,43 @@ class Output:
                 ledger, storage.run(self._disk.head, file.key)
             )
             files = copying.files_under(self._prefix, restore.accepts)
-            is_due = partial(self._should_come_back, ledger, open_for_writing(self.folder))
+            is_due = partial(self._should_come_back, before, open_files)
             result = copying.run(filter(is_due, files))
             if result.files:
                 say(f"Brought back {result} from {self.uri}")
         ledger.earlier = dict.fromkeys(ledger.copies)
         self._board.write(dataclasses.asdict(ledger))
+        self.notes.clear()
+        self.notes.tell_of_a_failure = False
+
+    def _left_torn(self, before: Ledger) -> dict[str, str]:
+        """What an earlier job on this machine may have left half written."""
+        self.notes.notice_ends(is_late=True)
+        doubts = self.notes.read(0)
+        return {
+            name: file.info.etag
+            for name, file in self._files()
+            if not before.has(name, file.info)
+            and self._judge(before, doubts, name, file.info, False) > Doubt.FOR_NOW
+            and not self._has_only_grown(before, name)
+        }
+
+    def _has_only_grown(self, ledger: Ledger, name: str) -> bool:
+        log = _read_log(self._root + name) if is_log(name) else None
+        return log is not None and ledger.is_extended_by(name, log)
+
+    def _clear_away(self, ledger: Ledger, is_wanted: Callable[[str], bool]) -> None:
+        """Move such files to the bucket, or the script would go on from one."""
+        files = [
+            file._replace(key=file.key + _UNFINISHED)
+            for name, file in (self._files() if ledger.torn else ())
+            if ledger.torn.get(name) == file.info.etag and is_wanted(name)
+        ]
+        changed = self._send(Ledger(), files)
+        for name in sorted({self._name(file.info) for file in files} - set(changed)):
+            warn(f"{name} may be half written, so it is moved to {name}{_UNFINISHED} in {self.uri}")
+            os.unlink(self._root + name)
+            del ledger.torn[name]
 
     def _left_alone(self, before: Ledger, restore: Selection | None) -> dict[str, str]:
         """What an earlier job sent and is not brought back must not replace a newer copy."""
@@ -113,49 +151,90 @@ class Output:
             return dict(sent[key] for page in pages for key in page.keys if key in sent)
         return {}
 
-    def _should_come_back(self, ledger: Ledger, open_files: Collection[str], file: File) -> bool:
+    def _should_come_back(self, before: Ledger, open_files: Collection[str], file: File) -> bool:
         """Not over a file that a killed job on this machine finished after the copy was made."""
         if file.key.endswith((_UNFINISHED, _PROBE)):
             return False
         if not os.path.isfile(file.key):
             return True
         own = storage.run(self._disk.inspect, file.key)
-        if ledger.torn.get(name := self._name(own.info)) == own.info.etag:
-            return True
-        if name in open_files:  # its writer would go on writing to a file without a name
-            warn(f"{name} is open already, so it is not brought back, and will replace its copy")
-            return False
+        if (name := self._name(own.info)) in open_files:
+            if before.size_of(name) != file.info.size or not self._has_only_grown(before, name):
+                self._keep_earlier_copy(name, file)
+            return False  # its writer would go on writing to a file without a name
         if not own.info.size:
             return True
         copied_at = seconds_of(file.modified) or storage.run(self._store.inspect, file.info.key)[1]
-        return own.modified_s <= copied_at + 1 or is_whole_zip(file.key) is False
+        return own.modified_s <= copied_at + 1 or is_whole(file.key) is False
 
-    def _upload(
+    def _keep_earlier_copy(self, name: str, file: File) -> None:
+        """Of a file that is open already, such as a log that the shell sends the output to."""
+        keys = (f"{file.info.key}.earlier-{number}" for number in itertools.count(1))
+        key = next(key for key in keys if not self._exists(key))
+        Copying(self._store, self._store, None, progress=False).run([file._replace(key=key)])
+        say(f"{name} is open already, so its earlier copy is kept as {self._store.uri(key)}")
+
+    def _exists(self, key: str) -> bool:
+        with contextlib.suppress(NotFoundError):
+            return bool(storage.run(self._store.head, key))
+        return False
+
+    def _judge(
+        self, ledger: Ledger, doubts: Doubts, name: str, info: ObjectInfo, is_torn: bool
+    ) -> Doubt:
+        """What outlasts the notes goes in the ledger."""
+        if ledger.torn.get(name) == info.etag:
+            return Doubt.FOR_GOOD
+        doubt = max(
+            doubts.about(info.key),
+            Doubt.FOR_GOOD if is_torn else Doubt.FOR_NOW if self.is_in_doubt(name) else Doubt.NONE,
+            Doubt.UNLESS_THE_JOB_SUCCEEDS
+            if ledger.unconfirmed.get(name) == info.etag
+            else Doubt.NONE,
+        )
+        if doubt and (doubts.was_finished(info.key) or is_whole(info.key)):
+            return Doubt.NONE
+        if doubt > Doubt.FOR_NOW:
+            (ledger.torn if doubt is Doubt.FOR_GOOD else ledger.unconfirmed)[name] = info.etag
+        return doubt
+
+    def _sort(
         self, ledger: Ledger, settle_s: float, torn: Torn | None, is_end: bool, is_last: bool
-    ) -> None:
+    ) -> tuple[Collection[str], list[File], list[str]]:
+        """Returns the names of all files, those to upload, and the names of those that wait."""
         # In this order: a write that begins after the look changes the file, and fails the read.
         files = dict(self._files())
         writers, now = open_for_writing(self.folder), time.time()
+        new = {name: file for name, file in files.items() if not ledger.has(name, file.info)}
+        doubts, has_succeeded = self.notes.read(now if new else 0), is_last and not torn
         ready, waiting = [], []
-        for name, file in files.items():
-            if ledger.has(name, file.info):
-                continue
+        for name, file in new.items():
+            doubt = self._judge(ledger, doubts, name, file.info, bool(torn and torn(name)))
+            if has_succeeded and doubt is Doubt.UNLESS_THE_JOB_SUCCEEDS:
+                doubt = Doubt.NONE
             holders = writers.get(name, set()) - (self._done_with(name) if is_end else set())
-            age_s = abs(now - seconds_of(file.modified))
-            is_torn = bool(torn and _is_torn(ledger, name, file.info, torn(name), age_s))
-            if is_torn:
-                ledger.torn[name] = file.info.etag
-            is_busy = holders or age_s < settle_s or ledger.torn.get(name) == file.info.etag
-            if is_busy and is_log(name) and self._send_log(ledger, name, is_last and not torn):
+            is_busy = doubt or holders or abs(now - seconds_of(file.modified)) < settle_s
+            is_final = has_succeeded and doubt is not Doubt.FOR_GOOD
+            if is_busy and is_log(name) and self._send_log(ledger, name, is_final):
                 continue
-            is_emptied = not file.info.size and ledger.is_too_small(name, 0)
-            if not is_busy and not is_emptied and is_whole_zip(file.info.key) is not False:
+            if not is_busy and is_whole(file.info.key) is not False:
                 ready.append(file)
                 continue
             waiting.append(name)
-            if is_torn or is_last:
+            if is_last or (is_end and doubt is Doubt.FOR_GOOD):
                 warn(f"{name} may be half written, so it is uploaded as {name}{_UNFINISHED}")
                 ready.append(file._replace(key=file.key + _UNFINISHED))
+                ledger.torn[name] = file.info.etag
+        return files, ready, waiting
+
+    def _upload(
+        self,
+        ledger: Ledger,
+        files: Collection[str],
+        ready: list[File],
+        waiting: list[str],
+        is_last: bool,
+    ) -> None:
         changed = self._send(ledger, ready)
         for name in changed:
             if is_log(name):
@@ -222,13 +301,6 @@ class Output:
 
     def _name(self, info: ObjectInfo) -> str:
         return info.key[len(self._root) :]
-
-
-def _is_torn(ledger: Ledger, name: str, info: ObjectInfo, was_open: bool, age_s: float) -> bool:
-    """A save that an exception broke off is closed, and shows only by its size."""
-    if age_s < _LAST_MOMENTS_S and ledger.is_too_small(name, info.size):
-        return True
-    return was_open and not is_whole_zip(info.key)
 
 
 def _read_log(path: str) -> bytes | None:

@@ -71,12 +71,16 @@ def run_script(
             arguments = [argument.replace(placeholder, folder) for argument in arguments]
     variables = {**os.environ, **more_variables, **variables_for(places, output_dir is not None)}
     if uploaded:
-        variables[OUTPUT_VARIABLE] = uploaded.uri
+        variables |= {OUTPUT_VARIABLE: uploaded.uri, **uploaded.notes.variables(variables)}
     with watching_copies(variables) as failures:
-        child = Child([*launcher, *arguments], variables, uploaded.folder if uploaded else None)
+        child = Child([*launcher, *arguments], variables, uploaded)
+        if uploaded:
+            uploaded.is_in_doubt = child.has_just_left
         watch = Watch(uploaded, upload_every_s) if uploaded else None
         code = child.wait()
-        has_worked = not watch or watch.end(child.torn(code, watch.output.sizes_of_copies()))
+        if uploaded:
+            uploaded.is_in_doubt = lambda name: False  # the exit code settles it
+        has_worked = not watch or watch.end(child.torn(code))
     for what, reason in failures.items() if not code else ():
         warn(f"the job has failed, since the script went on after copying {what} failed: {reason}")
     return (128 - code if code < 0 else code) or int(bool(failures) or not has_worked)

@@ -19,6 +19,7 @@ from torchbucket._progress import warn
 from torchbucket._ranks import find_ranks
 from torchbucket.job._output import Output
 from torchbucket.job._places import OUTPUT_VARIABLE
+from torchbucket.job._witness import LOOK_EVERY_S, witness
 from torchbucket.job._writing import flush_own_files, open_for_writing
 
 _SETTLE_S = 2.0
@@ -49,11 +50,16 @@ class Watch:
         return not os.environ.get(OUTPUT_VARIABLE) and find_ranks().rank == 0 and not _is_worker()
 
     def _repeat(self) -> None:
-        while not self._has_ended.wait(self._every_s):
+        due = time.monotonic() + self._every_s
+        while not self._has_ended.wait(min(LOOK_EVERY_S, self._every_s)):
+            self.output.notes.notice_ends()  # the sooner, the fewer files are in doubt
+            if time.monotonic() < due:
+                continue
             try:
                 self.output.upload(settle_s=min(_SETTLE_S, self._every_s))
             except (OSError, ValueError) as error:
                 warn(f"uploading the output failed, and will be tried again: {error}")
+            due = time.monotonic() + self._every_s
 
 
 class OwnWatch(Watch):
@@ -62,7 +68,8 @@ class OwnWatch(Watch):
     def __init__(self, output: Output, every_s: float) -> None:
         super().__init__(output, every_s)
         self._pid = os.getpid()
-        self._torn: set[str] = set()
+        self._witness = witness(output.notes.folder, output.folder)
+        os.environ.update(output.notes.variables(os.environ))
         self._is_uploading = (
             False  # in the main thread, where a signal handler would wait for itself
         )
@@ -99,12 +106,10 @@ class OwnWatch(Watch):
         if os.getpid() != self._pid or self._has_ended.is_set():
             return
         with self._uploading():
-            if open_files := self._own_open_files():
+            if self._own_open_files():
                 flush_own_files()
-            has_failed = self._torn or hasattr(sys, "last_value")  # an exception ended the script
-            if has_failed and open_files:  # perhaps only forgotten, but not worth a good copy
-                self._torn |= open_files & self.output.sizes_of_copies().keys()
-            has_worked = self.end(self._torn.__contains__ if has_failed else None)
+            self._witness.end()
+            has_worked = self.end((lambda _: False) if self._witness.has_failed else None)
         if not has_worked:
             fail_at_exit()
             if _is_worker():
@@ -115,18 +120,22 @@ class OwnWatch(Watch):
         if is_ours and self._is_uploading and number == signal.SIGTERM:
             self._put_off.append(number)
             return
+        if is_ours:
+            self._witness.look()
         if callable(earlier):
-            open_files = self._own_open_files() if is_ours else set()
             try:
                 earlier(number, frame)
             except BaseException:  # which will close these files, finished or not
-                self._torn |= open_files
+                if is_ours:
+                    self._witness.cut_open_files()
                 raise
             return
         # Here and now, while files that are half written can still be seen to be open.
         if is_ours and not self._has_ended.is_set():
             self._is_uploading = True
-            self.end((self._torn | set(open_for_writing(self.output.folder))).__contains__)
+            self._witness.cut_open_files()
+            self._witness.end()
+            self.end(open_for_writing(self.output.folder).__contains__)
             flush_streams()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)

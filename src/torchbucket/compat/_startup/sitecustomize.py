@@ -23,8 +23,10 @@ class _Finder:
 
 def _run_the_one_that_this_hides() -> None:
     here = os.path.dirname(os.path.realpath(__file__))
-    others = [folder for folder in sys.path if os.path.realpath(folder) != here]
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    folders = [os.path.realpath(folder) for folder in sys.path]
+    # An earlier one has called this one, and would be run again.
+    later = [folder for folder in folders[folders.index(here) :] if folder != here]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", later)
     if spec and spec.loader:
         sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
