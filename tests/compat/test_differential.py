@@ -97,10 +97,9 @@ def test_c2net_in_mount_mode(server, run, tmp_path, unpack):
     theirs = by_the_real_one(server, script, **variables(tmp_path / "theirs"))
     assert results_in(run(script, **variables(tmp_path / "ours"))) == theirs
     expected = {k: v for k, v in tree_of(tmp_path / "theirs").items() if "_cache_file" not in k}
-    assert tree_of(tmp_path / "ours") == expected | (
-        {"PRETRAIN_MODEL/m/w": b"4"} if unpack == "true" else {}
-    )
-    folders = [sorted(p.name for p in (tmp_path / side).iterdir()) for side in ("ours", "theirs")]
+    ours = {k: v for k, v in tree_of(tmp_path / "ours").items() if not k.endswith(".torchbucket")}
+    assert ours == expected | ({"PRETRAIN_MODEL/m/w": b"4"} if unpack == "true" else {})
+    folders = [sorted(p.name for p in (tmp_path / s).glob("[!.]*")) for s in ("ours", "theirs")]
     assert folders[0] == folders[1]
     assert "| Model archives in mount mode" in MIGRATING
     assert "| Running again" in MIGRATING

@@ -3,6 +3,8 @@
 import importlib.util
 import io
 import json
+import shutil
+import tarfile
 import textwrap
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import torch
 
 from archives import tarred, zipped
 from samples import numbered
-from support import TESTS, free_port, make_tree, objects_under, tree_of
+from support import TESTS, free_port, make_tree, objects_under, run_python, tree_of
 
 
 def save(source, name="job.py"):
@@ -169,6 +171,57 @@ def test_openi_in_each_mode(server, run, tmp_path, package, is_copied, is_unpack
     assert json.dumps([sorted(names), [], []]) in output
     assert tree_of(tmp_path / "OUTPUT") == {"result.txt": b"done"}
     assert objects_under(server, "out/") == ({"result.txt": b"done"} if is_copied else {})
+
+
+CHINESE = {"训练/1": b"1"}
+NAMED_ARCHIVES = {
+    "gbk.zip": zipped(CHINESE, "gbk"),
+    "unmarked.zip": zipped(CHINESE, "utf-8"),
+    "marked.zip": zipped(CHINESE),
+    "gnu.tar.gz": tarred(CHINESE, "w:gz", encoding="gbk", format=tarfile.GNU_FORMAT),
+    "utf8.tar.gz": tarred(CHINESE, "w:gz", format=tarfile.GNU_FORMAT),
+    "pax.tar.gz": tarred(CHINESE | {"é": (tarfile.SYMTYPE, "训练/1")}, "w:gz"),
+}
+
+
+def in_copy_mode(server, tmp_path, names):
+    server.put({name: NAMED_ARCHIVES[name] for name in names})
+    entries = [{"dataset_url": f"s3://bucket/{name}", "dataset_name": name} for name in names]
+    variables = {"DATA_DOWNLOAD_METHOD": "MOXING", "DATASET_NEED_UNZIP": "true"}
+    return variables | {"DATASET_URL": json.dumps(entries), "LOCAL_DATASET_PATH": f"{tmp_path}/d"}
+
+
+@pytest.mark.filterwarnings("ignore:Python 3.14 will:DeprecationWarning")
+@pytest.mark.parametrize("is_run", [True, False])
+def test_names_in_archives_are_those_that_openi_gives(server, run, tmp_path, is_run):
+    for name in NAMED_ARCHIVES:  # c2net calls this, and openi the two modules behind it
+        archive = make_tree(tmp_path, {name: NAMED_ARCHIVES[name]}) / name
+        shutil.unpack_archive(archive, tmp_path / "theirs" / name.partition(".")[0])
+    variables = in_copy_mode(server, tmp_path, NAMED_ARCHIVES)
+    if is_run:
+        output = run(save("from c2net.context import prepare; prepare()"), **variables)
+    else:
+        source = "from torchbucket.compat.openi.context import prepare; prepare()"
+        output = run_python(["-c", source], server, **variables)
+    assert output.count("Unpacked") == len(NAMED_ARCHIVES)
+    assert tree_of(tmp_path / "d") == tree_of(tmp_path / "theirs")
+
+
+def test_the_encoding_of_run_reaches_the_script(server, run, tmp_path):
+    variables = in_copy_mode(server, tmp_path, ["gbk.zip"])
+    save("import torchbucket as tb; tb.prepare()", "ours.py")
+    assert "is not text in utf-8" in run("ours.py", code=1, **variables)
+    for script in ("ours.py", save("from c2net.context import prepare; prepare()")):
+        run("--encoding=gb18030", script, **variables)
+        assert tree_of(tmp_path / "d") == {"gbk/训练/1": b"1"}
+    assert "is not text in utf-8" in run("--data=s3://bucket/gbk.zip", "true", code=1)
+
+
+def test_c2nets_tensorboard_path(run, tmp_path):
+    script = save("from c2net.context.download import *; print(prepare_tensorboard_path())")
+    assert run(script) == "None\n"
+    assert run(script, LOCAL_TENSORBOARD_PATH=f"{tmp_path}/logs") == f"{tmp_path}/logs\n"
+    assert (tmp_path / "logs").is_dir()
 
 
 def test_a_fixed_output_folder_and_a_missing_slash(server, run, tmp_path):

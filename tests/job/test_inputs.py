@@ -112,25 +112,46 @@ def test_a_wrong_list_is_named(text):
         prepare("--multi_data_url", text)
 
 
+WITH_BACKSLASHES = {name.replace("/", "\\"): data for name, data in FILES.items()}
+
+
 @pytest.mark.parametrize(
-    ("name", "data"),
+    ("name", "data", "encoding"),
     [
-        ("a.zip", zipped(FILES | {"__MACOSX/._labels.csv": b""})),
-        ("a.ZIP", zipped({name.replace("/", "\\"): data for name, data in FILES.items()}, "gbk")),
-        ("a.zip", zipped(FILES, "utf-8")),
-        ("a.tar", tarred({f"./{name}": data for name, data in FILES.items()})),
-        ("a.tgz", tarred(FILES, "w:gz", encoding="gbk", format=tarfile.GNU_FORMAT)),
-        ("a.tar.gz", tarred(FILES)),  # as a browser leaves it
-        ("a.tar.xz", tarred(FILES, "w:xz")),
+        ("a.zip", zipped(FILES | {"__MACOSX/._labels.csv": b""}), None),
+        ("a.zip", zipped(FILES), "gb18030"),  # marked as UTF-8
+        ("a.ZIP", zipped(WITH_BACKSLASHES, "gbk"), "gb18030"),
+        ("a.zip", zipped(FILES, "utf-8"), None),
+        ("a.tar", tarred({f"./{name}": data for name, data in FILES.items()}), None),
+        ("a.tgz", tarred(FILES, "w:gz", encoding="gbk", format=tarfile.GNU_FORMAT), "GBK"),
+        ("a.tar.gz", tarred(FILES), None),  # as a browser leaves it
+        ("a.tar.xz", tarred(FILES, "w:xz"), None),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_archives_as_people_make_them(server, name, data):
+def test_archives_as_people_make_them(server, name, data, encoding):
     server.put({name: data})
-    assert tree_of(prepare(data=f"s3://bucket/{name}").dataset_path) == FILES
+    assert tree_of(prepare(data=f"s3://bucket/{name}", encoding=encoding).dataset_path) == FILES
     assert tree_of(prepare(data={"raw": f"s3://bucket/{name}"}, unpack=False).dataset_path) == {
         f"raw/{name}": data
     }
+
+
+def test_names_are_never_guessed_and_another_encoding_unpacks_again(server):
+    server.put({"a.zip": zipped({"Bären/1.jpg": b"1"}, "cp437"), "b.zip": zipped({"b": b"2"})})
+    data = {name: f"s3://bucket/{name}.zip" for name in "ba"}
+    with pytest.raises(tb.DataError, match=r"s3://bucket/a\.zip.*ren/1\.jpg.*--encoding gb18030"):
+        prepare(data=data)
+    server.take_log()
+    for encoding, name in [("gb18030", "B剅en"), ("cp437", "Bären"), ("IBM437", "Bären")]:
+        folder = prepare(data=data, encoding=encoding).dataset_path
+        assert (tree_of(folder), os.listdir(f"{folder}/a")) == (
+            {f"a/{name}/1.jpg": b"1", "b/b": b"2"},
+            [name],
+        )
+    assert [request.key for request in logged(server, "get")] == ["a.zip"]
+    with pytest.raises(tb.ConfigError, match="not 'chinese windows'"):
+        prepare(data=data, encoding="chinese windows")
 
 
 def test_an_archive_is_ready_only_when_whole_and_only_that_version(server):

@@ -32,6 +32,10 @@ def run(
         bool | None,
         typer.Option(help="Archives in a folder too; or none at all.", show_default=False),
     ] = None,
+    encoding: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Of the names in archives.", show_default="utf-8"),
+    ] = None,
     max_expansion: Annotated[float, typer.Option(help="How many times an archive may grow.")] = 100,
     upload_every_s: Annotated[float, typer.Option(help="Seconds between uploads.")] = 30,
     redirect: Annotated[
@@ -43,6 +47,7 @@ def run(
     The script finds its folders in DATASET_PATH, PRETRAIN_MODEL_PATH and OUTPUT_PATH. In ARGS,
     {dataset_path}, {pretrain_model_path} and {output_path} stand for them.
     """
+    from torchbucket._text import require_encoding
     from torchbucket.compat import _redirect
     from torchbucket.job._inputs import Staging
     from torchbucket.job._run import run_script
@@ -58,7 +63,7 @@ def run(
         restore=restore and (restore_only or True),
         keep_rotated=keep_rotated,
         upload_every_s=upload_every_s,
-        staging=Staging(None, unpack, max_expansion),
+        staging=Staging(None, unpack, max_expansion, encoding and require_encoding(encoding)),
         more_variables=_redirect.variables(redirect=redirect),
     )
     raise typer.Exit(code)

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import os
+
 from torchbucket.job import Job, prepare
-from torchbucket.job._places import CODE, DATASET, PRETRAINED, unpack_only_if_told
+from torchbucket.job._places import (
+    AS_OPENI,
+    CODE,
+    DATASET,
+    ENCODING_VARIABLE,
+    PRETRAINED,
+    unpack_only_if_told,
+)
 
 _jobs: list[Job] = []
 
 
 def prepare_job(*, restore: bool = True) -> Job:
     unpack_only_if_told([DATASET, PRETRAINED, CODE])
-    _jobs[:] = [prepare(argv=[], restore=restore)]  # they never read the script's flags
+    encoding = os.environ.get(ENCODING_VARIABLE) or AS_OPENI
+    # They never read the script's flags.
+    _jobs[:] = [prepare(argv=[], restore=restore, encoding=encoding)]
     return _jobs[0]
 
 

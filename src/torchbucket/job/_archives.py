@@ -11,11 +11,12 @@ import time
 import zipfile
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 from torchbucket._archive_formats import DAMAGE, ZIP_STARTS, tar_entries, zip_entries, zip_mode
 from torchbucket._errors import DataError, Error, StoreError
 from torchbucket._progress import Progress, format_bytes
+from torchbucket.job._places import AS_OPENI
 from torchbucket.storage._local import translated
 from torchbucket.storage._partial import Destination, safe_name
 
@@ -23,6 +24,10 @@ _SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 _LEAST_LIMIT = 1 << 30
 _COST_OF_A_MEMBER = 4096
 _PIECE = 1 << 20
+
+
+class Names(Protocol):
+    def add(self, name: str, /) -> None: ...
 
 
 class _Member(NamedTuple):
@@ -47,8 +52,10 @@ def is_saved_by_torch(path: str) -> bool:
         return path.lower().endswith(".tar") and file.read(4).startswith((b"PK\3\4", b"\x80"))
 
 
-def unpack(path: str, folder: str, max_expansion: float, title: str, tops: set[str]) -> None:
-    """`tops` gets the names at the top of the archive, even if unpacking fails.
+def unpack(
+    path: str, folder: str, max_expansion: float, title: str, names: Names, encoding: str = "utf-8"
+) -> None:
+    """`names` gets each member's name before that is written; a folder's ends in a slash.
 
     It may grow to `max_expansion` times its size or to 1 GiB, whichever is more.
     """
@@ -64,7 +71,8 @@ def unpack(path: str, folder: str, max_expansion: float, title: str, tops: set[s
 
     try:
         destination.make_folder(folder)
-        with Progress(f"Unpacking {title}") as bar, contextlib.closing(_members(path)) as members:
+        members = _members(path, encoding, title)
+        with Progress(f"Unpacking {title}") as bar, contextlib.closing(members):
             for member in members:
                 if member.name.startswith("/"):
                     raise StoreError(f"{member.name!r} would be written outside the destination")
@@ -72,7 +80,7 @@ def unpack(path: str, folder: str, max_expansion: float, title: str, tops: set[s
                 name = safe_name(member.name)
                 if not name or "__MACOSX" in name.split("/"):
                     continue
-                tops.add(name.partition("/")[0])
+                names.add(name + "/" * (member.kind == "folder"))
                 target = f"{folder}/{name}"
                 if member.kind == "folder":
                     destination.make_folder(target)
@@ -133,16 +141,18 @@ def _make_links(links: list[tuple[str, _Member]], destination: Destination, fold
         raise
 
 
-def _members(path: str) -> Generator[_Member, None, None]:
+def _members(path: str, encoding: str, title: str) -> Generator[_Member, None, None]:
     """By content, since browsers unpack a download and keep its name."""
     with open(path, "rb") as file:
         is_zip = file.read(4) in ZIP_STARTS
-    yield from _zip_members(path) if is_zip else _tar_members(path)
+    yield from (_zip_members if is_zip else _tar_members)(path, encoding, title)
 
 
-def _zip_members(path: str) -> Iterator[_Member]:
+def _zip_members(path: str, encoding: str, title: str) -> Iterator[_Member]:
     with zipfile.ZipFile(path) as archive:
-        for entry, name in zip_entries(archive, "utf-8", path):
+        for entry, name in zip_entries(
+            archive, "cp437" if encoding == AS_OPENI else encoding, title
+        ):
             mode = zip_mode(entry)
             modified_s, opener = (
                 time.mktime((*entry.date_time, 0, 0, -1)),
@@ -157,12 +167,21 @@ def _zip_members(path: str) -> Iterator[_Member]:
                 )
 
 
-def _tar_members(path: str) -> Iterator[_Member]:
+def _tar_members(path: str, encoding: str, title: str) -> Iterator[_Member]:
     with tarfile.open(path, "r:*", encoding="utf-8") as archive:
-        for entry in tar_entries(archive, "utf-8", path):
+        for entry in tar_entries(archive, "latin-1" if encoding == AS_OPENI else encoding, title):
+            if encoding == AS_OPENI:
+                entry.name = _with_its_own_bytes(entry.name, entry.pax_headers.get("path"))
+                entry.linkname = _with_its_own_bytes(
+                    entry.linkname, entry.pax_headers.get("linkpath")
+                )
             kinds = {"file": entry.isreg(), "folder": entry.isdir(), "link": entry.issym()}
             kind = next((kind for kind in kinds if kinds[kind]), "hard link" * entry.islnk())
             if not kind:
                 raise StoreError(f"{entry.name!r} is a device or a pipe")
             opener = partial(archive.extractfile, entry)
             yield _Member(entry.name, kind, entry.mtime, entry.mode, opener, entry.linkname)
+
+
+def _with_its_own_bytes(as_latin_1: str, from_pax: str | None) -> str:
+    return from_pax or os.fsdecode(as_latin_1.encode("latin-1"))

@@ -53,6 +53,13 @@ class Board:
                     raise
                 _joined[self._path] = descriptor
 
+    def is_joined(self) -> bool:
+        """Whether a process that still lives has joined."""
+        if self._path in _joined:
+            return True  # and closing the file once more would end this process's lock
+        with open(f"{self._path}.members", "ab") as file:
+            return not _is_alone(file.fileno())
+
     def leave(self) -> bool:
         """Inside `locked`. Tell whether this was the last member."""
         descriptor = _joined.pop(self._path, None)
@@ -75,6 +82,9 @@ class Board:
             return document["note"] if document["version"] == _VERSION else None
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
+
+    def written_at(self) -> float:
+        return os.path.getmtime(f"{self._path}.json")
 
     def write(self, note: Any) -> None:
         with open(f"{self._path}.new", "w") as file:

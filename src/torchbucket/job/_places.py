@@ -14,6 +14,8 @@ from torchbucket.storage import Uri, parse_uri
 from torchbucket.storage._moxing import is_platform_job
 
 OUTPUT_VARIABLE = "TORCHBUCKET_OUTPUT"  # how `torchbucket run` tells its script
+ENCODING_VARIABLE = "TORCHBUCKET_ARCHIVE_ENCODING"  # likewise
+AS_OPENI = "as OpenI"  # in place of an encoding: what `zipfile` and `tarfile` make of a name
 WORK_FOLDER = "torchbucket-job"
 _CHOSEN_FOR = "TORCHBUCKET_CHOSEN_FOR_"  # and a kind: the sources that `run` chose its folder for
 _SCRATCH = "/cache"  # ModelArts' large local disk
@@ -64,7 +66,8 @@ class Place(NamedTuple):
     sources: list[Source]
     unpack: bool | None = None
     is_named: bool = True
-    is_code: bool = False
+    kind: Kind | None = None
+    encoding: str = "utf-8"  # of the names in archives
 
 
 def find_place(
@@ -88,13 +91,11 @@ def find_place(
     is_taken = sources and _variable(_CHOSEN_FOR + kind.name) not in ("", digest)
     if named := folder or (not is_taken and _variable(*kind.folder_variables)):
         named = _local(named)
-        return Place(
-            named, [s for s in sources if s.uri.rstrip("/") != named], unpack, is_code=kind is CODE
-        )
+        return Place(named, [s for s in sources if s.uri.rstrip("/") != named], unpack, kind=kind)
     if not sources:
         return Place(_local(kind.name), [], is_named=False)
     # A folder for each URI, so that one run never finds another's data or checkpoints.
-    return Place(os.path.join(work, f"{kind.name}-{digest}"), sources, unpack)
+    return Place(os.path.join(work, f"{kind.name}-{digest}"), sources, unpack, kind=kind)
 
 
 def find_code(script: str | None, work: str) -> Place:

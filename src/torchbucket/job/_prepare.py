@@ -8,10 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torchbucket._errors import require_at_least
+from torchbucket._text import require_encoding
 from torchbucket.job._inputs import Staging
 from torchbucket.job._output import Output
 from torchbucket.job._places import (
+    AS_OPENI,
     DATASET,
+    ENCODING_VARIABLE,
     OUTPUT,
     PRETRAINED,
     Place,
@@ -54,6 +57,7 @@ def prepare(
     restore: bool | str | Iterable[str] = True,
     keep_rotated: bool = False,
     unpack: bool | None = None,
+    encoding: str | None = None,
     max_expansion: float = 100,
     upload_every_s: float = 30,
     argv: Sequence[str] | None = None,
@@ -72,15 +76,20 @@ def prepare(
         keep_rotated: Leave checkpoints in the bucket that the script has replaced by later ones.
         unpack: By default an archive that a URI names is unpacked. With True, so are those at the
             top of a folder.
+        encoding: That of the names in archives which are not marked as UTF-8, such as "gb18030".
+            By default UTF-8, or what `torchbucket run` was given.
         max_expansion: An archive may grow to this many times its size, or to 1 GiB.
         argv: The flags to look at; by default the script's own.
     """
     require_at_least(0.01, upload_every_s=upload_every_s, max_expansion=max_expansion)
+    encoding = os.environ.get(ENCODING_VARIABLE) if encoding is None else encoding
+    if encoding is not None and encoding != AS_OPENI:
+        encoding = require_encoding(encoding)
     argv, work = sys.argv[1:] if argv is None else argv, work_folder()
     inputs = [find_place(DATASET, data, argv, work), find_place(PRETRAINED, pretrained, argv, work)]
     code = find_code(getattr(sys.modules.get("__main__"), "__file__", None), work)
     out = find_place(OUTPUT, output, argv, work, output_dir)
-    staging = Staging(config, unpack, max_expansion)
+    staging = Staging(config, unpack, max_expansion, encoding)
     # The script's own folder is no input: `unpack=True` must not open the archives in it.
     places = [*inputs, code] if code.is_named else inputs
     if started := stage(places, out, staging, restore, keep_rotated):

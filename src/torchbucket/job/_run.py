@@ -13,8 +13,10 @@ from torchbucket.job._child import Child
 from torchbucket.job._failures import watching_copies
 from torchbucket.job._inputs import Staging
 from torchbucket.job._places import (
+    AS_OPENI,
     CODE,
     DATASET,
+    ENCODING_VARIABLE,
     OUTPUT,
     OUTPUT_VARIABLE,
     PRETRAINED,
@@ -55,9 +57,11 @@ def run_script(
     require_at_least(0.01, upload_every_s=upload_every_s, max_expansion=staging.max_expansion)
     launcher, work = _launcher(command[0]), work_folder()
     given = {DATASET: data, PRETRAINED: pretrained}
-    unpack_only_if_told([CODE, *(kind for kind, uri in given.items() if uri is None)])
+    from_openi = [CODE, *(kind for kind, uri in given.items() if uri is None)]
+    unpack_only_if_told(from_openi)
     places = {kind: find_place(kind, uri, [], work) for kind, uri in given.items()}
     places[CODE] = find_code(launcher[1] if len(launcher) > 1 else None, work)
+    places |= {kind: places[kind]._replace(encoding=AS_OPENI) for kind in from_openi}
     out = find_place(OUTPUT, output, command[1:] if output_dir else [], work, output_dir)
     if output_dir and not out.sources:
         warn(f"{out.folder} is not uploaded anywhere; name a place with --output")
@@ -70,6 +74,8 @@ def run_script(
             os.makedirs(folder := places[kind].folder, exist_ok=True)
             arguments = [argument.replace(placeholder, folder) for argument in arguments]
     variables = {**os.environ, **more_variables, **variables_for(places, output_dir is not None)}
+    if staging.encoding:
+        variables[ENCODING_VARIABLE] = staging.encoding
     if uploaded:
         variables |= {OUTPUT_VARIABLE: uploaded.uri, **uploaded.notes.variables(variables)}
     with watching_copies(variables) as failures:

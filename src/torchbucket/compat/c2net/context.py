@@ -19,6 +19,7 @@ __all__ = [
     "prepare_dataset",
     "prepare_output_path",
     "prepare_pretrain_model",
+    "prepare_tensorboard_path",
     "upload_c2net",
     "upload_folder",
     "upload_output",
@@ -36,14 +37,12 @@ class C2netContext:
 
 def prepare() -> C2netContext:
     job = prepare_job()
-    if tensorboard_path := os.environ.get("LOCAL_TENSORBOARD_PATH") or None:
-        os.makedirs(tensorboard_path, exist_ok=True)
     return C2netContext(
         as_spelt(CODE, job.code_path),
         as_spelt(DATASET, job.dataset_path),
         as_spelt(PRETRAINED, job.pretrain_model_path),
         as_spelt(OUTPUT, job.output_path),
-        tensorboard_path,
+        prepare_tensorboard_path(),
     )
 
 
@@ -61,6 +60,12 @@ def prepare_pretrain_model() -> str:
 
 def prepare_output_path() -> str:
     return prepare().output_path
+
+
+def prepare_tensorboard_path() -> str | None:
+    if path := os.environ.get("LOCAL_TENSORBOARD_PATH"):
+        os.makedirs(path, exist_ok=True)
+    return path or None
 
 
 def obs_copy_file(obs_file_url: str, file_url: str) -> None:
