@@ -77,13 +77,13 @@ def test_a_deleted_file_goes_and_the_users_own_stay(server, tmp_path, source, is
     assert sorted(os.listdir(folder)) == ["cache.pkl", "daisy"]  # no empty class, and no record
 
 
-def test_an_edited_file_and_an_equal_one_that_was_there_are_the_users(server, tmp_path, caplog):
+def test_an_edited_file_and_an_equal_one_that_was_there_are_the_users(server, tmp_path, capfd):
     os.environ["DATASET_PATH"] = str(make_tree(tmp_path / "named", {"daisy/2.jpg": b"2"}))
     publish(server, FLOWERS)
     make_tree(stage(), {"rose/red/3.jpg": b"4"})
     publish(server, DAISY)
     assert tree_of(stage()) == FLOWERS | {"rose/red/3.jpg": b"4"}
-    assert "edited there: ['rose/red/3.jpg']" in caplog.text
+    assert "edited there: ['rose/red/3.jpg']" in capfd.readouterr().err
 
 
 def test_folders_follow_the_source(server):
@@ -166,7 +166,7 @@ def test_what_a_killed_job_brought_is_removed(server, tmp_path):
     assert tree_of(stage()) == DAISY | {"stuck": b"mine"}
 
 
-def test_a_folder_that_was_staged_without_a_record(server, caplog):
+def test_a_folder_that_was_staged_without_a_record(server, capfd):
     publish(server, DAISY)
     shutil.rmtree((folder := stage()).parent)
     publish(server, FLOWERS | {"later": b"4"})
@@ -174,7 +174,7 @@ def test_a_folder_that_was_staged_without_a_record(server, caplog):
     os.utime(make_tree(folder, OWN) / "cache.pkl", ns=(1, 1))
     publish(server, DAISY | {"later": b"4"})
     assert tree_of(stage()) == DAISY | OWN | {"later": b"4"}
-    assert "such as ['cache.pkl']. They may be your own" in caplog.text
+    assert "such as ['cache.pkl']. They may be your own" in capfd.readouterr().err
     publish(server, DAISY)
     assert tree_of(stage()) == DAISY | OWN
 
