@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import io
 import os
 import sys
 
@@ -139,6 +141,36 @@ def test_a_failed_save_keeps_the_old_object(server):
         assert "is not replaced" in process.communicate()[0]
     with mox.file.File(url, "rb") as file:
         assert torch.load(file) == {"epoch": 1}
+
+
+@pytest.mark.parametrize("wrap", [contextlib.closing, io.TextIOWrapper])
+@pytest.mark.parametrize("is_connector", [False, True])
+def test_an_exception_that_closes_a_file_through_a_wrapper(server, config, is_connector, wrap):
+    def save(data, divisor):
+        url = "obs://bucket/a"
+        file = (
+            ObjectWriter(tb.open(url, "wb", config=config))
+            if is_connector
+            else mox.file.File(url, "wb")
+        )
+        with wrap(file):
+            file.write(data) / divisor
+
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        save(b"whole", 1)
+    with pytest.raises(ZeroDivisionError):
+        save(b"half", 0)
+    assert server.get("a") == b"whole"
+
+
+def test_text_is_utf_8_and_is_never_guessed(server):
+    server.put({"marked": "训练".encode("utf-8-sig"), "gbk": "训练".encode("gbk")})
+    for read in (mox.file.read, lambda url: mox.file.File(url).read()):
+        assert read("obs://bucket/marked") == "训练"
+        with pytest.raises(UnicodeDecodeError):
+            read("obs://bucket/gbk")
 
 
 @pytest.mark.parametrize("is_connector", [False, True])

@@ -290,7 +290,7 @@ def test_an_executor_inside_a_job(server, tmp_path):
         assert process.wait(100) == 75
     move_to_a_new_machine(tmp_path)
     assert "Resuming from step 10 " in run_python(script(source), server)
-    assert len(objects_under(server, "out/checkpoints/")) == 3 * 2
+    assert len(objects_under(server, "out/checkpoints/step-")) == 3 * 2
 
 
 def test_a_failed_background_save_does_not_skip_the_last_upload(server):

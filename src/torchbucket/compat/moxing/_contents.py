@@ -22,6 +22,7 @@ from torchbucket.compat._endings import (
 from torchbucket.compat.moxing._access import config, is_remote, or_by_the_platform, uri_of
 from torchbucket.compat.moxing._folders import exists
 from torchbucket.storage._local import translated
+from torchbucket.storage._writer import _errors_under_way
 
 _PIECE = 8 << 20
 
@@ -119,18 +120,20 @@ class OpenFile:
         self._file.flush()
         if self._upload and is_flush_of_a_failure():
             self._upload.spoil()
-        if self._upload:
+        # A wrapper flushes before it closes, so then the close decides.
+        if self._upload and not self._upload.may_be_cut_short():
             self._upload.send()
 
     def close(self) -> None:
         if self._upload:
-            self._upload.finish(self._file, False)
+            self._upload.finish(self._file, self._upload.may_be_cut_short())
         self._file.close()
 
 
 class _Upload:
     def __init__(self, uri: str, kind: str) -> None:
         self.uri, self._is_appending, self._is_spoilt = uri, kind == "a", False
+        self._errors_at_opening = _errors_under_way()
         if kind == "x" and exists(uri):
             raise FileExistsError(errno.EEXIST, "exists already", uri)
         self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -143,6 +146,11 @@ class _Upload:
             except NotFoundError:
                 if kind == "r":
                     raise
+
+    def may_be_cut_short(self) -> bool:
+        """Whether an exception is under way that was raised after the file was opened."""
+        new = [error for error in _errors_under_way()[:1] if error not in self._errors_at_opening]
+        return bool(new) and is_failure(new[0][0]) and not self._is_appending
 
     def spoil(self) -> None:
         """What was appended before an error is still worth having."""
