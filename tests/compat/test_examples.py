@@ -62,7 +62,7 @@ def test_the_openi_job_finds_a_gcu(tmp_path, monkeypatch, plug_in, source, expec
     monkeypatch.syspath_prepend(make_tree(tmp_path, {plug_in: source.encode()}))
     monkeypatch.setitem(sys.modules, "c2net.context", context)
     try:
-        device, take_step = runpy.run_path(ROOT / "examples/openi/train.py")["find_device"]()
+        device, take_step = runpy.run_path(f"{ROOT}/examples/openi/train.py")["find_device"]()
     finally:
         for name in [name for name in sys.modules if name.startswith(("torch_dtu", "torch_gcu"))]:
             del sys.modules[name]
