@@ -259,9 +259,16 @@ def test_the_index_is_built_once_and_renewed_when_stale(server, config, home, mo
 
 
 def test_index_command(tmp_path):
-    make_tree(tmp_path, {"a.zip": zipped(PETS), "a.txt": b"1\n2\n"})
-    for flag, name, count in [("--archives", "a.zip", 4), ("--lines", "a.txt", 2)]:
-        arguments = ["index", f"{tmp_path}/{name}", flag, "-o", f"{tmp_path}/index"]
+    make_tree(tmp_path, {"a.zip": zipped(PETS), "a.txt": b"1\n2\n", "gbk.txt": "狗".encode("gbk")})
+    write(tmp_path / "a.tar", tarred({"a.1.jpg": b"", "a.2.jpg": b""}))
+    for flags, name, count in [
+        ("--archives", "a.zip", 4),
+        ("--archives --by-stem", "a.tar", 1),
+        ("--archives --no-by-stem", "a.tar", 2),
+        ("--lines", "a.txt", 2),
+        ("--lines --encoding gb18030", "gbk.txt", 1),
+    ]:
+        arguments = ["index", f"{tmp_path}/{name}", *flags.split(), "-o", f"{tmp_path}/index"]
         assert CliRunner().invoke(app, arguments).stdout.startswith(f"{count} samples")
         assert len(tb.ObjectDataset.from_manifest(tmp_path / "index")) == count
 

@@ -140,7 +140,8 @@ def test_split(server, config):
     server.put(numbered(100))
     dataset = tb.ObjectDataset.from_prefix("s3://bucket/d", transform=number, config=config)
     train, valid = map(list, dataset.split(0.95, 0.05, seed=1))
-    assert valid == [9, 39, 41, 54, 59]
+    assert valid == [22, 29, 74, 87]
+    assert list(dataset.split(0.95, 0.05, seed=1, by="position")[1]) == [9, 39, 41, 54, 59]
     assert sorted(train + valid) == list(range(100))
     assert list(dataset.split(0.95, 0.05, seed=2)[1]) != valid
     with pytest.raises(tb.ConfigError, match="add up to 1"):

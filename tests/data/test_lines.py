@@ -165,7 +165,7 @@ def test_the_manifest_may_lie_among_the_data_but_replaces_no_split(tmp_path):
     for _ in range(2):
         dataset = tb.ObjectDataset.from_lines(tmp_path, manifest=tmp_path / "index")
         assert len(dataset) == 2
-    dataset.split(0.5, 0.5)[0].save_manifest(tmp_path / "index")
+    dataset.split(1, 1)[0].save_manifest(tmp_path / "index")
     with pytest.raises(tb.ConfigError, match="of a split"):
         tb.ObjectDataset.from_lines(tmp_path, manifest=tmp_path / "index")
 

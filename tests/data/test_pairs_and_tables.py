@@ -34,7 +34,7 @@ def test_pairs_match_by_stem_and_orphans_are_reported(server, config):
         (keys[1], 0),
         (keys[3], 1),
     ]
-    halves = [plain(part[0])["mask"] for part in dataset.split(0.5, 0.5)]
+    halves = [plain(part[0])["mask"] for part in dataset.split(1, 1)]
     assert sorted(halves) == [keys[1], keys[3]]
 
 
@@ -182,7 +182,7 @@ def test_several_files_from_several_places(server, config, tmp_path):
     rows = [row, row | {"a": "img/../img/猫 1.jpg"}]
     dataset = table(tmp_path, "\n".join(map(json.dumps, rows)), files=["a", "b"], config=config)
     assert dataset[1] == {"a": "img/猫 1.jpg", "b": "m/1.png", "box": [1, 2.5]}
-    assert sorted(part[0]["a"] for part in dataset.split(0.5, 0.5)) == sorted(FILES)
+    assert sorted(part[0]["a"] for part in dataset.split(1, 1)) == sorted(FILES)
 
 
 def test_an_edited_cell_reaches_the_cache_and_the_fingerprint(tmp_path):

@@ -1,7 +1,10 @@
 import pytest
+from typer.testing import CliRunner
 
 import torchbucket as tb
 from archives import zipped
+from support import make_tree, tree_of
+from torchbucket.cli._main import app
 
 FILES = ["daisy/1.jpg", "daisy/a[1].jpg", "daisy2/1.jpg", "rose/old/2.jpg", "top.jpg"]
 
@@ -49,3 +52,20 @@ def test_a_pattern_for_another_depth_stops_and_shows_the_right_one(left_out, pat
 def test_a_name_that_is_nowhere_is_reported(left_out):
     with pytest.warns(UserWarning, match=r"nothing to exclude by the names \['dasiy'\]"):
         assert left_out(exclude=["dasiy", "rose"]) == [FILES[3]]
+
+
+def test_copying_and_removing_stop_before_they_touch_a_file_that_was_meant(tmp_path):
+    source = make_tree(tmp_path / "d", dict.fromkeys(FILES, b"1"))
+
+    def remove(pattern):
+        arguments = ["rm", "-r", str(source), "--exclude", pattern]
+        return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+    for action in (remove, lambda pattern: tb.copy(source, tmp_path / "copy", exclude=pattern)):
+        with pytest.raises(tb.ConfigError, match=r"write '\*\*/old'"):
+            action("old")
+    assert sorted(tree_of(tmp_path)) == [f"d/{name}" for name in FILES]
+    tb.copy(source, tmp_path / "copy", exclude=["daisy", source / "top.jpg", ".git"])
+    assert sorted(tree_of(tmp_path / "copy")) == FILES[2:4]
+    remove("daisy")
+    assert sorted(tree_of(source)) == FILES[:2]

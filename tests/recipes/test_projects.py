@@ -31,7 +31,7 @@ augment = ["flip", "crop", {name = "erase", args = {p = 0.1}}]
 [tasks.b]
 recipe = "image-classification"
 train = "bos://bucket/b"
-valid = "bos://bucket/b"
+valid = "bos://bucket/v"
 """
 OWN_CODE = """
 import torch, torchbucket as tb
@@ -62,7 +62,7 @@ tasks.triple = {recipe = "own_code:task", train = "s3://bucket/train.txt", args 
 def _project(server, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", environment_for(server))
     monkeypatch.chdir(tmp_path)
-    server.put(shaded_images(32, "a") | shaded_images(16, "b"))
+    server.put(shaded_images(32, "a") | shaded_images(16, "b") | shaded_images(16, "v"))
     (tmp_path / "c.toml").write_text(CONFIG)
 
 
@@ -77,7 +77,7 @@ def executor_with(*overrides):
 
 
 def test_from_check_to_deployment(server, tmp_path):
-    assert "train/a: 24 samples, 0 bad\n  labels: " in command("check c.toml")
+    assert "train/a: 26 samples, 0 bad\n  labels: " in command("check c.toml")
     command("train c.toml")
     assert command("eval c.toml --task b").endswith("b/accuracy: 1\n")
     command("predict c.toml bos://bucket/b trained.jsonl --task b")

@@ -18,6 +18,16 @@ def index(
         bool, typer.Option("--archives", help="The samples are in zip or tar files.")
     ] = False,
     lines: Annotated[bool, typer.Option("--lines", help="Each line is a sample.")] = False,
+    by_stem: Annotated[
+        bool | None,
+        typer.Option(
+            help="Whether a.jpg and a.cls are one sample. [default: in tar files]",
+            show_default=False,
+        ),
+    ] = None,
+    encoding: Annotated[
+        str, typer.Option(help="Of the lines, or of the names in archives.")
+    ] = "utf-8",
     include: Include = None,
     exclude: Exclude = None,
     hidden: Annotated[bool, typer.Option("--hidden", help="Keep hidden files.")] = False,
@@ -30,14 +40,20 @@ def index(
     config = tb.StoreConfig(endpoint=endpoint, anonymous=anonymous)
     if lines and (archives or include or exclude or hidden):
         raise tb.ConfigError("--lines goes with no other choice of samples; put a * in the URI")
+    if (by_stem is not None and not archives) or (encoding != "utf-8" and not (lines or archives)):
+        raise tb.ConfigError("--by-stem goes with --archives, and --encoding with that or --lines")
     if (lines or archives) and not output:
         raise tb.ConfigError("say where the manifest goes, with --output")
     if lines:
-        dataset = tb.ObjectDataset.from_lines(uri, manifest=output, config=config)
+        dataset = tb.ObjectDataset.from_lines(
+            uri, encoding=encoding, manifest=output, config=config
+        )
     else:
         options: dict[str, Any] = {"include": include, "exclude": exclude, "hidden": hidden}
         if archives:
-            dataset = tb.ObjectDataset.from_archive(uri, manifest=output, config=config, **options)
+            dataset = tb.ObjectDataset.from_archive(
+                uri, by_stem=by_stem, encoding=encoding, manifest=output, config=config, **options
+            )
         else:
             dataset = tb.ObjectDataset.from_prefix(uri, config=config, **options)
             dataset.save_manifest(output := output or f"{uri.rstrip('/')}/{MANIFEST_NAME}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import sys
 from functools import partial
 from typing import Any, NoReturn
 
@@ -117,7 +118,10 @@ class ObjectWriter(io.BufferedIOBase):
             _finish(self._writer, True)
 
     def close(self) -> None:
-        self._writer.close()
+        if is_failure(sys.exc_info()[1]):
+            self._writer.close()  # which tells an error that cut the writing short from older ones
+        else:
+            self._writer.__exit__(None, None, None)
 
 
 def _finish(writer: Writer, has_failed: bool) -> None:
@@ -127,4 +131,4 @@ def _finish(writer: Writer, has_failed: bool) -> None:
         warn_of_discarding(writer.uri)
         writer.abort()
     else:
-        writer.close()
+        writer.__exit__(None, None, None)

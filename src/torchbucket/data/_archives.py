@@ -74,7 +74,9 @@ def index_archives(
     def index(notes: dict[str, str]) -> Manifest:
         manifest = _join(objects, scan_objects(objects, config, scan), notes)
         names = (manifest.text("names", file) for file in range(len(manifest.columns["offsets"])))
-        selection.require_effect(names, objects.root + objects.key(0) * (len(objects) == 1))
+        place = objects.root + objects.key(0) * (len(objects) == 1)
+        selection.require_effect(names, place)
+        selection.warn_of_unknown_names(place)
         return manifest
 
     options = ["archives", selection, by_stem] + [encoding] * (encoding != "utf-8")

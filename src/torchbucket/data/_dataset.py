@@ -6,17 +6,20 @@ import copy
 import hashlib
 import json
 import operator
+import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from torchbucket._counters import FamilyTie, is_first_notice
-from torchbucket._errors import ConfigError
+from torchbucket._errors import ConfigError, require_one_of
 from torchbucket._ranks import find_ranks
 from torchbucket._text import require_encoding
 from torchbucket.data._archives import index_archives
@@ -34,10 +37,13 @@ from torchbucket.data._indexing import (
 from torchbucket.data._item import Item
 from torchbucket.data._lines import index_lines
 from torchbucket.data._manifest import Manifest
-from torchbucket.data._order import Batch, Order, in_arrays, split_rows
+from torchbucket.data._order import Batch, Order, in_arrays
 from torchbucket.data._pairs import index_pairs
+from torchbucket.data._position_splits import Lineage
 from torchbucket.data._read_ahead import ReadTogether
+from torchbucket.data._sample_names import names_in
 from torchbucket.data._samples import read_in_order
+from torchbucket.data._splits import folders_below, rows_by_name, rows_by_position
 from torchbucket.data._table_formats import Table
 from torchbucket.data._table_labels import Labels
 from torchbucket.data._tables import index_table
@@ -82,6 +88,8 @@ class ObjectDataset(Dataset[Any]):
         self._manifest, self._files = manifest, Files(manifest, config)
         self._labels = label_table(manifest.classes, self.classes, manifest.root)
         self._family = FamilyTie()
+        self._name_prefix = manifest.metadata.get("name_prefix", "")  # for `split`
+        self._lineage: Lineage | None = None
         if classes is None and (pair := look_alikes(self.classes)):
             warnings.warn(
                 f"{manifest.root} has the classes {pair[0]!r} and {pair[1]!r}, which differ "
@@ -159,11 +167,11 @@ class ObjectDataset(Dataset[Any]):
             manifest: Where to keep the index for other machines. It is renewed when out of date.
         """
         selection = Selection(include, exclude, hidden)
-        encoding = require_encoding(encoding)
+        encoding, uris = require_encoding(encoding), _listed(uris)
         found = from_first_rank(
             lambda: index_archives(uris, selection, by_stem, encoding, manifest, config), group
         )
-        return cls(found, transform, config, classes)
+        return cls(found, transform, config, classes)._named_from(uris)
 
     @classmethod
     def from_lines(
@@ -184,9 +192,9 @@ class ObjectDataset(Dataset[Any]):
         Raises:
             DataError: A line is not text in that encoding.
         """
-        encoding = require_encoding(encoding)
+        encoding, uris = require_encoding(encoding), _listed(uris)
         found = from_first_rank(lambda: index_lines(uris, encoding, manifest, config), group)
-        return cls(found, transform, config)
+        return cls(found, transform, config)._named_from(uris)
 
     @classmethod
     def from_pairs(
@@ -244,7 +252,7 @@ class ObjectDataset(Dataset[Any]):
         table = Table(uri, columns, require_encoding(encoding))
         labels = Labels(label, classes, missing)
         manifest = from_first_rank(lambda: index_table(table, files, labels, root, config), group)
-        return cls(manifest, transform, config, classes)
+        return cls(manifest, transform, config, classes)._named_from([root or uri])
 
     @classmethod
     def from_manifest(
@@ -260,7 +268,9 @@ class ObjectDataset(Dataset[Any]):
 
     def save_manifest(self, uri: Uri, *, config: StoreConfig | None = None) -> None:
         """Save the table of samples for `from_manifest`. `config` defaults to the dataset's."""
-        save_manifest(self._manifest.relabelled(self.classes), uri, config or self._files.config)
+        notes = {"name_prefix": self._name_prefix} if self._name_prefix else {}
+        manifest = self._manifest.relabelled(self.classes, notes)
+        save_manifest(manifest, uri, config or self._files.config)
 
     @property
     def orphans(self) -> list[str]:
@@ -268,14 +278,39 @@ class ObjectDataset(Dataset[Any]):
         count = len(self._manifest.columns.get("orphan_ends", ()))
         return [self._manifest.text("orphans", row) for row in range(count)]
 
-    def split(self, *fractions: float, seed: int = 0) -> list[ObjectDataset]:
-        """Deal the samples at random into disjoint datasets, the same way on every machine."""
-        parts = []
-        for rows in split_rows(len(self), fractions, seed):
-            parts.append(part := copy.copy(self))
-            part._manifest = self._manifest.take(rows)
-            part._files = Files(part._manifest, self._files.config)
+    def split(
+        self, *sizes: float, seed: int = 0, by: Literal["name", "position"] = "name"
+    ) -> list[ObjectDataset]:
+        """Divide the samples at random into disjoint datasets, the same way on every machine.
+
+        Args:
+            sizes: Fractions that add up to 1, or whole numbers that add up to the length.
+            by: With "name", a sample's part follows from its name and the seed. Adding or removing
+                files then moves no other sample, and fractions are met only approximately. With
+                "position" they are met exactly, and any change to the data redraws all parts.
+
+        Raises:
+            ConfigError: A part would be empty.
+        """
+        require_one_of(("name", "position"), by=by)
+        if by == "name":
+            names = names_in(self._manifest, range(len(self)))
+            rows = rows_by_name((self._name_prefix + name for name in names), sizes, seed)
+        else:
+            rows = rows_by_position(len(self), sizes, seed)
+        parts = list(map(self._take, rows))
+        whole = self._lineage or Lineage(partial(_itself, self._manifest), [])
+        for number, part in enumerate(parts):
+            # Or splitting a part again would give the draws that made it, all on one side.
+            part._name_prefix = f"{number}/{self._name_prefix}"
+            if by == "name":
+                by_position = partial(_part_by_position, whole.by_position, sizes, seed, number)
+                part._lineage = Lineage(by_position, whole.relatives)
+                whole.relatives.append(weakref.ref(part))
         return parts
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_lineage": None}  # it holds the whole dataset
 
     def __len__(self) -> int:
         return len(self._manifest)
@@ -328,6 +363,34 @@ class ObjectDataset(Dataset[Any]):
         """A digest of keys, sizes and labels; a copy of the data elsewhere has the same."""
         text = json.dumps([self._manifest.fingerprint, self.classes])
         return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    @property
+    def _root(self) -> str:
+        return self._manifest.root
+
+    def _sample_names(self, rows: Sequence[int]) -> Iterator[str]:
+        """Rows of a table that share their files are told apart by their other cells."""
+        names = names_in(self._manifest, rows)
+        if "values" not in self._manifest.columns:
+            return names
+        return map(str.__add__, names, map(partial(self._manifest.text, "values"), rows))
+
+    def _named_from(self, uris: Sequence[Uri]) -> ObjectDataset:
+        self._name_prefix = folders_below(uris, self._root)
+        return self
+
+    def _take(self, rows: NDArray[np.int64]) -> ObjectDataset:
+        return self._with_manifest(self._manifest.take(rows))
+
+    def _with_manifest(self, manifest: Manifest) -> ObjectDataset:
+        other = copy.copy(self)
+        other._manifest, other._files = manifest, Files(manifest, self._files.config)
+        return other
+
+    def _redraw(self) -> None:
+        assert self._lineage
+        self._manifest = self._lineage.by_position()
+        self._files = Files(self._manifest, self._files.config)
 
     def _with_classes(self, classes: Sequence[str]) -> ObjectDataset:
         other = copy.copy(self)
@@ -394,3 +457,18 @@ class ObjectDataset(Dataset[Any]):
                 "`__getitems__` for torch's DataLoader. To join datasets, write `a + b`",
                 stacklevel=3,
             )
+
+
+def _listed(uris: Uri | Iterable[Uri]) -> list[Uri]:
+    return [uris] if isinstance(uris, str | os.PathLike) else list(uris)
+
+
+def _itself(manifest: Manifest) -> Manifest:
+    return manifest
+
+
+def _part_by_position(
+    whole: Callable[[], Manifest], sizes: Sequence[float], seed: int, number: int
+) -> Manifest:
+    manifest = whole()
+    return manifest.take(rows_by_position(len(manifest), sizes, seed)[number])

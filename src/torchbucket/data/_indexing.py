@@ -43,6 +43,7 @@ def index_folder(uri: Uri, config: StoreConfig | None, selection: Selection) -> 
             progress.advance(len(page.keys))
     manifest = builder.finish()
     selection.require_effect(map(manifest.key, range(len(manifest))), manifest.root)
+    selection.warn_of_unknown_names(manifest.root)
     return manifest
 
 

@@ -47,7 +47,7 @@ class Manifest:
         header = json.loads(bytes(self.view[8 : 8 + length]))
         self._data = self.view[8 + length :]
         self.metadata: dict[str, str] = header.pop("__metadata__")
-        self.root = self.metadata["root"]
+        self.root: str = self.metadata["root"]
         self.classes: list[str] = json.loads(self.metadata["classes"])
         self.field_names: list[str] = json.loads(self.metadata.get("fields", "[]"))
         self.skipped = int(self.metadata["skipped"])
@@ -120,16 +120,18 @@ class Manifest:
             *self.pieces("files", files),
             *self.pieces("objects", None if "objects" in self.columns else files),
         ]
-        return self._with(pieces, self.classes)
+        return self._with(pieces, self.classes, {})
 
-    def relabelled(self, classes: Sequence[str]) -> Manifest:
+    def relabelled(self, classes: Sequence[str], notes: Mapping[str, str]) -> Manifest:
         """With labels that are indices into `classes`, which must hold all of ours."""
-        if list(classes) == self.classes:
+        if list(classes) == self.classes and notes.items() <= self.metadata.items():
             return self
         label_of = {name: label for label, name in enumerate(classes)}
         table = np.array([*map(label_of.__getitem__, self.classes), -1], np.int32)
         samples = [piece | {"labels": table[piece["labels"]]} for piece in self.pieces("samples")]
-        return self._with([*samples, *self.pieces("files"), *self.pieces("objects")], classes)
+        return self._with(
+            [*samples, *self.pieces("files"), *self.pieces("objects")], classes, notes
+        )
 
     @classmethod
     def build(
@@ -193,10 +195,12 @@ class Manifest:
             raise DataError(f"{name} is damaged ({error}); delete it and make it again") from None
         return manifest
 
-    def _with(self, pieces: Sequence[Piece], classes: Sequence[str]) -> Manifest:
+    def _with(
+        self, pieces: Sequence[Piece], classes: Sequence[str], more: Mapping[str, str]
+    ) -> Manifest:
         notes = {name: note for name, note in self.metadata.items() if name in _INHERITED}
         pieces = [*pieces, *self.pieces("orphans")]
-        return Manifest.build(self.root, pieces, classes, self.skipped, notes)
+        return Manifest.build(self.root, pieces, classes, self.skipped, {**notes, **more})
 
     def _array(self, name: str) -> NDArray[Any]:
         array = np.asarray(self.columns[name])

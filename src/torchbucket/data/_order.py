@@ -10,7 +10,6 @@ import hashlib
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from numbers import Real
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -25,7 +24,6 @@ Tail = Literal["pad", "drop", "exact"]
 TAILS = ("pad", "drop", "exact")
 
 _ROUNDS = 8
-_SPLIT_EPOCH = -1  # so that a split is unrelated to any epoch's shuffle
 _AT_ONCE = 8192  # positions permuted at once, to spread NumPy's overhead
 
 
@@ -48,19 +46,6 @@ def permute(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> N
         values[outside] = left * side + right
         outside = outside[values[outside] >= size]
     return values.astype(np.int64)
-
-
-def split_rows(size: int, fractions: Sequence[float], seed: int) -> list[NDArray[np.int64]]:
-    """Deal the rows below `size` at random into disjoint, sorted parts."""
-    if not all(isinstance(fraction, Real) for fraction in fractions):
-        raise ConfigError("give each fraction as an argument of its own, as in split(0.9, 0.1)")
-    if not fractions or min(fractions) <= 0 or not math.isclose(sum(fractions), 1):
-        raise ConfigError(f"fractions must be positive and add up to 1, not {fractions}")
-    rows = permute(np.arange(size), size, seed, _SPLIT_EPOCH)
-    parts = np.split(rows, np.rint(np.cumsum(fractions[:-1]) * size).astype(int))
-    if not all(map(len, parts)):
-        raise ConfigError(f"{size} samples are too few to split by {fractions}")
-    return [np.sort(part) for part in parts]
 
 
 class Order(NamedTuple):

@@ -18,8 +18,6 @@ from torchbucket.data._order import Batch, Order, even_batches
 from torchbucket.data._read_ahead import Announced, ReadAhead, by_leaf, offers, samples_ahead
 from torchbucket.data._workers import settle_worker
 
-__all__ = ["BAD_SAMPLE", "SampleReader", "read_in_order", "read_sample"]
-
 Reasons = dict[int, str]  # why samples were replaced, by their place in the batch
 
 _SAMPLE, _COLLATE, _REPLACEMENT, _WATCH = range(4)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,30 +56,35 @@ class ImageShape:
 class MemoryImages(Dataset[tuple[Tensor, int]]):
     """Arrays, PIL images or files' bytes. Without labels, each has its own number for one."""
 
-    def __init__(self, images: Any, labels: NDArray[np.uint8] | None, shape: ImageShape) -> None:
-        self._images, self.shape = images, shape
-        self._labels = np.arange(len(images)) if labels is None else labels
+    def __init__(
+        self, images: Any, labels: NDArray[np.uint8] | None, shape: ImageShape, uri: str = ""
+    ) -> None:
+        self._images, self.shape, self._root = images, shape, f"{uri}:"
+        self.labels = np.arange(len(images)) if labels is None else labels
         self.classes = [] if labels is None else [str(n) for n in range(int(labels.max()) + 1)]
 
     def __len__(self) -> int:
-        return len(self._labels)
+        return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image = self._images[index]
         image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
-        return self.shape.pixels(image), int(self._labels[index])
+        return self.shape.pixels(image), int(self.labels[index])
+
+    def _sample_names(self, rows: Iterable[int]) -> Iterator[str]:
+        return map(str, rows)
 
     def fingerprint(self) -> str:
         if not self.classes:
             return f"{len(self)} images"
-        return hashlib.sha256(self._images.tobytes() + self._labels.tobytes()).hexdigest()[:32]
+        return hashlib.sha256(self._images.tobytes() + self.labels.tobytes()).hexdigest()[:32]
 
 
 def read_labelled(
     uri: str, shape: ImageShape, classes: list[str] | None, config: StoreConfig | None
 ) -> ObjectDataset | MemoryImages:
     if IMAGES_NAME.search(uri):
-        images = MemoryImages(*read_idx_pair(uri, config), shape)
+        images = MemoryImages(*read_idx_pair(uri, config), shape, str(storage.parse_uri(uri)))
         if classes and len(images.classes) > len(classes):
             raise DataError(f"{uri} has labels beyond the training set's {len(classes)} classes")
         return images

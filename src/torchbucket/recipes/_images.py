@@ -17,7 +17,7 @@ from torchbucket._errors import ConfigError, DataError
 from torchbucket._progress import say
 from torchbucket.data import ObjectDataset
 from torchbucket.data._classes import look_alikes
-from torchbucket.data._order import split_rows
+from torchbucket.data._splits import Rows
 from torchbucket.data.cache import CachedDataset
 from torchbucket.recipes._augment import Augmented, build_steps, crops
 from torchbucket.recipes._image_files import (
@@ -30,6 +30,7 @@ from torchbucket.recipes._models import describe_model, find_model, plain_name
 from torchbucket.recipes._plugins import taken_by
 from torchbucket.recipes._recipe import Head, Recipes, Teacher, soft_target_loss, some
 from torchbucket.recipes._sections import ImageTaskSection, TrainingConfig
+from torchbucket.recipes._valid_fraction import split_rows
 from torchbucket.recipes.language._model import LANGUAGE_MODELS
 from torchbucket.storage import StoreConfig
 from torchbucket.train import Task
@@ -104,7 +105,7 @@ class ImageRecipes(Recipes):
 
     def task(self, name: str, section: ImageTaskSection, teacher: Teacher | None) -> Task:
         shape = _image_shape(name, section, self._model == "lenet5")
-        splits, classes = _read_splits(name, section, shape, self.config, self.store)
+        splits, classes = _read_splits(name, section, shape, self)
         count = len(splits["train"])
         say(f"{name}: {count:,} images to train on, in {len(classes)} classes ({some(classes)})")
         facts = {
@@ -155,12 +156,9 @@ def _image_shape(name: str, section: ImageTaskSection, is_lenet: bool) -> ImageS
 
 
 def _read_splits(
-    name: str,
-    section: ImageTaskSection,
-    shape: ImageShape,
-    config: TrainingConfig,
-    store: StoreConfig,
+    name: str, section: ImageTaskSection, shape: ImageShape, recipes: Recipes
 ) -> tuple[dict[str, Any], list[str]]:
+    config, store = recipes.config, recipes.store
     # A random crop needs the whole picture, and some detail to spare.
     roomy = ImageShape(shape.size * 8 // 7, shape.channels, is_square=False)
     train_shape = roomy if crops(section.augment) else shape
@@ -174,7 +172,9 @@ def _read_splits(
         )
     splits: dict[str, Any] = {"train": whole}
     if section.valid_fraction:
-        splits["train"], splits["valid"] = _split(whole, section.valid_fraction, shape, config.seed)
+        splits["train"], splits["valid"] = _split(
+            name, whole, section.valid_fraction, shape, recipes
+        )
     for split, uri in {"valid": section.valid, "test": section.test}.items():
         if uri:
             splits[split] = read_labelled(uri, shape, classes, store)
@@ -194,13 +194,29 @@ def _decoding_version(dataset: ObjectDataset) -> int | None:
 
 
 def _split(
-    whole: ObjectDataset | MemoryImages, fraction: float, shape: ImageShape, seed: int
+    name: str,
+    whole: ObjectDataset | MemoryImages,
+    fraction: float,
+    shape: ImageShape,
+    recipes: Recipes,
 ) -> tuple[Any, Any]:
     """The part for validation is decoded to `shape`."""
+    plain: Any = copy.copy(whole)
     if isinstance(whole, ObjectDataset):
-        train, valid = whole.split(1 - fraction, fraction, seed=seed)
-        valid.transform = shape.decode
-        return train, valid
-    rows = split_rows(len(whole), (1 - fraction, fraction), seed)
-    (plain := copy.copy(whole)).shape = shape
-    return Subset(whole, rows[0].tolist()), Subset(plain, rows[1].tolist())
+        plain.transform, labels = shape.decode, whole._manifest.labels.tolist()
+    else:
+        plain.shape, labels = shape, whole.labels.tolist()
+    train, valid = split_rows(
+        name,
+        whole,
+        partial(_take, whole),
+        [(label,) for label in labels],
+        fraction,
+        recipes.config.seed,
+        recipes.record,
+    )
+    return _take(whole, train), _take(plain, valid)
+
+
+def _take(whole: ObjectDataset | MemoryImages, rows: Rows) -> Any:
+    return whole._take(rows) if isinstance(whole, ObjectDataset) else Subset(whole, rows.tolist())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchbucket.recipes._sections import TrainingConfig
-from torchbucket.storage import StoreConfig
+from torchbucket.storage import StoreConfig, as_folder, parse_uri
 from torchbucket.train import Task
+from torchbucket.train._sample_record import SampleRecord
 
 
 class Head(ABC):
@@ -67,6 +69,11 @@ class Recipes(ABC):
     def __init__(self, config: TrainingConfig, store: StoreConfig) -> None:
         self.config, self.store = config, store
         self.heads: dict[str, Head] = {}
+
+    @cached_property
+    def record(self) -> SampleRecord:
+        """The samples of the run that is in the output already, if there is one."""
+        return SampleRecord.read(as_folder(str(parse_uri(self.config.output))), self.store)
 
     @abstractmethod
     def task(self, name: str, section: Any, teacher: Teacher | None) -> Task: ...

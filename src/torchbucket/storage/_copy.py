@@ -27,7 +27,7 @@ from torchbucket.storage._partial import safe_name
 from torchbucket.storage._selection import Patterns, Selection, is_folder_marker
 from torchbucket.storage._store import Store
 from torchbucket.storage._transfer import File, Transfer
-from torchbucket.storage._trees import file_at, is_folder
+from torchbucket.storage._trees import checked_filter, file_at, is_folder
 from torchbucket.storage._uri import Uri, as_folder
 
 _MOST_FAILURES_IN_A_ROW = 1000
@@ -79,7 +79,8 @@ def copy(
     details = file_at(source, key)
     if details is None:
         copying = Copying(source, target, as_folder(goal), dry_run=dry_run, progress=progress)
-        return copying.run(copying.files_under(as_folder(key), selection.accepts))
+        accepts = checked_filter(source, as_folder(key), selection)
+        return copying.run(copying.files_under(as_folder(key), accepts))
 
     name = details.info.key.rpartition("/")[2]
     if goal == as_folder(goal) or is_folder(target, goal):

@@ -49,17 +49,19 @@ class Selection:
             return False
         return not self._include or self._include.match(key, folders)
 
+    @property
+    def idle(self) -> list[str]:
+        """The patterns of `exclude` that start at the folder, and have not matched so far."""
+        return [p for p in self._given[1] if p not in self._exclude.used and p[0] != "*"]
+
     def require_effect(self, accepted: Iterable[str], place: str) -> None:
-        """After all keys were offered: object to an `exclude` that has left nothing out.
+        """Call this once all keys were offered, with those that were accepted.
 
         Raises:
-            ConfigError: It would have, had it been meant for any depth.
+            ConfigError: An `exclude` has left nothing out, but would have at another depth.
         """
-        idle = [p for p in self._given[1] if p not in self._exclude.used and p[0] != "*"]
-        if not idle:
-            return
-        deeper = _Patterns(idle, is_exclude=True)
-        for key in accepted:
+        deeper = _Patterns(self.idle, is_exclude=True)
+        for key in accepted if deeper else ():
             for slash in re.finditer("/", key):
                 if deeper.match(key[slash.end() :], ()):
                     pattern = min(deeper.used)
@@ -67,7 +69,9 @@ class Selection:
                         f"exclude={pattern!r} matches nothing in {place}, since patterns start at "
                         f"that folder. To leave out {key!r} and its like, write '**/{pattern}'"
                     )
-        if names := [pattern for pattern in idle if not _WILDCARD.search(pattern)]:
+
+    def warn_of_unknown_names(self, place: str) -> None:
+        if names := [pattern for pattern in self.idle if not _WILDCARD.search(pattern)]:
             warnings.warn(f"{place} has nothing to exclude by the names {names[:5]}", stacklevel=2)
 
 

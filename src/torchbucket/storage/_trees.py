@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torchbucket._errors import AccessError, ConfigError, NotFoundError
 from torchbucket.storage._http import Op
@@ -42,10 +42,30 @@ def file_at(store: Store, key: str) -> Details | None:
     return None if not details.info.size and is_folder(store, key) else details
 
 
+def checked_filter(store: Store, prefix: str, selection: Selection) -> Callable[[str], bool]:
+    """A test for names under `prefix`, once it is known that no `exclude` misses its files.
+
+    What is copied or removed by mistake cannot be taken back, so this lists the folder first.
+    """
+    above = prefix, store.uri(prefix)
+
+    def accepted() -> Iterator[str]:
+        names = (key[len(prefix) :] for page in store.scan(prefix) for key in page.keys)
+        return (name for name in names if selection.accepts(name, *above))
+
+    if selection.idle:
+        for _ in accepted():
+            if not selection.idle:
+                break
+        selection.require_effect(accepted(), above[1])
+    return lambda name: selection.accepts(name, *above)
+
+
 def remove_tree(store: Store, prefix: str, selection: Selection, *, dry_run: bool) -> Iterator[str]:
     """Yields the key of each file that is gone. Local links are removed, never followed."""
+    accepts = checked_filter(store, prefix, selection)
     if store.is_local:
-        yield from _remove_local_tree(store, prefix, selection, dry_run)
+        yield from _remove_local_tree(store, prefix, accepts, dry_run)
         return
 
     def remove(keys: list[str]) -> Op[list[str]]:
@@ -53,15 +73,13 @@ def remove_tree(store: Store, prefix: str, selection: Selection, *, dry_run: boo
             yield from store.delete_many(keys)
         return keys
 
-    batches = (
-        [k for k in page.keys if selection.accepts(k[len(prefix) :])] for page in store.scan(prefix)
-    )
+    batches = ([k for k in page.keys if accepts(k[len(prefix) :])] for page in store.scan(prefix))
     for keys in run_all((Job(remove, keys) for keys in batches if keys), ahead=8):
         yield from keys
 
 
 def _remove_local_tree(
-    store: Store, root: str, selection: Selection, dry_run: bool
+    store: Store, root: str, accepts: Callable[[str], bool], dry_run: bool
 ) -> Iterator[str]:
     if os.path.islink(root.rstrip("/")):
         raise ConfigError(f"{root} is a link; name the folder that it leads to")
@@ -72,9 +90,9 @@ def _remove_local_tree(
     for folder, inner, names in os.walk(root, topdown=False, onerror=fail):
         paths = [os.path.join(folder, name) for name in names]
         paths += filter(os.path.islink, (os.path.join(folder, name) for name in inner))
-        chosen = [path for path in paths if selection.accepts(path[len(root) :])]
+        chosen = [path for path in paths if accepts(path[len(root) :])]
         if not dry_run:
             run(store.delete_many, chosen)
-            if selection.accepts(as_folder(folder)[len(root) :]):
+            if accepts(as_folder(folder)[len(root) :]):
                 run(store.delete, as_folder(folder))
         yield from chosen

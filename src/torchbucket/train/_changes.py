@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torchbucket._errors import DataError
@@ -31,12 +31,17 @@ def allowed_changes(
     then: Mapping[str, Mapping[str, str]],
     now: Mapping[str, Mapping[str, str]],
     allowed: Iterable[str],
+    data_change: Callable[[str], str] = str,
 ) -> list[str]:
     """Return the names of what differs, or raise if any of them is not allowed.
 
     Of our own settings only those that both have count, since a later release may know more.
+    `data_change` tells, for a name such as "tasks.pos.train", how that data has changed.
     """
     shared = then["settings"].keys() & now["settings"].keys()
+    shared -= {
+        name for name in shared if name.endswith(".classes") and then["settings"][name] == "[]"
+    }
     before, after = (
         {
             **side["description"],
@@ -48,7 +53,9 @@ def allowed_changes(
     changed = sorted(name for name in before | after if before.get(name) != after.get(name))
     allowed = tuple(f"{name}." for name in allowed)
     if refused := [name for name in changed if not f"{name}.".startswith(allowed)]:
-        told = "; ".join(_tell(n, before.get(n, "unset"), after.get(n, "unset")) for n in refused)
+        told = "; ".join(
+            _tell(n, before.get(n, "unset"), after.get(n, "unset"), data_change) for n in refused
+        )
         flags = " ".join(f"--allow-change {name}" for name in refused)
         raise DataError(
             f"{told}. Undo that, or choose another output to start afresh. To go on anyway, pass "
@@ -57,9 +64,11 @@ def allowed_changes(
     return changed
 
 
-def _tell(name: str, before: str, after: str) -> str:
+def _tell(name: str, before: str, after: str, data_change: Callable[[str], str]) -> str:
     if name.startswith("tasks.") and name.endswith((".train", ".valid")):
-        return f"the dataset {name} has changed (its fingerprint was {before}, and is {after})"
+        if "null" in (before, after):
+            return f"the dataset {name} is {'new' if before == 'null' else 'gone'}"
+        return f"the dataset {name} has changed ({data_change(name)})"
     return f"{name} was {before}, and is now {after}"
 
 

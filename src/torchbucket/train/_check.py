@@ -11,8 +11,9 @@ from typing import Any
 
 from torchbucket._progress import Progress
 from torchbucket.checkpoint._snapshot import Snapshots
+from torchbucket.data._bad_samples import BAD_SAMPLE
 from torchbucket.data._read_ahead import prefetch, resolve
-from torchbucket.data._samples import BAD_SAMPLE, read_sample
+from torchbucket.data._samples import read_sample
 from torchbucket.train._evaluation import score
 from torchbucket.train._feeds import Reading
 from torchbucket.train._optimization import Optimization

@@ -32,6 +32,7 @@ from torchbucket.train._preemption import EXIT_CODE, Preemption
 from torchbucket.train._pretrained import load_pretrained
 from torchbucket.train._replica import Replica, abandon_ranks, join_ranks
 from torchbucket.train._run import CheckpointsWithGoal, Run
+from torchbucket.train._run_splits import RunSplits
 from torchbucket.train._schedule import Schedule
 from torchbucket.train._step import Stepper, freeze_teacher
 from torchbucket.train._tables import to_json
@@ -126,6 +127,9 @@ class Executor:
         self._allowed = [allow_changes] if isinstance(allow_changes, str) else list(allow_changes)
         goal = Goal(tasks, best, mode, patience)
 
+        self._splits = RunSplits(self.tasks, self._output, config, trust)
+        self._splits.follow_run()
+
         chosen = choose_device(device)
         self.device, self._team = chosen.place, join_ranks(chosen)
         self._replica = Replica(model, chosen, self._team, precision=precision, fsdp=fsdp)
@@ -178,6 +182,7 @@ class Executor:
             feeds=feeds,
             callbacks=list(callbacks),
             settings=settings,
+            splits=self._splits,
             trust=trust,
             description=json.loads(to_json(dict(description or {}))),
         )
@@ -225,9 +230,12 @@ class Executor:
         with generators_restored(), contextlib.ExitStack() as stack:
             stack.callback(run.wait)
             self.model.train()
+            self._splits.forget()
             if not run.resume(self._allowed):
                 self._start_afresh()
+            self._team.first(lambda: self._splits.require_apart(self.tasks))
             self._team.first(run.checkpoints.take_over)
+            run.record_data(lambda: self._score("valid", self.tasks))
             with preemption, self._training():
                 self._loop.train()
                 self._team.each(run.wait)
@@ -239,11 +247,17 @@ class Executor:
     def evaluate(
         self, split: str = "valid", *, task: str | None = None, checkpoint: Which = None
     ) -> dict[str, float]:
-        """Score one task, or all that have this split, under names such as "pos/loss"."""
+        """Score one task, or all that have this split, under names such as "pos/loss".
+
+        Raises:
+            DataError: The validation data has samples that the output's run has trained on.
+        """
         require_one_of(SPLITS, split=split)
         tasks = self.tasks if task is None else [choose_task(self._by_name, task)]
         if all(getattr(task, split) is None for task in tasks):
             raise ConfigError(f"there is no {split} data in {[task.name for task in tasks]}")
+        if split == "valid" and not self._is_training:
+            self._team.first(lambda: self._splits.check_for_scoring(tasks))
         self._choose_weights(checkpoint)
         return self._score(split, tasks)
 
@@ -303,6 +317,7 @@ class Executor:
 
     def check(self) -> CheckReport:
         """Read every split, and try one step of each task. Nothing is written or changed."""
+        self._team.first(lambda: self._splits.require_apart(self.tasks))
         report = CheckReport()
         for task in self.tasks:
             for split in SPLITS:

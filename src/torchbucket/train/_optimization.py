@@ -147,7 +147,8 @@ class Optimization:
         # Unless it is changed itself, the rate stays where scores or callbacks have brought it.
         for group, fresh in zip(self.optimizer.param_groups, self._groups, strict=True):
             group |= {k: copy.deepcopy(fresh[k]) for k in fresh if _has(changed, f"optimizer.{k}")}
-        if self.follows_scores and _has(changed, "scheduler", "best", "mode"):
+        is_other_data = any(name.endswith(".valid") for name in changed)
+        if self.follows_scores and (is_other_data or _has(changed, "scheduler", "best", "mode")):
             self.scheduler = self._new_scheduler()
         elif self.scheduler:
             self.scheduler.load_state_dict(rest["scheduler"])

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,14 +25,16 @@ from torchbucket.checkpoint._snapshot import ShardsLike, is_sharded
 from torchbucket.storage import StoreConfig
 from torchbucket.train._changes import allowed_changes, flattened
 from torchbucket.train._feeds import Feed, identify
-from torchbucket.train._history import Goal, History
+from torchbucket.train._history import Goal, History, in_a_line
 from torchbucket.train._logs import Logs
 from torchbucket.train._optimization import Optimization
 from torchbucket.train._passes import Passes
+from torchbucket.train._run_splits import RunSplits
 from torchbucket.train._tables import to_json
 from torchbucket.train._task import Callback, Task
 
 VERSION = 1
+_MOST_RESCORED = 5  # checkpoints, when the validation data has changed
 _RESULTS_FORMAT = {"format": "torchbucket.results", "version": 1}
 
 
@@ -51,6 +53,21 @@ class CheckpointsWithGoal(Checkpoints):
     def require_owner(self) -> None:
         """Before each write to the output: raise if a later job has taken over."""
         self._require_owner()
+
+    def ranked(self) -> list[int]:
+        """The steps that have a score, the best first."""
+        scores = {r.step: self._score(r.metrics) for r in self._folder.survey().live}
+        sign = -1 if self._mode == "max" else 1
+        known = {
+            step: sign * n for step, n in scores.items() if n is not None and not math.isnan(n)
+        }
+        return sorted(known, key=known.__getitem__)
+
+    def revise_metrics(self, revise: Callable[[int, dict[str, float]], dict[str, float]]) -> None:
+        for record in self._folder.survey().sound:
+            if (metrics := revise(record.step, record.metrics)) != record.metrics:
+                self.require_owner()
+                self._folder.commit(replace(record, metrics=metrics))
 
     def _score(self, metrics: Mapping[str, float]) -> float | None:
         return self._goal.value(metrics) if self._goal.is_among(metrics) else None
@@ -76,6 +93,7 @@ class Run:
     callbacks: Sequence[Callback]
     settings: Mapping[str, Any]
     description: Mapping[str, Any]
+    splits: RunSplits
     trust: bool
     history: History = field(default_factory=History)
     step: int = 0
@@ -86,14 +104,12 @@ class Run:
     def __post_init__(self) -> None:
         self._replica, self._team = self.passes.replica, self.passes.replica.team
         self._at_first = self._replica.trainable()
+        self._changed: list[str] = []
 
     def save(self, scores: Mapping[str, float] | None = None) -> None:
         self._team.each(self._require_finite)
         self._replica.share_buffers()
-        metrics = dict(scores or {})
-        if scores and self.goal.name:
-            metrics[self.goal.name] = self.goal.value(scores)
-        state = self._state()
+        metrics, state = self._metrics(scores or {}), self._state()
         self._team.each(lambda: self.checkpoints.save(self.step, state, metrics=metrics))
         self._team.first(lambda: self.logs.write(self.history.rows))
 
@@ -123,7 +139,7 @@ class Run:
             return False
         state, (run,) = checkpoint.state, checkpoint.state["run"]
         try:
-            changed = allowed_changes(run, self._identity, allowed)
+            changed = allowed_changes(run, self._identity, allowed, self.splits.change_in)
             self._replica.load_weights(state["model"])
             moments = state.get("moments", {})
             self.optimization.load(moments, run["optimization"], checkpoint.step, changed)
@@ -144,9 +160,47 @@ class Run:
         self.step = self.weights_step = checkpoint.step
         self.epoch, self.epoch_step = run["epoch"], run["epoch_step"]
         self.passes.retries = run["retries"]
+        self._changed = changed
         told = f", with changes to {', '.join(changed)}" if changed else ""
         say(f"Resuming from step {self.step} in {self.output}{told}")
         return True
+
+    def record_data(self, validate: Callable[[], dict[str, float]]) -> None:
+        """Note today's samples. If validation data has changed, replace the scores from before.
+
+        The best few checkpoints are scored again, and the others leave the ranking.
+        """
+        splits, changed, self._changed = self.splits, self._changed, []
+        now = splits.valid_fingerprints()
+        tasks = self._team.first(splits.rescored_tasks)
+        tasks += [name for name in now if f"tasks.{name}.valid" in changed]
+        if not tasks:
+            return self._team.first(lambda: splits.write(now))
+
+        def is_stale(name: str) -> bool:
+            scores = name.removeprefix("mean(").split(", ") if name.startswith("mean(") else [name]
+            return any(score.partition("/")[0] in tasks for score in scores)
+
+        def revised(step: int, scores: dict[str, float]) -> dict[str, float]:
+            return fresh.get(step) or {name: v for name, v in scores.items() if not is_stale(name)}
+
+        fresh: dict[int, dict[str, float]] = {}
+        if is_stale(self.goal.name):
+            for step in self._team.first(self.checkpoints.ranked)[:_MOST_RESCORED]:
+                self.load_weights(step, None)
+                fresh[step] = validate()
+                say(f"Step {step} on the new validation data: {in_a_line(fresh[step])}")
+            self.load_weights(self.step, None)
+        validations = self.history.validations
+        validations.update({step: revised(step, scores) for step, scores in validations.items()})
+        fresh = {step: self._metrics(scores) for step, scores in fresh.items()}
+
+        def write() -> None:
+            splits.write(now | dict.fromkeys(tasks, "unfinished"))  # so that a kill repeats this
+            self.checkpoints.revise_metrics(revised)
+            splits.write(now)
+
+        self._team.first(write)
 
     def load_weights(
         self, which: int | str, allowed: Iterable[str] | None, *, required: bool = True
@@ -179,6 +233,10 @@ class Run:
                 f"cannot use step {checkpoint.step} in {self.output}: {error}"
             ) from error
         self.weights_step = checkpoint.step
+
+    def _metrics(self, scores: Mapping[str, float]) -> dict[str, float]:
+        goal = {self.goal.name: self.goal.value(scores)} if scores and self.goal.name else {}
+        return {**scores, **goal}
 
     def _own_count(self, by_rank: Sequence[int]) -> int:
         """This rank's saved count, or with another number of ranks, an even share of all."""

@@ -269,4 +269,4 @@ def test_mixed_precision():
 def test_a_share_of_training_for_validation():
     overrides = ["tasks.pos.valid=", "tasks.pos.valid_fraction=0.2"]
     task = project("english", *TINY, *overrides).executor.tasks[0]
-    assert (len(task.train), len(task.valid)) == (36, 9)
+    assert (len(task.train), len(task.valid)) == (38, 7)

@@ -53,4 +53,4 @@ class BosStorageReader(StorageReader):
         reader_constructor: object = None,
     ) -> None:
         config = _store_config(endpoint, bos_client_config)
-        super().__init__(checked(os.fspath(path), "bos"), config=config)
+        super().__init__(checked(os.fspath(path), "bos"), config=config, trust=True)

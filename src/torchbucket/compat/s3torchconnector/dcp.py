@@ -53,4 +53,4 @@ class S3StorageReader(StorageReader):
         reader_constructor: object = None,
     ) -> None:
         config = _store_config(region, None, s3client_config)
-        super().__init__(checked(os.fspath(path), "s3"), config=config)
+        super().__init__(checked(os.fspath(path), "s3"), config=config, trust=True)

@@ -8,6 +8,7 @@ import operator
 import os
 import pickle
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from torchbucket.data._bad_samples import sample_failure
 from torchbucket.data._concatenation import Concatenation, concatenate
 from torchbucket.data._fingerprint import fingerprint, is_image_folder
 from torchbucket.data._loader import Loader
+from torchbucket.data._position_splits import part_in
 from torchbucket.data._read_ahead import (
     ReadAhead,
     ReadTogether,
@@ -98,6 +100,8 @@ class CachedDataset(Dataset[Any]):
         folder = local_folder(root)
         if dataset is not None:
             at_hand = self._attach(folder, version, name)
+            if (part := part_in(dataset)) is not None:
+                part._lineage.relatives.append(weakref.ref(self))
         elif version is None:
             at_hand = self._open_alone(folder, name)
         else:
@@ -167,8 +171,12 @@ class CachedDataset(Dataset[Any]):
 
     def _with_source(self, dataset: Any) -> CachedDataset:
         other = copy.copy(self)
-        CachedDataset.__init__(other, dataset, transform=self.transform, **self._options)
+        other.dataset = dataset
+        other._redraw()
         return other
+
+    def _redraw(self) -> None:
+        CachedDataset.__init__(self, self.dataset, transform=self.transform, **self._options)
 
     def _build(self, num_workers: int | None, title: str) -> None:
         if num_workers is None:

@@ -31,7 +31,9 @@ _MOST_HASHED_BYTES = 256 << 20
 _ORIGINS = 8
 _FILES_SAMPLED = 256
 _BYTES_SAMPLED = 64 << 10
-_OF_THE_MANIFEST = {"classes", "skipped", "_family", "_files", "_labels", "_manifest"}
+_OF_THE_MANIFEST = {
+    "classes", "skipped", "_family", "_files", "_labels", "_lineage", "_manifest", "_name_prefix",
+}  # fmt: skip
 _OF_THE_LISTING = {"root", "samples", "imgs", "targets", "classes", "class_to_idx"}
 
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from torchbucket._errors import ConfigError, DataError
 from torchbucket._progress import say
-from torchbucket.data._order import split_rows
 from torchbucket.recipes._config import validated
 from torchbucket.recipes._models import plain_name
 from torchbucket.recipes._recipe import Recipes, Teacher, some
@@ -22,6 +21,7 @@ from torchbucket.recipes._sections import (
     Section,
     TrainingConfig,
 )
+from torchbucket.recipes._valid_fraction import split_rows
 from torchbucket.recipes.language._bilstm import build_vocabulary
 from torchbucket.recipes.language._files import TextFile, read_files
 from torchbucket.recipes.language._formats import Block, read_blocks
@@ -61,7 +61,7 @@ class LanguageRecipes(Recipes):
         self._weights: dict[str, Tensor] = {}
 
     def task(self, name: str, section: LanguageSection, teacher: Teacher | None) -> Task:
-        splits, unit = self._read_splits(section)
+        splits, unit = self._read_splits(name, section)
         train = splits["train"]
         head = self.heads[name] = self._head(name, section, unit, train)
         self._tokens[unit] += [sentence.tokens for sentence in train]
@@ -75,7 +75,10 @@ class LanguageRecipes(Recipes):
             raise ConfigError(f"tasks.{name}.teacher must have the same recipe, classes and unit")
         distill = partial(head.distill, mean_length, section.temperature, other)
         datasets: dict[str, Any] = {
-            split: _numbered(sentences, head.classes, f"{split}/{name}")
+            split: Sentences(
+                _numbered(sentences, head.classes, f"{split}/{name}"),
+                has_own_files=self._has_own_files(section, split),
+            )
             for split, sentences in splits.items()
         }
         return Task(
@@ -107,7 +110,9 @@ class LanguageRecipes(Recipes):
             model.get_submodule("encoder.pretrained").load_state_dict(self._weights)
             self._weights = {}
 
-    def _read_splits(self, section: LanguageSection) -> tuple[dict[str, list[Sentence]], str]:
+    def _read_splits(
+        self, name: str, section: LanguageSection
+    ) -> tuple[dict[str, list[Sentence]], str]:
         """Also returns the unit."""
 
         def read(split: str, unit: str) -> list[Sentence]:
@@ -124,16 +129,34 @@ class LanguageRecipes(Recipes):
             unit = "character" if all(len(token) == 1 for token in tokens) else "word"
         if fraction := section.valid_fraction:
             whole = splits["train"]
-            parts = split_rows(len(whole), (1 - fraction, fraction), self.config.seed)
+            parts = split_rows(
+                name,
+                Sentences(whole),
+                lambda rows: Sentences(whole[row] for row in rows),
+                [sentence.tags for sentence in whole],
+                fraction,
+                self.config.seed,
+                self.record,
+            )
             splits["train"], splits["valid"] = ([whole[row] for row in rows] for rows in parts)
         return splits, unit
 
-    def _blocks(self, section: LanguageSection, uri: str) -> Iterator[Block]:
+    def _has_own_files(self, section: LanguageSection, split: str) -> bool:
+        own, train = (
+            {file.uri for uri in uris for file in self._files_at(section, uri)}
+            for uris in (getattr(section, split), section.train)
+        )
+        return bool(own) and own.isdisjoint(train)
+
+    def _files_at(self, section: LanguageSection, uri: str) -> list[TextFile]:
         key = uri, section.encoding or self.config.encoding
         if key not in self._files:
             self._files[key] = read_files(*key, self.store)
+        return self._files[key]
+
+    def _blocks(self, section: LanguageSection, uri: str) -> Iterator[Block]:
         may_be_text = LANGUAGE_HEADS[section.recipe].reads_text
-        for file in self._files[key]:
+        for file in self._files_at(section, uri):
             yield from read_blocks(file, may_be_text=may_be_text, labels=set("BMIES"))
 
     def _head(
@@ -154,15 +177,13 @@ class LanguageRecipes(Recipes):
         return kind(name, kind.classes_of(train), {**facts, "unit": unit, **kind.facts_of(train)})
 
 
-def _numbered(sentences: list[Sentence], labels: list[str], what: str) -> Sentences:
+def _numbered(sentences: list[Sentence], labels: list[str], what: str) -> Iterator[Sentence]:
     numbers = {label: number for number, label in enumerate(labels)}
     if unknown := sorted({tag for sentence in sentences for tag in sentence.tags} - set(labels)):
         say(
             f"{what} has labels that training lacks, and that no model can predict: {some(unknown)}"
         )
-    return Sentences(
-        s._replace(labels=[numbers.get(tag, UNKNOWN) for tag in s.tags]) for s in sentences
-    )
+    return (s._replace(labels=[numbers.get(tag, UNKNOWN) for tag in s.tags]) for s in sentences)
 
 
 def _refuse_onnx(batch: Any) -> tuple[Any, ...]:

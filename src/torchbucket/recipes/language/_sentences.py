@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -50,8 +50,13 @@ class Batch:
 
 
 class Sentences(Dataset[Sentence]):
-    def __init__(self, sentences: Iterable[Sentence]) -> None:
+    """A sentence's name is its text. Those in files of their own are other samples than the
+    training sentences, even where they read the same, as "Thank you." will.
+    """
+
+    def __init__(self, sentences: Iterable[Sentence], *, has_own_files: bool = False) -> None:
         self._sentences = list(sentences)
+        self._root = "another sentence " if has_own_files else "the sentence "
 
     def __len__(self) -> int:
         return len(self._sentences)
@@ -62,6 +67,10 @@ class Sentences(Dataset[Sentence]):
     def fingerprint(self) -> str:
         """Of the content, so that neither the files' names nor their encoding count."""
         return self._digest
+
+    def _sample_names(self, rows: Iterable[int]) -> Iterator[str]:
+        """Without spaces, so that tasks on words and on characters split their sentences alike."""
+        return ("".join("".join(self._sentences[row].tokens).split()) for row in rows)
 
     @cached_property
     def _digest(self) -> str:

@@ -1,0 +1,72 @@
+"""`valid_fraction`: which of a task's samples are set aside for validation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchbucket._errors import ConfigError
+from torchbucket._progress import say
+from torchbucket.data._fingerprint import fingerprint
+from torchbucket.data._sample_names import named_samples
+from torchbucket.data._splits import Rows, draws_of, rows_by_position
+from torchbucket.train._sample_record import SampleRecord, Samples
+
+
+def split_rows(
+    task: str,
+    whole: Any,
+    take: Callable[[Rows], Any],
+    labels: Sequence[Iterable[Hashable]],
+    fraction: float,
+    seed: int,
+    record: SampleRecord,
+) -> tuple[Rows, Rows]:
+    """The rows for training and for validation.
+
+    A sample that the run knows stays on its side, and a new one is placed by its name and the seed.
+
+    Args:
+        take: Makes a dataset of some rows of `whole`.
+        labels: Of each sample. Every label is trained on.
+    """
+    trained = record.of(task, "train")
+    if record.seed is not None and trained and 0 < round(len(whole) * fraction) < len(whole):
+        train, valid = rows_by_position(len(whole), (1 - fraction, fraction), record.seed)
+        if fingerprint(take(train)) == trained[-1].fingerprint:
+            return train, valid
+
+    draws = draws_of(whole._sample_names(range(len(whole))), seed)
+    is_valid = draws >= 1 - fraction
+    afresh, samples = _with_all_labels(is_valid, draws, labels), Samples(list(named_samples(whole)))
+    for entry in [*record.of(task, "valid"), *trained]:
+        if entry.digests is not None:
+            is_valid[samples.found_in(entry.digests, entry.roots, samples.roots)] = (
+                entry.split == "valid"
+            )
+    is_valid = _with_all_labels(is_valid, draws, labels)
+    if not is_valid.any():
+        reason = "the run has trained on them" if afresh.any() else "raise it, or add samples"
+        raise ConfigError(
+            f"tasks.{task}.valid_fraction = {fraction} leaves none of the {len(whole):,} samples "
+            f"for validation; {reason}"
+        )
+    if (is_valid != afresh).any():
+        say(f"{task}: keeping the run's own split, with {is_valid.sum():,} samples for validation")
+    return np.flatnonzero(~is_valid), np.flatnonzero(is_valid)
+
+
+def _with_all_labels(
+    is_valid: NDArray[np.bool_], draws: NDArray[np.float64], labels: Sequence[Iterable[Hashable]]
+) -> NDArray[np.bool_]:
+    """Move to training, for each label that it lacks, the sample with the lowest draw."""
+    is_valid = is_valid.copy()
+    seen = {label for row in np.flatnonzero(~is_valid).tolist() for label in labels[row]}
+    for row in sorted(np.flatnonzero(is_valid).tolist(), key=draws.__getitem__):
+        if not seen.issuperset(labels[row]):
+            seen.update(labels[row])
+            is_valid[draws == draws[row]] = False  # with any others of the same name
+    return is_valid
