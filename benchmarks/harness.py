@@ -7,13 +7,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torchbucket.testing import Fault, Server
 
 HERE = Path(__file__).parent
 PEERS_PYTHON = HERE.parent / ".venv-peers" / "bin" / "python"
+OTHER_VERSION = "BENCHMARK_BESIDE"  # the Python of an environment with another torchbucket
 STANDARD_PROFILE = {"latency_s": 0.02, "bytes_per_s": 90e6, "log": False}
 
 
@@ -29,6 +30,7 @@ class Contestant:
     faults: tuple[Fault, ...] = ()
     ca_file: str = ""
     under_run: bool = False
+    python: str = sys.executable
     results: list = field(default_factory=list)
 
     def median(self, name):
@@ -36,7 +38,7 @@ class Contestant:
 
     def run(self):
         self.server.inject(*self.faults)
-        python = PEERS_PYTHON if self.is_peer else sys.executable
+        python = PEERS_PYTHON if self.is_peer else self.python
         command = [python, HERE / "contestants", self.function, json.dumps(self.arguments)]
         if self.under_run:
             command = [python, "-m", "torchbucket", "run", *command]
@@ -76,6 +78,8 @@ def compare(title, rows, rounds, columns):
     `rows` maps each contestant's title to (contestant, titles of those to compare it with), and
     `columns` maps result names to (heading, format). Ratios are of the first, to the best rival.
     """
+    if other := os.environ.get(OTHER_VERSION):
+        rows = _beside(other, rows)
     for number in range(rounds):
         for contestant, _ in rows.values():
             contestant.run()
@@ -108,6 +112,17 @@ def compare(title, rows, rounds, columns):
             f"{contestant.median('server_load'):.0%}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _beside(python, rows):
+    """In place of the peers, each of our contestants runs in both versions."""
+    paired = {}
+    for title, (ours, rivals) in rows.items():
+        if not ours.is_peer:
+            other = replace(ours, title=f"{title}, other version", python=python, results=[])
+            paired[title] = ours, [other.title, *(r for r in rivals if not rows[r][0].is_peer)]
+            paired[other.title] = other, []
+    return paired
 
 
 class Table(dict):

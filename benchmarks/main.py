@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import trustme
-from harness import STANDARD_PROFILE, Table, compare
+from harness import OTHER_VERSION, STANDARD_PROFILE, Table, compare
 
 from torchbucket.testing import Fault, Server
 
@@ -360,7 +360,12 @@ if __name__ == "__main__":
     parser.add_argument("suites", nargs="*", help="by default, all")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--images", type=Path, help="a folder of class folders of JPEG photographs")
+    parser.add_argument(
+        "--beside", metavar="PYTHON", help="compare with the torchbucket of that environment"
+    )
     options = parser.parse_args()
+    if options.beside:
+        os.environ[OTHER_VERSION] = os.path.abspath(options.beside)
     for name in options.suites or SUITES:
         if name not in SUITES:
             parser.error(f"there is no suite {name!r}")

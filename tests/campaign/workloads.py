@@ -142,10 +142,11 @@ def training(world, root):
         data = tb.ObjectDataset.from_prefix(f"{root}d", transform=features, config=world.config)
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 3))
+        parts = data.split(len(data) - 6, 6)
         task = tb.Task(
             "t",
-            train=data,
-            valid=data,
+            train=parts[0],
+            valid=parts[1],
             loss=lambda m, b: nn.functional.cross_entropy(m(b[0]), b[1]),
         )
         optimizer = torch.optim.Adam(model.parameters())

@@ -30,6 +30,8 @@ job = tb.prepare(output="obs://bucket/out", upload_every_s=float(os.environ.get(
 out = pathlib.Path(job.output_path)
 """
 PLAIN = "import os, pathlib, sys, time\nout = pathlib.Path('results')\n"
+# In steps, since Python overlooks a signal that comes just as a sleep begins, until that ends.
+WAIT = "[time.sleep(0.5) for _ in range(200)]"
 RUN = ["-m", "torchbucket", "run", "--output", "obs://bucket/out", "--output-dir", "results"]
 
 
@@ -74,17 +76,17 @@ def test_however_it_ends(server, job, ending, code):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_stopped_job_goes_on_in_an_empty_folder(server, job, tmp_path, number):
-    body = """
+    body = f"""
         first = max((int(path.stem[5:]) for path in out.glob("epoch*.pt")), default=0) + 1
         log = open(out / "train.log", "a")
         for epoch in range(first, first + 3):
-            (out / f"epoch{epoch}.pt").write_text(str(epoch))
-            (out / f"epoch{epoch - 1}.pt").unlink(missing_ok=True)
+            (out / f"epoch{{epoch}}.pt").write_text(str(epoch))
+            (out / f"epoch{{epoch - 1}}.pt").unlink(missing_ok=True)
             print(epoch, file=log, flush=True)
         with open(out / "last.pt", "w") as file:
             print("half", file=file, flush=True)
             print("ready", flush=True)
-            time.sleep(99)
+            {WAIT}
     """
     server.put({"out/last.pt": b"good"})
     for last, log in [(3, b"1\n2\n3\n"), (6, b"1\n2\n3\n4\n5\n6\n")]:
@@ -135,7 +137,7 @@ def test_a_job_that_uploads_nothing_is_told_so(server, job):
 def test_a_script_that_handles_the_signal_itself(server, job):
     handler = "signal.signal(15, lambda *_: [(out / 'saved').write_text('s'), sys.exit(75)])"
     with started(
-        job(f"import signal; {handler}; print('ready', flush=True); time.sleep(99)"), server
+        job(f"import signal; {handler}; print('ready', flush=True); {WAIT}"), server
     ) as process:
         wait_for(process, "ready")
         process.terminate()
