@@ -146,7 +146,7 @@ def test_the_caches_of_version_1_are_found_complete(server, root, monkeypatch):
     assert [name for name, cached in caches.items() if not cached.is_complete] == []
     assert all(len(list(cached)) for cached in caches.values())
     assert list(caches["lines"]) == [b"one", b"two"]
-    assert caches["read"]._key(0).hex() == "729ed9ce54e24a75be3c7107be25abb51b"
+    assert caches["read"]._keys.of_record(0).hex() == "729ed9ce54e24a75be3c7107be25abb51b"
     assert (gets(server), cache_files(root)) == ([], stored)
 
 

@@ -20,6 +20,7 @@ from torchbucket.data.cache._records import decode, is_intact
 
 VERSION = 1
 RECORD, LINK, FILE_DIGEST, VIEW, COUNT, ORIGINS = b"r", b"l", b"f", b"v", b"n", b"o"
+SHORTCUT = b"s"
 SOURCE_STATE, WITHOUT_SOURCE = b"#state", b"#without-source"
 _VERSION_KEY = b"#version"
 MISSING: Any = object()
@@ -76,18 +77,18 @@ class Database:
         with environment.lmdb.begin(buffers=True) as transaction:
             return list(map(transaction.cursor().set_key, keys))  # touches no page of the value
 
-    def read(self, key: bytes, link: bytes) -> tuple[Any, bool]:
-        """The sample under `key` and whether `link` points to it. A damaged one is MISSING."""
+    def read(self, key: bytes, *, is_link: bool = False) -> Any:
+        """The sample under `key`, or under the key that it links to. A damaged one is MISSING."""
         if (environment := self.environment) is None:
-            return MISSING, False
+            return MISSING
         with environment.lmdb.begin(buffers=True) as transaction:
+            if is_link and not (key := bytes(transaction.get(key) or b"")):
+                return MISSING
             record = transaction.get(key)
             if record is not None and not environment.is_locked:
                 # Without the lock, another user's job could be reusing these pages.
                 record = memoryview(bytes(record))
-            if record is None or not is_intact(key, record):
-                return MISSING, False
-            return decode(record), bytes(transaction.get(link) or b"") == key
+            return decode(record) if record is not None and is_intact(key, record) else MISSING
 
     def write(self, entries: Mapping[bytes, bytes | bytearray], limit: int | None = None) -> bool:
         """Store all entries, or none and return False if the file would grow beyond `limit`."""

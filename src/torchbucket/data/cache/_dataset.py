@@ -32,14 +32,7 @@ from torchbucket.data._read_ahead import (
     resolve,
 )
 from torchbucket.data._samples import read_in_order
-from torchbucket.data.cache._database import (
-    FILE_DIGEST,
-    MISSING,
-    RECORD,
-    WITHOUT_SOURCE,
-    Database,
-    View,
-)
+from torchbucket.data.cache._database import MISSING, WITHOUT_SOURCE, Database, View
 from torchbucket.data.cache._digest import short_digest
 from torchbucket.data.cache._file_choice import choose_file
 from torchbucket.data.cache._filler import Filler, is_full, why_unwritable
@@ -48,12 +41,12 @@ from torchbucket.data.cache._folder import (
     local_folder,
     network_file_system,
 )
+from torchbucket.data.cache._keys import Keys
 from torchbucket.data.cache._randomness import generator_states
 from torchbucket.data.cache._reclaiming import AtHand, reclaim
 from torchbucket.data.cache._records import decode, encode
-from torchbucket.data.cache._sources import Source, content_digest, leaves_of
+from torchbucket.data.cache._sources import Source, leaves_of
 from torchbucket.storage import Uri
-from torchbucket.storage._local import translated
 
 
 class CachedDataset(Dataset[Any]):
@@ -95,7 +88,6 @@ class CachedDataset(Dataset[Any]):
             **limits, "root": root, "version": version, "name": name, "freeze_random": freeze_random
         }  # fmt: skip
         self._sources: list[Source] = []
-        self._source_of: dict[int, Source] = {}
         self._generators: list[Any] = []
         folder = local_folder(root)
         if dataset is not None:
@@ -107,6 +99,7 @@ class CachedDataset(Dataset[Any]):
         else:
             raise ConfigError("without a dataset, a cache is chosen by name, not by version")
         self._filler = Filler(self._database, at_hand, max_bytes, min_free_bytes)
+        self._keys = Keys(dataset, self._sources, self._database, self._filler)
 
     def __len__(self) -> int:
         return self._view.length
@@ -140,9 +133,6 @@ class CachedDataset(Dataset[Any]):
             return self._view.classes
         raise AttributeError(f"a cache that is opened without its source has no {name!r}")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_source_of": {}}  # ids are this process's
-
     @property
     def is_complete(self) -> bool:
         """Whether every sample has been stored, so that the cache opens without its source."""
@@ -154,7 +144,7 @@ class CachedDataset(Dataset[Any]):
             return
         indices = list(map(self._checked, indices))
         try:
-            present = self._database.has(list(map(self._key, indices)))
+            present = self._database.has(list(map(self._keys.of_record, indices)))
         except NotFoundError:
             return  # a local file is gone, which reading its sample will report
         prefetch(
@@ -263,16 +253,21 @@ class CachedDataset(Dataset[Any]):
 
     def _sample(self, index: int) -> Any:
         link = self._view.link(index)
-        key = self._key(index) if self.dataset is not None else self._database.get(link)
-        sample, is_linked = self._database.read(key, link) if key else (MISSING, False)
-        if is_linked:
+        shortcut = self._keys.shortcut(index, link)
+        sample = self._database.read(shortcut, is_link=True) if shortcut else MISSING
+        if sample is not MISSING:
             return sample
-        if key is None or self.dataset is None:
+        if self.dataset is None:
             raise DataError(
                 f"sample {index} in {self._database.path} is damaged or gone. Open the cache with "
                 "its source, which reads that sample again"
             )
-        if sample is MISSING:
+        return self._find_or_store(index, link, shortcut)
+
+    def _find_or_store(self, index: int, link: bytes, shortcut: bytes) -> Any:
+        sample = self._database.read(key := self._keys.of_record(index))
+        is_new = sample is MISSING
+        if is_new:
             sample = self._read_source(index)
             if self._filler.is_stopped:
                 return sample
@@ -282,9 +277,13 @@ class CachedDataset(Dataset[Any]):
                 raise ConfigError(f"{self._name(index)} cannot be cached: {error}") from error
             except OSError as error:  # from an image that was opened, and is only now decoded
                 raise sample_failure(error, self._name(index), sample)  # noqa: B904
-            self._store(key, record)
+            self._filler.add(key, record)
             sample = decode(memoryview(record))  # so that it is what a later read will give
-        self._store(link, key)
+        if shortcut not in (b"", link):
+            self._filler.add_spare(shortcut, key)
+        if not self._filler.is_stopped and (is_new or self._database.get(link) != key):
+            self._filler.add(link, key)
+            ReadAhead.current().after_batch(self._filler.flush)
         return sample
 
     def _read_source(self, index: int) -> Any:
@@ -303,38 +302,6 @@ class CachedDataset(Dataset[Any]):
                     stacklevel=4,
                 )
         return sample
-
-    def _store(self, key: bytes, value: bytes | bytearray) -> None:
-        if not self._filler.is_stopped:
-            self._filler.add(key, value)
-            if not key.startswith(RECORD):  # a record's link follows, for the same transaction
-                ReadAhead.current().after_batch(self._filler.flush)
-
-    def _key(self, index: int) -> bytes:
-        leaf, index = resolve(self.dataset, index)
-        if not self._source_of:
-            self._source_of = {id(source.leaf): source for source in self._sources}
-        source = self._source_of[id(leaf)]
-        identity: object = index
-        if source.has_files:
-            paths, identity = source.files_of(index)
-            identity = identity, *map(self._content, paths)
-        elif source.has_ids:
-            identity = leaf.sample_id(index)
-        return RECORD + short_digest(source.recipe, identity)
-
-    def _content(self, path: str) -> bytes:
-        """A digest of a file, which is read only when it was not seen in this state before."""
-        try:
-            status = os.stat(path)
-        except OSError as error:
-            raise translated(error, path) from error
-        key = FILE_DIGEST + short_digest(
-            path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        )
-        if (content := self._database.get(key)) is None:
-            self._store(key, content := content_digest(path))
-        return content
 
     def _name(self, index: int) -> str:
         if self.dataset is not None:
@@ -356,9 +323,10 @@ class _Filling(Dataset[bool]):
     def __getitem__(self, index: int) -> bool:
         cache = self._cache
         if cache.dataset is not None:
-            key = cache._key(index)
-            if cache._database.get(cache._view.link(index)) != key:
-                cache._sample(index)
+            link = cache._view.link(index)
+            shortcut = cache._keys.shortcut(index, link)
+            if cache._database.get(link) != cache._keys.of_record(index):
+                cache._find_or_store(index, link, shortcut)
         return not self._cache._filler.is_stopped
 
     def prefetch(self, indices: Iterable[int]) -> None:

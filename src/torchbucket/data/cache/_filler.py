@@ -17,6 +17,7 @@ from torchbucket.data.cache._folder import cache_files
 from torchbucket.data.cache._reclaiming import AtHand, reclaim
 
 _MOST_PENDING = 64 << 20
+_MOST_SPARE = 256
 _MOST_LEFT_FREE = 10 << 30
 _SLACK = 1 << 20  # for LMDB's own pages and its lock file
 
@@ -30,6 +31,7 @@ class Filler:
         self._folder = os.path.dirname(database.path)
         self._others: list[str] | None = None
         self._pending: dict[bytes, bytes | bytearray] = {}
+        self._spare: dict[bytes, bytes] = {}
         self._pending_bytes = 0
         self._has_estimated = False
         self.is_stopped = not database.is_writable
@@ -43,8 +45,18 @@ class Filler:
         if self._pending_bytes >= _MOST_PENDING:
             self.flush()
 
+    def add_spare(self, key: bytes, value: bytes) -> None:
+        """An entry that only saves time later. It waits for company, and never asks for room."""
+        if not self.is_stopped:
+            self._spare[key] = value
+            if len(self._spare) >= _MOST_SPARE:
+                if self._pending or not self._shortage(_SLACK):
+                    self.flush()
+                self._spare.clear()
+
     def flush(self) -> None:
-        entries, self._pending, self._pending_bytes = dict(self._pending), {}, 0
+        entries, self._pending_bytes = self._pending | self._spare, 0
+        self._pending, self._spare = {}, {}
         if not entries or self.is_stopped:
             return
         self._estimate([len(value) for key, value in entries.items() if key.startswith(RECORD)])

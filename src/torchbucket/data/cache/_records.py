@@ -22,6 +22,10 @@ _HEAD = struct.Struct("<IQ")  # CRC32 of the key and all that follows; length of
 _SMALLEST_RAW_BYTES = 256
 _PROTOCOL = 5
 _LAYOUTS = {"RGB": "RGBX"}  # as Pillow holds it: a third larger, and twice as fast to read
+_NUMPY_TYPES = {
+    name: np.dtype(name)
+    for name in ("uint8", "int16", "int32", "int64", "float16", "float32", "float64")
+}
 
 
 def encode(key: bytes, sample: Any) -> bytearray:
@@ -95,6 +99,9 @@ class _Unpickler(pickle.Unpickler):
         data = self.bulk[start:stop]
         if kind == "tensor":
             dtype, shape, strides = details
+            if of_numpy := _NUMPY_TYPES.get(dtype):  # one call into torch, where below are two
+                steps = [stride * of_numpy.itemsize for stride in strides]
+                return torch.from_numpy(np.ndarray(shape, of_numpy, bytearray(data), 0, steps))
             flat = torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype))
             return flat.as_strided(shape, strides)
         if kind == "array":

@@ -121,6 +121,12 @@ class Source(NamedTuple):
         return [path], (path.removeprefix(os.fspath(leaf.root)).lstrip("/"), label)
 
     @property
+    def is_pinned(self) -> bool:
+        """Whether a sample follows from its index, the recipe and `listings` alone."""
+        is_ours = getattr(type(self.leaf), "sample_id", None) is ObjectDataset.sample_id
+        return not self.has_files and (is_ours or not self.has_ids)
+
+    @property
     def place(self) -> str:
         if isinstance(self.leaf, ObjectDataset):
             return self.leaf._manifest.root or "objects"
