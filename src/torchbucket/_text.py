@@ -32,14 +32,16 @@ def decode_text(data: bytes, name: str, encoding: str | None = "utf-8") -> str:
     """
     fallback = webencodings.Encoding("", codecs.lookup(encoding or "utf-8"))
     try:
-        text, used = webencodings.decode(data, fallback, "strict")
+        text, _ = webencodings.decode(data, fallback, "strict")
     except UnicodeDecodeError as error:
         tried = error.encoding if error.encoding.startswith("utf") else fallback.codec_info.name
         before = error.object[: error.start].decode(tried, "replace")
         where = f"{name}, line {len(_LINE_END.findall(before)) + 1},"
         raise not_decodable(where, tried, has_setting=bool(encoding)) from None
-    if "\0" in text[:1024]:  # as UTF-16 has, when it lacks its mark
-        raise not_decodable(f"{name}, line 1,", used.codec_info.name, has_setting=bool(encoding))
+    if 4 * text.count("\0", 0, 1024) > len(text[:1024]):
+        raise DataError(
+            f"{name} is not text, or is UTF-16 without a byte order mark; save it as UTF-8"
+        )
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -76,6 +76,7 @@ TABLES = {
     "clean.csv": CSV.encode(),
     "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "chinese-excel.csv": CSV.replace("\n", "\r\n").replace("img/", "img\\").encode("gb18030"),
+    "capitals.csv": CSV.replace("path,kind", "Path,KIND").encode(),
     "semicolons.csv": SEMICOLONS.encode(),
     "hinted.csv": f"sep=;\n{SEMICOLONS}".encode(),
     "blank-rows.csv": ("\n" + CSV.replace("\n", ",,\n,,,,\n \n")).encode(),
@@ -127,6 +128,7 @@ def test_a_list_without_a_header_keeps_its_numbers(tmp_path, between):
         (["0", "10", "NA", "-1.0", ""], {"missing": ["NA", -1]}, [0, 10, None, None, None]),
         (["1", "-1", "+1", "-1.0", ""], {}, [1, 0, 1, 0, None]),
         (["-2", "10", "-1", "2"], {}, [0, 3, 1, 2]),
+        (["1.0e+01", "2E+00", "3."], {}, [10, 2, 3]),
         (["1", "0", "-1"], {}, [2, 1, 0]),
         (["1.0", "0"], {"classes": ["-1", "0", "1"]}, [2, 1]),
         (["2", "1"], {"classes": ["1", "2"]}, [1, 0]),
@@ -210,7 +212,7 @@ def test_many_files_are_found_by_listing_unless_that_is_slower(
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("Path,y\nimg/2.jpg,1", r"t.txt:2: there is no column 'path'.*mean 'Path'"),
+        ("Paths,y\nimg/2.jpg,1", r"t.txt:2: there is no column 'path'.*mean 'Paths'"),
         ("path\nimg/2.jpg", r"there is no column 'y'; the columns are \['path'\]$"),
         ("Flowers, 2026\n\npath,y\nimg/2.jpg,1", "t.txt:3 looks like the header, but a title"),
         ("Flowers;\npath;y\nimg/2.jpg;1", "t.txt:2 looks like the header, but a title"),

@@ -43,7 +43,8 @@ def read_table(
     if data.startswith(b"PK\3\4"):
         raise DataError(f"{name} is a workbook or a zip file; save the table as CSV")
     text = decode_text(data, name, table.encoding)
-    if text.lstrip().startswith(("{", "[")) and not name.lower().endswith((".csv", ".tsv")):
+    suffix = name.lower().rpartition(".")[2]
+    if suffix == "jsonl" or (text.lstrip().startswith(("{", "[")) and suffix not in ("csv", "tsv")):
         return name, _json_rows(text, name)
     if not table.columns:
         _refuse_title(text, name, needed)
@@ -53,8 +54,8 @@ def read_table(
 def _refuse_title(text: str, name: str, needed: Sequence[str]) -> None:
     has_title = False
     for number, line in enumerate(islice(_LINE.finditer(text), _MOST_TITLE_LINES), start=1):
-        cells = {cell.strip(' "\n') for cell in _SEPARATOR.split(line[0])}
-        if cells.issuperset(needed):
+        cells = {cell.strip(' "\n') for cell in _SEPARATOR.split(line[0].lower())}
+        if cells.issuperset(map(str.lower, needed)):
             if has_title:
                 raise DataError(
                     f"{name}:{number} looks like the header, but a title or notes stand above it. "

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from torchbucket._errors import DataError
 from torchbucket.data._classes import look_alikes
 
-_WHOLE_NUMBER = re.compile(r"([-+]?\d{1,9})(\.0*)?")  # pandas writes 3.0 if a column has a gap
-_NUMBER = re.compile(r"[-+]?[\d.]*\d(e[-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_MOST_CLASSES = 10**9
 _USUAL_GAPS = {"na", "n/a", "#n/a", "nan", "none", "null"}
 
 
@@ -90,4 +90,6 @@ class Labels:
 
 
 def _value(label: str) -> str | int:
-    return int(match[1]) if (match := _WHOLE_NUMBER.fullmatch(label)) else label
+    """pandas writes 3.0 if a column has a gap, and NumPy writes 3.0e+00."""
+    number = float(label) if _NUMBER.fullmatch(label) else math.nan
+    return int(number) if number.is_integer() and abs(number) < _MOST_CLASSES else label

@@ -45,7 +45,7 @@ def index_table(
     places, values = [], []
     for number, row in rows:
         where = f"{name}:{number}"
-        _require_columns(row, needed, where)
+        _find_columns(row, needed, where)
         for column in files:
             places.append(_location(row.pop(column), folder, f"{where}: {column!r}"))
             line_of.setdefault(places[-1], number)
@@ -79,9 +79,14 @@ def index_table(
     return Manifest.build(common, [piece], classes, notes=notes)
 
 
-def _require_columns(row: dict[str, Any], needed: Sequence[str], where: str) -> None:
+def _find_columns(row: dict[str, Any], needed: Sequence[str], where: str) -> None:
+    """Give the columns the names that were asked for, where they differ only in case."""
     for column in needed:
         if column not in row:
+            alike = [name for name in row if name.lower() == column.lower() and name not in needed]
+            if len(alike) == 1:
+                row[column] = row.pop(alike[0])
+                continue
             others = {name.lower(): name for name in row if name not in needed}
             hint = ""
             if close := difflib.get_close_matches(column.lower(), others, 1, 0.5):

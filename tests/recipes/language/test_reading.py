@@ -146,6 +146,7 @@ def test_every_way_to_write_a_segmentation(text):
         ("tagging", TREE.replace("\tPN", ""), "line 3: expected 10 columns like the other lines"),
         ("tagging", TREE.replace("\n\n", "\n", 1), "line 7: .* is a blank line missing"),
         ("tagging", TREE.replace("PRON", "_"), "line 3: expected a tag in column 4"),
+        ("tagging", TREE.replace("\n3", "\n?").replace("\n2\t", "\n*\t"), "line 4: .* number 2"),
         ("tagging", "a X\nb\nc Y\n", "line 2: expected 2 columns"),
         ("tagging", "a\nb\n", "line 1: expected a tag in column 2"),
         ("tagging", "a\tX\n\tY\n", "line 2: expected a word in column 1"),

@@ -131,7 +131,8 @@ def _usual_width(rows: list[list[str]]) -> int:
 def _layout(rows: list[list[str]], width: int) -> Layout:
     ids = [row[0] for row in rows if _ID.fullmatch(row[0])]
     counts = "1" in ids and (width > 2 or "2" in ids)
-    if width < 2 or not counts or len(ids) < _MOST * len(rows):
+    least = 0.5 if width in _CONLL_WIDTHS else _MOST  # so many columns are a sign by themselves
+    if width < 2 or not counts or len(ids) < least * len(rows):
         return "columns"
     return "conllu" if width in _CONLL_WIDTHS else "numbered"
 
