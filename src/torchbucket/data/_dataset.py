@@ -8,7 +8,6 @@ import json
 import operator
 import os
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -39,7 +38,7 @@ from torchbucket.data._lines import index_lines
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._order import Batch, Order, in_arrays
 from torchbucket.data._pairs import index_pairs
-from torchbucket.data._position_splits import Lineage
+from torchbucket.data._position_splits import Lineage, note_lineage
 from torchbucket.data._read_ahead import ReadTogether
 from torchbucket.data._sample_names import names_in
 from torchbucket.data._samples import read_in_order
@@ -299,14 +298,11 @@ class ObjectDataset(Dataset[Any]):
         else:
             rows = rows_by_position(len(self), sizes, seed)
         parts = list(map(self._take, rows))
-        whole = self._lineage or Lineage(partial(_itself, self._manifest), [])
         for number, part in enumerate(parts):
             # Or splitting a part again would give the draws that made it, all on one side.
             part._name_prefix = f"{number}/{self._name_prefix}"
-            if by == "name":
-                by_position = partial(_part_by_position, whole.by_position, sizes, seed, number)
-                part._lineage = Lineage(by_position, whole.relatives)
-                whole.relatives.append(weakref.ref(part))
+        if by == "name":
+            note_lineage(self, parts, sizes, seed)
         return parts
 
     def __getstate__(self) -> dict[str, Any]:
@@ -461,14 +457,3 @@ class ObjectDataset(Dataset[Any]):
 
 def _listed(uris: Uri | Iterable[Uri]) -> list[Uri]:
     return [uris] if isinstance(uris, str | os.PathLike) else list(uris)
-
-
-def _itself(manifest: Manifest) -> Manifest:
-    return manifest
-
-
-def _part_by_position(
-    whole: Callable[[], Manifest], sizes: Sequence[float], seed: int, number: int
-) -> Manifest:
-    manifest = whole()
-    return manifest.take(rows_by_position(len(manifest), sizes, seed)[number])

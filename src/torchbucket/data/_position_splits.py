@@ -7,12 +7,14 @@ together: the validation part must follow the training part, or it would hold tr
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torchbucket._progress import say
 from torchbucket.data._manifest import Manifest
+from torchbucket.data._splits import rows_by_position
 
 
 @dataclass
@@ -27,6 +29,19 @@ class Lineage:
 
     by_position: Callable[[], Manifest]
     relatives: list[weakref.ref[Any]]
+
+
+def note_lineage(whole: Any, parts: Sequence[Any], sizes: Sequence[float], seed: int) -> None:
+    manifest = whole._manifest
+    above: Lineage = whole._lineage or Lineage(lambda: manifest, [])
+
+    def by_position(number: int) -> Manifest:
+        parent = above.by_position()
+        return parent.take(rows_by_position(len(parent), sizes, seed)[number])
+
+    for number, part in enumerate(parts):
+        part._lineage = Lineage(partial(by_position, number), above.relatives)
+        above.relatives.append(weakref.ref(part))
 
 
 def part_in(dataset: Any) -> Any:

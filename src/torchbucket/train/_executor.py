@@ -31,7 +31,9 @@ from torchbucket.train._passes import Passes
 from torchbucket.train._preemption import EXIT_CODE, Preemption
 from torchbucket.train._pretrained import load_pretrained
 from torchbucket.train._replica import Replica, abandon_ranks, join_ranks
-from torchbucket.train._run import CheckpointsWithGoal, Run
+from torchbucket.train._rescoring import record_data
+from torchbucket.train._run import Run
+from torchbucket.train._run_checkpoints import CheckpointsWithGoal
 from torchbucket.train._run_splits import RunSplits
 from torchbucket.train._schedule import Schedule
 from torchbucket.train._step import Stepper, freeze_teacher
@@ -235,7 +237,7 @@ class Executor:
                 self._start_afresh()
             self._team.first(lambda: self._splits.require_apart(self.tasks))
             self._team.first(run.checkpoints.take_over)
-            run.record_data(lambda: self._score("valid", self.tasks))
+            record_data(run, lambda: self._score("valid", self.tasks))
             with preemption, self._training():
                 self._loop.train()
                 self._team.each(run.wait)

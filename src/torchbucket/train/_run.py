@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -19,58 +19,22 @@ from zlib_ng import zlib_ng
 from torchbucket import storage
 from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
 from torchbucket._progress import say
-from torchbucket.checkpoint import Checkpoint, Checkpoints
-from torchbucket.checkpoint._owner import claim_on
+from torchbucket.checkpoint import Checkpoint
 from torchbucket.checkpoint._snapshot import ShardsLike, is_sharded
 from torchbucket.storage import StoreConfig
 from torchbucket.train._changes import allowed_changes, flattened
 from torchbucket.train._feeds import Feed, identify
-from torchbucket.train._history import Goal, History, in_a_line
+from torchbucket.train._history import Goal, History
 from torchbucket.train._logs import Logs
 from torchbucket.train._optimization import Optimization
 from torchbucket.train._passes import Passes
+from torchbucket.train._run_checkpoints import CheckpointsWithGoal
 from torchbucket.train._run_splits import RunSplits
 from torchbucket.train._tables import to_json
 from torchbucket.train._task import Callback, Task
 
 VERSION = 1
-_MOST_RESCORED = 5  # checkpoints, when the validation data has changed
 _RESULTS_FORMAT = {"format": "torchbucket.results", "version": 1}
-
-
-class CheckpointsWithGoal(Checkpoints):
-    """Works the goal out from each one's scores, so that those from before a change count."""
-
-    def __init__(self, uri: str, goal: Goal, keep: int | None, config: StoreConfig | None) -> None:
-        super().__init__(uri, keep=keep, best=goal.name or None, mode=goal.mode, config=config)
-        self._goal = goal
-
-    def take_over(self) -> None:
-        """At the start of training, and not at the first save, since logs come before that."""
-        self._claim = claim_on(self._folder)
-        self._claim.take(self._folder)
-
-    def require_owner(self) -> None:
-        """Before each write to the output: raise if a later job has taken over."""
-        self._require_owner()
-
-    def ranked(self) -> list[int]:
-        """The steps that have a score, the best first."""
-        scores = {r.step: self._score(r.metrics) for r in self._folder.survey().live}
-        sign = -1 if self._mode == "max" else 1
-        known = {
-            step: sign * n for step, n in scores.items() if n is not None and not math.isnan(n)
-        }
-        return sorted(known, key=known.__getitem__)
-
-    def revise_metrics(self, revise: Callable[[int, dict[str, float]], dict[str, float]]) -> None:
-        for record in self._folder.survey().sound:
-            if (metrics := revise(record.step, record.metrics)) != record.metrics:
-                self.require_owner()
-                self._folder.commit(replace(record, metrics=metrics))
-
-    def _score(self, metrics: Mapping[str, float]) -> float | None:
-        return self._goal.value(metrics) if self._goal.is_among(metrics) else None
 
 
 @dataclass(kw_only=True, eq=False)
@@ -80,6 +44,7 @@ class Run:
         epoch: How many are finished, validation included.
         epoch_step: Steps taken in the epoch under way.
         weights_step: Which step the model's weights are from, once they are trained or loaded.
+        changed: The settings that differed from the checkpoint's at the last resume.
     """
 
     output: str
@@ -100,16 +65,16 @@ class Run:
     epoch: int = 0
     epoch_step: int = 0
     weights_step: int | None = None
+    changed: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._replica, self._team = self.passes.replica, self.passes.replica.team
         self._at_first = self._replica.trainable()
-        self._changed: list[str] = []
 
     def save(self, scores: Mapping[str, float] | None = None) -> None:
         self._team.each(self._require_finite)
         self._replica.share_buffers()
-        metrics, state = self._metrics(scores or {}), self._state()
+        metrics, state = self.metrics_of(scores or {}), self._state()
         self._team.each(lambda: self.checkpoints.save(self.step, state, metrics=metrics))
         self._team.first(lambda: self.logs.write(self.history.rows))
 
@@ -134,6 +99,7 @@ class Run:
         """Go on from the newest checkpoint. False means that there is none."""
         self._team.each(self.wait)
         self.logs.start_over()
+        self.changed = []
         checkpoint = self._read(None)
         if checkpoint is None:
             return False
@@ -160,47 +126,10 @@ class Run:
         self.step = self.weights_step = checkpoint.step
         self.epoch, self.epoch_step = run["epoch"], run["epoch_step"]
         self.passes.retries = run["retries"]
-        self._changed = changed
+        self.changed = changed
         told = f", with changes to {', '.join(changed)}" if changed else ""
         say(f"Resuming from step {self.step} in {self.output}{told}")
         return True
-
-    def record_data(self, validate: Callable[[], dict[str, float]]) -> None:
-        """Note today's samples. If validation data has changed, replace the scores from before.
-
-        The best few checkpoints are scored again, and the others leave the ranking.
-        """
-        splits, changed, self._changed = self.splits, self._changed, []
-        now = splits.valid_fingerprints()
-        tasks = self._team.first(splits.rescored_tasks)
-        tasks += [name for name in now if f"tasks.{name}.valid" in changed]
-        if not tasks:
-            return self._team.first(lambda: splits.write(now))
-
-        def is_stale(name: str) -> bool:
-            scores = name.removeprefix("mean(").split(", ") if name.startswith("mean(") else [name]
-            return any(score.partition("/")[0] in tasks for score in scores)
-
-        def revised(step: int, scores: dict[str, float]) -> dict[str, float]:
-            return fresh.get(step) or {name: v for name, v in scores.items() if not is_stale(name)}
-
-        fresh: dict[int, dict[str, float]] = {}
-        if is_stale(self.goal.name):
-            for step in self._team.first(self.checkpoints.ranked)[:_MOST_RESCORED]:
-                self.load_weights(step, None)
-                fresh[step] = validate()
-                say(f"Step {step} on the new validation data: {in_a_line(fresh[step])}")
-            self.load_weights(self.step, None)
-        validations = self.history.validations
-        validations.update({step: revised(step, scores) for step, scores in validations.items()})
-        fresh = {step: self._metrics(scores) for step, scores in fresh.items()}
-
-        def write() -> None:
-            splits.write(now | dict.fromkeys(tasks, "unfinished"))  # so that a kill repeats this
-            self.checkpoints.revise_metrics(revised)
-            splits.write(now)
-
-        self._team.first(write)
 
     def load_weights(
         self, which: int | str, allowed: Iterable[str] | None, *, required: bool = True
@@ -234,7 +163,7 @@ class Run:
             ) from error
         self.weights_step = checkpoint.step
 
-    def _metrics(self, scores: Mapping[str, float]) -> dict[str, float]:
+    def metrics_of(self, scores: Mapping[str, float]) -> dict[str, float]:
         goal = {self.goal.name: self.goal.value(scores)} if scores and self.goal.name else {}
         return {**scores, **goal}
 
