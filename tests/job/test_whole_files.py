@@ -26,6 +26,7 @@ from torchbucket.job._doubts import Doubt, Notes
 from torchbucket.job._output import Output
 from torchbucket.job._writing import is_whole
 from torchbucket.storage._selection import Selection
+from torchbucket.testing import Fault
 
 RUN = ["-m", "torchbucket", "run", "--output", "obs://bucket/out", "--output-dir", "results"]
 OFTEN = ["--upload-every-s", "0.05"]
@@ -185,6 +186,58 @@ def test_a_rank_that_is_killed_behind_torchrun(server):
     command = [*RUN, *OFTEN, *torchrun, f"--master-port={free_port()}", "job.py"]
     assert exit_code(command, server) == 1
     assert objects_under(server, "out/") == KEPT | SET_ASIDE | {"earlier.xyz": b"whole"}
+
+
+TWICE = """
+    if os.path.exists("failed"):
+        pathlib.Path("seen" + os.environ.get("RANK", "0")).write_text(
+            str({path.name: path.read_bytes() for path in sorted(out.iterdir())})
+        )
+    elif os.environ.get("RANK", "0") == "0":
+        (out / "earlier.xyz").write_text("whole")
+        os.unlink(out / "epoch-1.ckpt")
+        open("failed", "w").close()
+        save(%s)
+    else:
+        time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize(
+    ("launcher", "failure"), [("torchrun", "by_python, die"), ("shell", "by_python, throw")]
+)
+def test_a_script_that_its_launcher_starts_again(server, launcher, failure):
+    server.put({"out/epoch-1.ckpt": b"1"})
+    write_script(PREPARE * (launcher == "shell") + textwrap.dedent(TWICE % failure))
+    Path("job.sh").write_text(f"until {sys.executable} job.py; do :; done")
+    torchrun = ["torchrun", "--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
+    torchrun += [f"--master-port={free_port()}", "job.py"]
+    assert exit_code([*RUN, *(["job.sh"] if launcher == "shell" else torchrun)], server) == 0
+    whole = {"earlier.xyz": b"whole", "epoch-1.ckpt": b"1"} | KEPT
+    assert {path.read_text() for path in Path().glob("seen*")} == {str(whole)}
+    assert objects_under(server, "out/") == whole | SET_ASIDE
+
+
+def test_a_script_does_not_start_again_without_its_whole_files(server):
+    write_script("assert os.path.getsize(out / 'state.xyz') == 4\nsave(by_python, throw)")
+    server.inject(Fault("refuse", "get", key="state.xyz", code="AccessDenied", after=1))
+    Path("job.sh").write_text(f"{sys.executable} job.py; " * 3)
+    with started([*RUN, "job.sh"], server) as process:
+        output = process.communicate(timeout=100)[0]
+    assert output.count("cannot start again") == 1
+    assert (output.count("\nMemoryError"), output.count("AssertionError")) == (2, 0)
+
+
+def test_a_next_step_or_a_helper_is_no_restart(server):
+    write_script("""
+        if sys.argv[1] == "fail":
+            save(by_python, throw)
+        for _ in range(2):
+            subprocess.run([sys.executable, "-c", "1 / 0"])
+        assert (out / "new.xyz").read_text() == "half"
+    """)
+    Path("job.sh").write_text(f"{sys.executable} job.py fail; {sys.executable} job.py report")
+    assert exit_code([*RUN, "job.sh"], server) == 0
 
 
 def test_a_restart_after_the_whole_job_was_killed(server, config):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from torchbucket._errors import ConfigError
 from torchbucket.job._output import Output
+from torchbucket.job._restarts import Restarts
 from torchbucket.job._witness import IN_ORDER
 from torchbucket.job._writing import open_for_writing
 
@@ -36,6 +37,9 @@ class Child:
         for number in (getattr(signal, name) for name in _PASSED_ON):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda number, _: self._signals.append(number))
+        self._restarts = output and Restarts(output)
+        if self._restarts:
+            variables = variables | self._restarts.variables()
         try:
             self._process = subprocess.Popen(command, env=variables)
         except OSError as error:
@@ -58,9 +62,13 @@ class Child:
                         signalled.add(pid)
                         with contextlib.suppress(ProcessLookupError):
                             os.kill(pid, number)
+            if self._restarts:
+                self._restarts.answer()
             time.sleep(0.02)
         deadline = time.monotonic() + _LONGEST_SAVE_S
         while any(map(_name_of, signalled)) and time.monotonic() < deadline:
+            if self._restarts:
+                self._restarts.answer()
             time.sleep(0.02)
         return code
 
@@ -75,7 +83,7 @@ class Child:
         if code in IN_ORDER or not self._output:
             return None
         self._output.notes.notice_ends()
-        is_explained = self._output.notes.tell_of_a_failure or self._was_stopped
+        is_explained = bool(self._output.notes.failed) or self._was_stopped
         folder, since = self._output.folder, time.time() - _LAUNCHERS_DELAY_S
 
         def is_torn(name: str) -> bool:

@@ -41,7 +41,7 @@ class Notes:
 
     def __init__(self, folder: str, output_folder: str) -> None:
         self.folder, self._output_folder = folder, output_folder
-        self.tell_of_a_failure = False
+        self.failed: set[int] = set()  # the ids of processes, other than workers
 
     def variables(self, others: Mapping[str, str]) -> dict[str, str]:
         """What to add to `others`, so that each Python that is started with them keeps a note."""
@@ -53,18 +53,19 @@ class Notes:
         }
 
     def pids(self) -> set[int]:
-        return {int(name.partition("-")[0]) for name in self._names(".running")}
+        return {int(name.partition("-")[0]) for name in self.names(".running")}
 
     def notice_ends(self, *, is_late: bool = False) -> None:
         """`is_late`: nobody was watching, so what changed long after a note is not its doing."""
-        for name in self._names(".running"):
+        for name in self.names(".running"):
             with contextlib.suppress(OSError), open(f"{self.folder}/{name}", "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 if note := self._read(name):  # else it is just starting
                     ended_at = min(time.time(), note["at"] + _STALLED_S) if is_late else time.time()
                     stem = name.removesuffix(".running")
+                    if not note["is_worker"]:
+                        self.failed.add(int(name.partition("-")[0]))
                     os.rename(file.name, f"{self.folder}/{stem}-{ended_at}.ended")
-                    self.tell_of_a_failure |= not note["is_worker"]
 
     def read(self, since: float) -> Doubts:
         """Once every process has looked again after `since`, or has ended."""
@@ -73,8 +74,8 @@ class Notes:
         while True:
             self.notice_ends()
             # In this order, a note that is renamed meanwhile is not missed.
-            running = [note for name in self._names(".running") if (note := self._read(name))]
-            ended = {name: note for name in self._names(".ended") if (note := self._read(name))}
+            running = [note for name in self.names(".running") if (note := self._read(name))]
+            ended = {name: note for name in self.names(".ended") if (note := self._read(name))}
             stalled_at = time.time() - _STALLED_S
             is_behind = any(stalled_at < n["at"] < since and not n["has_ended"] for n in running)
             if not is_behind or time.monotonic() > deadline:
@@ -83,17 +84,18 @@ class Notes:
 
     def forget(self, before: float) -> None:
         """The notes of processes that ended earlier, once their doubts are kept elsewhere."""
-        for name in self._names(".ended"):
+        for name in self.names(".ended"):
             if _end_of(name) < before:
                 with contextlib.suppress(OSError):
                     os.unlink(f"{self.folder}/{name}")
 
     def clear(self) -> None:
         self.forget(time.time())
+        self.failed.clear()
         with contextlib.suppress(OSError):
             os.unlink(f"{self.folder}/{FINISHED}")
 
-    def _names(self, suffix: str) -> list[str]:
+    def names(self, suffix: str) -> list[str]:
         with contextlib.suppress(FileNotFoundError):
             return [name for name in os.listdir(self.folder) if name.endswith(suffix)]
         return []

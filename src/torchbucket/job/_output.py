@@ -84,6 +84,33 @@ class Output:
                     self.notes.forget(judged_at)
             return ledger.uploads
 
+    def mend(self) -> None:
+        """For a script that starts again within the job: what a new job would find in the folder.
+
+        A file in doubt stays until its copy is here, so after an error this can be done again.
+        """
+        with self._board.locked():
+            ledger = Ledger(**self._board.read() or {})
+            in_doubt = self._left_torn(ledger).keys() - open_for_writing(self.folder).keys()
+            torn = self._set_aside(in_doubt)
+            gone = {name for name in ledger.copies if not os.path.lexists(self._root + name)}
+            wanted = gone | (torn & ledger.copies.keys())
+
+            def on_done(file: File) -> None:
+                info = storage.run(self._disk.head, file.key)
+                name = self._name(info)  # which keeps its place in the order of rotation
+                ledger.copies[name] = info.etag, *ledger.copies[name][1:]
+                torn.discard(name)
+
+            copying = self._copying_back(on_done)
+            try:
+                copying.run(copying.files_under(self._prefix, wanted.__contains__))
+                for name in torn:
+                    os.unlink(self._root + name)
+            finally:
+                self._board.write(dataclasses.asdict(ledger))
+            self.notes.failed.clear()
+
     def _start(self, restore: Selection | None) -> None:
         before = Ledger(**self._board.read() or {})
         ledger = Ledger(torn=self._left_torn(before), left_alone=self._left_alone(before, restore))
@@ -93,12 +120,11 @@ class Output:
             storage.run(self._store.delete, self._prefix + _PROBE)
         if restore:
             open_files = open_for_writing(self.folder)
-            self._clear_away(ledger, lambda name: restore.accepts(name) and name not in open_files)
-            copying = Copying(
-                self._store, self._disk, self._root, progress=True, original_times=True
-            )
-            copying.on_done = lambda file: self._record(
-                ledger, storage.run(self._disk.head, file.key)
+            for name in self._set_aside(set(filter(restore.accepts, ledger.torn)) - {*open_files}):
+                os.unlink(self._root + name)
+                del ledger.torn[name]
+            copying = self._copying_back(
+                lambda file: self._record(ledger, storage.run(self._disk.head, file.key))
             )
             files = copying.files_under(self._prefix, restore.accepts)
             is_due = partial(self._should_come_back, before, open_files)
@@ -108,7 +134,6 @@ class Output:
         ledger.earlier = dict.fromkeys(ledger.copies)
         self._board.write(dataclasses.asdict(ledger))
         self.notes.clear()
-        self.notes.tell_of_a_failure = False
 
     def _left_torn(self, before: Ledger) -> dict[str, str]:
         """What an earlier job on this machine may have left half written."""
@@ -126,18 +151,22 @@ class Output:
         log = _read_log(self._root + name) if is_log(name) else None
         return log is not None and ledger.is_extended_by(name, log)
 
-    def _clear_away(self, ledger: Ledger, is_wanted: Callable[[str], bool]) -> None:
-        """Move such files to the bucket, or the script would go on from one."""
+    def _set_aside(self, names: Collection[str]) -> set[str]:
+        """Returns those now in the bucket, which must go, or the script would go on from one."""
         files = [
             file._replace(key=file.key + _UNFINISHED)
-            for name, file in (self._files() if ledger.torn else ())
-            if ledger.torn.get(name) == file.info.etag and is_wanted(name)
+            for name, file in (self._files() if names else ())
+            if name in names
         ]
-        changed = self._send(Ledger(), files)
-        for name in sorted({self._name(file.info) for file in files} - set(changed)):
+        sent = {self._name(file.info) for file in files} - set(self._send(Ledger(), files))
+        for name in sorted(sent):
             warn(f"{name} may be half written, so it is moved to {name}{_UNFINISHED} in {self.uri}")
-            os.unlink(self._root + name)
-            del ledger.torn[name]
+        return sent
+
+    def _copying_back(self, on_done: Callable[[File], None]) -> Copying:
+        copying = Copying(self._store, self._disk, self._root, progress=True, original_times=True)
+        copying.on_done = on_done
+        return copying
 
     def _left_alone(self, before: Ledger, restore: Selection | None) -> dict[str, str]:
         """What an earlier job sent and is not brought back must not replace a newer copy."""

@@ -30,10 +30,14 @@ import signal
 import stat
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
 VARIABLE = "TORCHBUCKET_WITNESSED"  # JSON: for each folder of notes, the output folder
+# JSON: the folder of notes, the process id of `run`, and the LOCAL_RANK that has asked it to start.
+LAUNCH_VARIABLE = "TORCHBUCKET_LAUNCH"
+STARTING, REFUSED = ".starting", ".refused"  # among the notes: see `_restarts.py`
 FINISHED = "finished"  # among the notes: a line for each version that was closed without an error
 IN_ORDER = (None, 0, 75)  # exit statuses; the last is the Executor's, after it has saved
 LOOK_EVERY_S = 0.2
@@ -199,9 +203,29 @@ def look_now() -> None:
 
 
 def start_as_told() -> None:
+    with contextlib.suppress(OSError):  # the job is over, or on another machine
+        _ask_to_start()
     for notes, folder in json.loads(os.environ.get(VARIABLE) or "{}").items():
-        with contextlib.suppress(OSError):  # the job is over, or on another machine
+        with contextlib.suppress(OSError):
             witness(notes, folder)
+
+
+def _ask_to_start() -> None:
+    """What a script or a rank starts in its turn does not ask again."""
+    rank = os.environ.get("LOCAL_RANK", "")
+    notes, runner, asked = json.loads(os.environ.get(LAUNCH_VARIABLE) or "null") or ("", 0, rank)
+    if asked == rank:
+        return
+    os.environ[LAUNCH_VARIABLE] = json.dumps([notes, runner, rank])
+    path = f"{notes}/{os.getpid()}-{zlib.crc32(ascii(sys.orig_argv[1:]).encode())}{STARTING}"
+    with open(path, "wb"):
+        pass
+    while os.path.exists(path):
+        os.kill(runner, 0)  # raises once `run` is gone
+        time.sleep(0.01)
+    if os.path.exists(path + REFUSED):
+        os.unlink(path + REFUSED)
+        os._exit(1)
 
 
 def identity_of(status: os.stat_result) -> str:
@@ -217,22 +241,30 @@ def _install_hooks() -> None:
     sys.addaudithook(_on_event)
     os.register_at_fork(after_in_child=_after_fork)
     atexit.register(_at_exit)
-    # Python tells an exit handler nothing of the status.
+    notice_exits(_on_exit_call)
+
+
+def notice_exits(notice: Callable[[object, bool], None]) -> None:
+    """Have `notice` told the status, which exit handlers never learn, and whether they are run."""
+
+    def wrap(module: Any, name: str, usual: Callable[..., Any]) -> None:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            notice(next(iter((*args, *kwargs.values())), None), module is not os)
+            return usual(*args, **kwargs)
+
+        call.__module__, call.__qualname__ = module.__name__, name  # for pickle
+        setattr(module, name, call)
+
     for module, name in [(sys, "exit"), (builtins, "exit"), (builtins, "quit"), (os, "_exit")]:
         if usual := getattr(module, name, None):
-            setattr(module, name, call := _noticing_exit(usual, is_abrupt=module is os))
-            call.__module__, call.__qualname__ = module.__name__, name  # for pickle
+            wrap(module, name, usual)
 
 
-def _noticing_exit(usual: Callable[..., Any], *, is_abrupt: bool) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        for each in list(_witnesses.values()):
-            each.on_exit_call(next(iter((*args, *kwargs.values())), None))
-            if is_abrupt:
-                each.end(after_look=False)
-        return usual(*args, **kwargs)
-
-    return call
+def _on_exit_call(status: object, runs_handlers: bool) -> None:
+    for each in list(_witnesses.values()):
+        each.on_exit_call(status)
+        if not runs_handlers:
+            each.end(after_look=False)
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
