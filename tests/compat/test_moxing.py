@@ -165,6 +165,33 @@ def test_an_exception_that_closes_a_file_through_a_wrapper(server, config, is_co
     assert server.get("a") == b"whole"
 
 
+@pytest.mark.parametrize(
+    ("ending", "code", "is_stored"),
+    [
+        ("try: save(0)\nexcept ZeroDivisionError: sys.exit(1)", 1, False),
+        ("files = save(1)\ntry: 1 / 0\nexcept ZeroDivisionError: exit('failed')", 1, False),
+        ("try: save(0)\nexcept ZeroDivisionError: sys.exit(0)", 0, True),
+        ("files = save(1)\nsys.exit(1)", 1, True),
+    ],
+)
+def test_a_forgotten_file_when_the_script_exits(server, ending, code, is_stored):
+    server.put({"a": b"old", "b": b"old"})
+    source = f"""
+        import sys, torchbucket as tb
+        from torchbucket.compat import moxing as mox
+        from torchbucket.compat._connector_files import ObjectWriter
+        def save(divisor):
+            a = mox.file.File("obs://bucket/a", "wb")
+            b = ObjectWriter(tb.open("obs://bucket/b", "wb"))
+            return a, b, (a.write(b"new") + b.write(b"new")) / divisor
+        exec({ending!r})
+    """
+    with started(script(source), server) as process:
+        assert process.communicate()[0].count("is not replaced") == (0 if is_stored else 2)
+    assert process.returncode == code
+    assert server.get("a") == server.get("b") == (b"new" if is_stored else b"old")
+
+
 def test_text_is_utf_8_and_is_never_guessed(server):
     server.put({"marked": "训练".encode("utf-8-sig"), "gbk": "训练".encode("gbk")})
     for read in (mox.file.read, lambda url: mox.file.File(url).read()):

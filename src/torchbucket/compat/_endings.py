@@ -6,12 +6,15 @@ too, unless there is a sign that it is only a part.
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 
 from torchbucket._progress import warn
+from torchbucket.job._witness import IN_ORDER, notice_exits
 
 
 def is_failure(error: BaseException | None) -> bool:
@@ -32,14 +35,32 @@ def warn_of_discarding(uri: str) -> None:
 
 
 def when_forgotten(owner: object, uri: str, finish: Callable[[bool], None]) -> None:
-    """Once `owner` is collected, or at exit, call `finish` with whether the script has crashed."""
-    pid = os.getpid()
+    """Once `owner` is collected, or at exit, call `finish` with whether the script has failed."""
+    pid, exits = os.getpid(), _exits()
+    earlier = len(exits)  # the script has caught those, or this is its exit handler
 
     def call() -> None:
         try:
             if os.getpid() == pid:
-                finish(hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+                has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+                finish(has_crashed or (len(exits) > earlier and exits[-1]))
         except OSError as error:
             warn(f"{uri} was never closed, and saving it now failed: {error}")
 
     weakref.finalize(owner, call)
+
+
+@functools.cache
+def _exits() -> list[bool]:
+    """For each `sys.exit` from now on, whether it reports an error that the script is handling.
+
+    A status alone is no sign of a part: a script may write its report, and exit with the verdict.
+    """
+    exits: list[bool] = []
+
+    def notice(status: object, runs_handlers: bool) -> None:
+        if threading.current_thread() is threading.main_thread():
+            exits.append(status not in IN_ORDER and is_failure(sys.exc_info()[1]))
+
+    notice_exits(notice)
+    return exits

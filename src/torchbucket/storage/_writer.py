@@ -108,7 +108,8 @@ class Writer(io.BufferedIOBase):
             self.abort()
             warn(
                 f"{self.uri} is not written, since it was closed during an exception "
-                f"({type(errors[0][0]).__name__}). What was there before stays"
+                f"({type(errors[0][0]).__name__}). What was there before stays. If the file is "
+                "whole, close it after the except or finally block"
             )
         self._close_cleanly()
 
