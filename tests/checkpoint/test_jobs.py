@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import shutil
+import time
 import warnings
 
 import pytest
@@ -104,6 +105,23 @@ def test_a_killed_jobs_clock_cannot_hold_up_a_restart(tmp_path, loads):
     runs = tb.Checkpoints(tmp_path)
     assert not (loads and runs.load())
     assert save(runs, {1: None}).steps() == [1]
+
+
+def test_an_earlier_job_whose_clock_is_ahead_does_not_stop_the_later(server, config, monkeypatch):
+    now = time.time
+    earlier, later = (tb.Checkpoints(URI, config=config) for _ in range(2))
+    with another_process(), monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: now() + 300)
+        assert earlier.load() is None
+        claims = _owner._claims
+    server.configure(clock_offset_s=10)  # ten seconds pass
+    assert later.load() is None
+    with another_process():
+        _owner._claims.update(claims)
+        save(earlier, {1: None})
+    assert save(later, {2: None}).steps() == [1, 2]
+    with another_process(), pytest.raises(tb.DataError, match="has taken over"):
+        save(earlier, {3: None})
 
 
 def test_readers_and_a_second_object_take_nothing_over(server, config):

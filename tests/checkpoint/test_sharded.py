@@ -1,5 +1,6 @@
 import os
 import pickle
+import warnings
 import zlib
 
 import pytest
@@ -143,6 +144,20 @@ def test_a_checkpoint_runs_code_only_if_it_is_trusted(tmp_path, where, reader):
     assert not code.path.exists()
     assert load(trust=True)["w"].tolist() == [1, 1]
     assert code.path.exists()
+
+
+@pytest.mark.parametrize("denied", ["list", "delete_many"])
+def test_overwriting_needs_no_other_permission_than_saving(server, config, denied):
+    server.inject(Fault("refuse", denied, code="AccessDenied", times=None))
+    for value in (1, 2):
+        writer = tb.StorageWriter("s3://bucket/c", overwrite=True, config=config)
+        with warnings.catch_warnings(record=True) as told:
+            warnings.simplefilter("always")
+            dcp.save({"w": torch.tensor(value)}, storage_writer=writer)
+    assert any("stays" in str(each.message) for each in told) == (denied == "delete_many")
+    reader = tb.StorageReader("s3://bucket/c", config=config)
+    dcp.load(found := {"w": torch.tensor(0)}, storage_reader=reader)
+    assert found["w"] == 2
 
 
 def test_a_failed_overwrite_leaves_the_old_checkpoint_whole(server):

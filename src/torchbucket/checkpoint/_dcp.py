@@ -8,6 +8,7 @@ import io
 import os
 import re
 import secrets
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from torchbucket import storage
-from torchbucket._errors import Error, NotFoundError
+from torchbucket._errors import AccessError, Error, NotFoundError, StoreError
 from torchbucket._versions import has_torch_for, require_torch_for
 from torchbucket.checkpoint._checked_files import SummingWriter, VerifyingReader
 from torchbucket.checkpoint._record import FileSum
@@ -67,9 +68,13 @@ class StorageWriter(FileSystemWriter):
         """Give new data other names than the old, so that writing the metadata switches all."""
         plans = super().prepare_global_plan(plans)
         is_together = getattr(self, "use_collectives", True)  # or each rank commits by itself
-        self._replaced = self.fs.data_keys(self.path) if self.overwrite and is_together else ()
-        if not self._replaced:
+        self._replaced = ()
+        if not (self.overwrite and is_together):
             return plans
+        with contextlib.suppress(AccessError):  # keys that may not list must still save
+            self._replaced = self.fs.data_keys(self.path)
+            if not self._replaced:
+                return plans
         token = secrets.token_hex(4)
         return [
             dataclasses.replace(plan, storage_data=type(plan.storage_data)(f"__{rank}_{token}_"))
@@ -79,8 +84,12 @@ class StorageWriter(FileSystemWriter):
     def finish(self, metadata: Any, results: Any) -> None:
         super().finish(metadata, results)
         replaced, self._replaced = self._replaced, ()
-        if replaced:
-            storage.run(self.fs.connect(self.path)[0].delete_many, replaced)
+        try:
+            if replaced:
+                storage.run(self.fs.connect(self.path)[0].delete_many, replaced)
+        except StoreError as error:
+            message = f"{self.path} is saved, but the data that it replaces stays: {error}"
+            warnings.warn(message, stacklevel=1)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:

@@ -26,11 +26,13 @@ from typing import NamedTuple
 from torchbucket._errors import AccessError, DataError, NotFoundError
 from torchbucket.checkpoint._folder import CheckpointFolder
 from torchbucket.storage import run
+from torchbucket.storage._remote import RemoteStore
 
 VERSION = 1
 _FORMAT = "torchbucket.owner"
 _NAME = "owner.json"
 _LARGEST = 1 << 16
+_SAME_CLOCK_S = 2  # a store tells its time in whole seconds
 
 
 class TakenOverError(DataError):
@@ -72,7 +74,7 @@ class Claim:
     def take(self, folder: CheckpointFolder) -> None:
         process = f"process {os.getpid()} on {socket.gethostname()}"
         job = _jobs.setdefault(_place(folder), secrets.token_hex(16))
-        owner = Owner(job, self.loaded_s or time.time(), process)
+        owner = Owner(job, self.loaded_s or _now(folder), process)
         document = {"format": _FORMAT, "version": VERSION, **owner._asdict()}
         run(folder.store.put, folder.prefix + _NAME, json.dumps(document, indent=1).encode())
         self.is_held = True
@@ -98,7 +100,15 @@ def note_load(folder: CheckpointFolder) -> None:
     with contextlib.suppress(DataError):  # a reader has no need to understand the file
         owner = _read(folder)
         if not owner or owner.job != _jobs.get(_place(folder)):
-            _claims[_place(folder)] = Claim(time.time(), owner)
+            _claims[_place(folder)] = Claim(_now(folder), owner)
+
+
+def _now(folder: CheckpointFolder) -> float:
+    """By the store's clock, which all jobs share, if this machine's is off."""
+    ahead_s = 0.0
+    if isinstance(folder.store, RemoteStore):
+        ahead_s = run(folder.store.client.clock_skew, folder.prefix + _NAME) or 0
+    return time.time() - (ahead_s if abs(ahead_s) > _SAME_CLOCK_S else 0)
 
 
 def _place(folder: CheckpointFolder) -> tuple[str, str | None]:
