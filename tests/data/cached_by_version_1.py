@@ -27,6 +27,7 @@ def datasets():
     files = functools.partial(tb.ObjectDataset.from_prefix, "s3://bucket/d")
     # A transform that refers to torchbucket's public names, as users' functions do.
     names = [tb, tb.open, tb.load, tb.prefetch, tb.Item, tb.ObjectDataset, tb.DataError]
+    names += [tb.Loader, tb.CachedDataset, tb.ObjectStream, tb.Task, tb.Checkpoints, tb.prepare]
     names += [tb.StoreConfig(max_attempts=3), tb.Credentials("a", "b")]
     return {
         "raw": files(),

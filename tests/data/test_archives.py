@@ -109,6 +109,8 @@ def test_members_group_even_when_tar_did_not_sort_them(tmp_path):
     "names",
     [
         [f"leaf{n}.{view}.jpg" for n in range(1, 21) for view in range(1, 6)],
+        [f"img.v{n}.jpg" for n in range(100)],
+        [f"leaf{n}.{view}.jpg" for n in range(3) for view in "ab"],
         ["St. Bernard.jpg", "Pug.jpg"],
         ["photo.cat.jpg", "picture.dog.jpg"],
         ["v1.0_cat.jpg", "v1.0_cat.txt"],
@@ -137,6 +139,12 @@ def test_the_encoding_of_names_is_never_guessed(tmp_path, kind, name, encoding):
     write(tmp_path / "b", zipped(files) if kind == "zip" else tarred(files))  # marked as UTF-8
     dataset = tb.ObjectDataset.from_archive([tmp_path / "a", tmp_path / "b"], encoding=encoding)
     assert dataset.classes == sorted([name, "cat"])
+
+
+def test_fields_of_one_type_are_no_doubt_if_they_are_words(tmp_path):
+    names = [f"{n}.{field}.npy" for n in range(3) for field in ("input", "output")]
+    write(tmp_path / "a.tar", tarred(dict.fromkeys(names, b"1")))
+    assert len(tb.ObjectDataset.from_archive(tmp_path / "a.tar")) == 3
 
 
 def test_links_are_cached_apart(tmp_path):

@@ -424,6 +424,20 @@ def test_a_random_source_is_never_frozen(root, kind):
     assert not cached.is_complete
 
 
+def test_a_generator_that_is_made_for_each_sample_is_noticed(objects, root):
+    cached = Cached(objects(lambda item: np.random.default_rng().random()), root)
+    with pytest.warns(UserWarning, match="is not cached"):
+        assert cached[0] != cached[0]
+
+
+def test_a_cache_of_other_data_of_the_same_kind_is_not_reclaimed(root):
+    Cached([bytes(100_000)] * 5, root).build(num_workers=0)
+    gc.collect()
+    with pytest.warns(UserWarning, match="no more samples"):
+        Cached([b"1" * 100_000] * 5, root, max_bytes=700_000).build(num_workers=0)
+    assert len(cache_files(root)) == 2
+
+
 def test_random_samples_are_kept_only_for_who_asks(root):
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -93,6 +93,13 @@ def test_what_is_transparent_is_white(kind):
     assert (pixels(data, "L"), pixels(data)) == ([[0, 255]], [[[0] * 3, [255] * 3]])
 
 
+def test_a_transparent_grey_of_two_bits():
+    data = saved(Image.frombytes("L", (1, 1), bytes([0b00011000])), "PNG")
+    head = struct.pack(">IIBBBBB", 3, 1, 2, 0, 0, 0, 0)
+    data = data[:8] + with_chunk(bytes(33), b"IHDR", head)[33:] + data[33:]
+    assert pixels(with_chunk(data, b"tRNS", b"\0\1"), "L") == [[0, 255, 170]]
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("form", ["JPEG", "PNG", "TIFF", "WEBP"])
 def test_every_kind_of_input_is_turned_upright_once(tmp_path, form, orientation):

@@ -1,13 +1,17 @@
 import io
 import pickle
 import zipfile
+import zlib
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import torchbucket as tb
 from archives import tarred
 from support import MIB, config_for, random_bytes, write
+from torchbucket.data._zip_members import Checksum
 from torchbucket.testing import Fault
 
 LARGE = random_bytes(MIB) * 17
@@ -58,9 +62,30 @@ def test_a_large_member_is_checked_when_it_is_read_through(tmp_path, method):
         while item.read(3 * MIB + 1):
             item.seek(-(item.tell() < item.size), 1)
 
-    for read in (lambda item: item.read(), in_pieces, pickle.dumps):
+    def backwards(item):
+        for start in reversed(range(0, item.size, 5 * MIB)):
+            item.seek(start)
+            item.read(5 * MIB)
+
+    def begun_in_a_worker(_):
+        begun = tb.ObjectDataset.from_archive(
+            tmp_path / "a.zip", transform=lambda i: i.read(4) and i
+        )
+        next(iter(tb.Loader(begun, 1, num_workers=1)))[0].read()
+
+    for read in (lambda item: item.read(), in_pieces, backwards, begun_in_a_worker, pickle.dumps):
         with pytest.raises(tb.DataError, match=r"a.zip/a.bin is damaged"):
             read(dataset[0])
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 12))), st.booleans())
+def test_a_checksum_from_reads_in_any_order(reads, is_damaged):
+    data, seen = LARGE[:20], set()
+    checksum = Checksum(20, zlib.crc32(data) ^ is_damaged)
+    for start, count in reads:
+        seen.update(range(20)[start : start + count])
+        is_sound = checksum.add(start, memoryview(data)[start : start + count])
+        assert is_sound == (len(seen) < 20 or not is_damaged)
 
 
 def wrapped(item):
@@ -89,7 +114,8 @@ class Wrapper:
         try:
             return self.dataset[index].read()
         except OSError:
-            raise RuntimeError("cannot load") from None
+            pass
+        raise RuntimeError("cannot load")
 
 
 @pytest.mark.parametrize("transform", [wrapped, hidden, None])
@@ -100,3 +126,14 @@ def test_a_stores_failure_is_no_bad_sample_however_it_is_wrapped(server, transfo
     server.inject(Fault("error", "get", key="d/a", times=None))
     with pytest.raises(tb.UnavailableError, match="d/a"):
         list(tb.Loader(dataset if transform else Wrapper(dataset), 2, max_bad_samples=5))
+
+
+def test_a_failure_from_before_the_read_is_not_blamed_for_a_bad_sample(tmp_path):
+    write(tmp_path / "a", b"1")
+    write(tmp_path / "b", b"not a number")
+    dataset = tb.ObjectDataset.from_prefix(tmp_path, transform=lambda item: int(item.read()))
+    try:
+        raise tb.AccessError("the first choice of data is denied")
+    except tb.StoreError:
+        with pytest.warns(UserWarning, match="replaced a bad sample"):
+            assert next(iter(tb.Loader(dataset, 2, max_bad_samples=1))).tolist() == [1, 1]

@@ -33,7 +33,16 @@ def test_an_items_key_or_uri_excludes_it(left_out):
 
 
 def test_a_folders_name_stands_for_what_is_in_it(left_out):
-    for pattern in ("daisy", "Daisy/", "./daisy", "dais?", "*sy", "{daisy,x}"):
+    for pattern in (
+        "daisy",
+        "Daisy/",
+        "./daisy",
+        "/daisy",
+        "daisy\\*",
+        "dais?",
+        "*sy",
+        "{daisy,x}",
+    ):
         assert left_out(exclude=pattern) == FILES[:2]
     for pattern in ("rose/old", "*/old", "**/old"):
         assert left_out(exclude=pattern) == [FILES[3]]
@@ -47,6 +56,12 @@ def test_a_pattern_for_another_depth_stops_and_shows_the_right_one(left_out, pat
         left_out(exclude=["daisy2", pattern])
     assert str(caught.value).endswith(f"write '**/{pattern}'")
     assert len(left_out(exclude=f"**/{pattern}")) == 1
+
+
+def test_a_path_from_the_working_directory_stops_and_shows_the_right_pattern(tmp_path):
+    make_tree(tmp_path / "d", dict.fromkeys(FILES, b"1"))
+    with pytest.raises(tb.ConfigError, match="write 'daisy'"):
+        tb.ObjectDataset.from_prefix(tmp_path / "d", exclude="./d/daisy")
 
 
 def test_a_name_that_is_nowhere_is_reported(left_out):

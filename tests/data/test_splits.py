@@ -1,7 +1,11 @@
+import copy
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import Subset
 
 import torchbucket as tb
 from archives import tarred
@@ -74,23 +78,47 @@ def test_a_part_splits_again_also_from_its_manifest(data, tmp_path):
     assert list(map(list, saved.split(0.5, 0.5))) == halves
 
 
-def test_a_state_from_a_split_by_position_goes_on_with_it(data, tmp_path):
-    def parts(**options):
-        train, rest = data.split(0.8, 0.2, seed=1, **options)
-        parts = train, *rest.split(0.5, 0.5, **options)
-        return [tb.CachedDataset(part, tmp_path / "cache", min_free_bytes=0) for part in parts]
+class Wrapper:
+    def __init__(self, base):
+        self.base = base
 
-    old = parts(by="position")
+    def __len__(self):
+        return len(self.base)
+
+    def __getitem__(self, index):
+        return self.base[index]
+
+
+def of_version_1(source):
+    return {k: v for k, v in source.state_dict().items() if k not in ("samples", "by_position")}
+
+
+@pytest.mark.parametrize("kind", ["cache", "wrapper"])
+def test_a_state_from_a_split_by_position_goes_on_with_it(data, tmp_path, kind):
+    def parts(**options):
+        """The script lists its folder twice and copies a part, as for other transforms."""
+        again = tb.ObjectDataset.from_prefix(tmp_path / "d", transform=number)
+        rest = again.split(0.8, 0.2, seed=1, **options)[1].split(0.5, 0.5, **options)
+        parts = data.split(0.8, 0.2, seed=1, **options)[0], rest[0], copy.deepcopy(rest[1])
+        cache = functools.partial(tb.CachedDataset, root=tmp_path / "cache", min_free_bytes=0)
+        return list(map(cache if kind == "cache" else Wrapper, parts))
+
+    old, new = parts(by="position"), parts()
     batches = iter(loader := tb.Loader(old[0], 50, shuffle=True))
     next(batches)
-    state, new = loader.state_dict(), parts()
     assert list(new[1]) != list(old[1])
-    (resumed := tb.Loader(new[0], 50, shuffle=True)).load_state_dict(state)
+    (resumed := tb.Loader(new[0], 50, shuffle=True)).load_state_dict(of_version_1(loader))
+    assert resumed.state_dict()["by_position"]
     assert torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))
-    assert list(map(list, new)) == list(map(list, old))
+    assert list(map(list, new)) == list(map(list, old)) == list(map(list, parts()))
 
-    stream = tb.ObjectStream(data.split(0.8, 0.2, seed=1)[0])
-    stream.load_state_dict(tb.ObjectStream(old[0].dataset).state_dict())
-    assert list(stream) == list(old[0])
+
+def test_a_split_by_position_is_followed_or_named(data):
+    old, new = data.split(0.8, 0.2, by="position")[0], data.split(0.8, 0.2)[0]
+    for wrap in (lambda part: part + part, lambda part: Subset(part, range(9))):
+        with pytest.raises(tb.DataError, match='pass by="position"'):
+            tb.Loader(wrap(new), 1).load_state_dict(of_version_1(tb.Loader(wrap(old), 1)))
     with pytest.raises(tb.DataError, match="it had 160 samples, and has 200 now"):
-        tb.Loader(data, 50, shuffle=True).load_state_dict(state)
+        tb.Loader(data, 1).load_state_dict(tb.Loader(old, 1).state_dict())
+    (stream := tb.ObjectStream(new)).load_state_dict(of_version_1(tb.ObjectStream(old)))
+    assert list(stream) == list(old)

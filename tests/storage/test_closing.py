@@ -129,3 +129,13 @@ def test_a_collected_wrapper_decides_nothing(place, capfd, wrap):
         wrap(file).write("ne")
         file.write(b"w")
     assert read(*place) == b"new"
+
+
+def test_the_end_of_an_iterator_is_no_failure(place):
+    file, pieces = opened(place), iter([b"n", b"ew"])
+    try:
+        while True:
+            file.write(next(pieces))
+    except StopIteration:
+        file.close()
+    assert read(*place) == b"new"

@@ -13,9 +13,8 @@ from torch.utils.data import Dataset
 from torchbucket._errors import DataError, NotFoundError
 from torchbucket.data._read_ahead import ReadTogether, prefetch
 from torchbucket.data.cache import CachedDataset
-from torchbucket.data.cache._digest import digest_of
 from torchbucket.data.cache._environment import Environment, open_environment
-from torchbucket.data.cache._records import decode, encode
+from torchbucket.data.cache._randomness import content_of
 from torchbucket.storage import Uri
 
 __all__ = ["LMDataset"]
@@ -115,13 +114,9 @@ def _old_cache_of(dataset: Any, path: str) -> _OldCache | None:
         for index in {
             n * (len(old) - 1) // _SAMPLES_COMPARED for n in range(_SAMPLES_COMPARED + 1)
         }:
-            if _content(old[index]) != _content(dataset[index]):
+            if content_of(old[index]) != content_of(dataset[index]):
                 raise DataError(f"sample {index} in {path} is not the dataset's")
     except DataError as error:
         warnings.warn(f"{error}; using a new cache instead. You can delete the old", stacklevel=3)
         return None
     return old
-
-
-def _content(sample: Any) -> str:
-    return digest_of(decode(memoryview(encode(b"", sample))))

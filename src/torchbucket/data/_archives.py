@@ -32,6 +32,7 @@ from torchbucket.storage._selection import Selection
 _ARCHIVES = Selection(["*.zip", "*.tar", "*.tgz", "*.tar.*z", "*.tar.bz2", "*.tar.zst"])
 _WEBDATASET_NOTES = re.compile(r"__[^/]*__(/|$)")
 _PART_OF_A_NAME = re.compile(r"[\d\s.].*\.")  # such as "1.jpg", or " bernard.jpg" after "St"
+_WORD_AND_TYPE = re.compile(r"([a-z_]{3,}\.)?\w+")
 _MOST_LIKELY_FIELDS = 32
 _LARGEST_UNZIPPED = 2 << 30
 _LONGEST_ZIP_HEADER = 30 + 2 * 0xFFFF
@@ -123,9 +124,11 @@ def _check_grouping(manifest: Manifest) -> None:
     """
     fields = manifest.field_names
     is_ragged = len(manifest.columns["fields"]) != len(manifest) * len(fields)
-    are_of_one_type = len({field.rpartition(".")[2] for field in fields}) == 1
+    are_of_one_type = len(fields) > 1 and len({field.rpartition(".")[2] for field in fields}) == 1
     doubtful = [field for field in fields if _PART_OF_A_NAME.match(field)]
-    if doubtful or (is_ragged and (are_of_one_type or len(fields) > _MOST_LIKELY_FIELDS)):
+    if are_of_one_type:  # as in "input.npy" and "output.npy", but not in "a.jpg" and "b.jpg"
+        doubtful += [field for field in fields if is_ragged or not _WORD_AND_TYPE.fullmatch(field)]
+    if doubtful or len(fields) > _MOST_LIKELY_FIELDS:
         file = manifest.columns["fields"].tolist().index(fields.index((doubtful or fields)[-1]))
         raise ConfigError(
             f"{manifest.root}{manifest.key(0)} has members such as "

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+import threading
+import traceback
 import warnings
 from typing import Any
 
@@ -13,26 +16,38 @@ from torchbucket._errors import (
     SampleError,
     StoreError,
 )
-from torchbucket.storage import Reader
 
 # Faults of the sample itself. A store that is away would make the result depend on the moment.
 BAD_SAMPLE = (SampleError, NotFoundError, ChangedError, DataError)
 
 
-def sample_failure(error: Exception, name: str, sample: Any = None) -> BaseException:
+class _Noted(threading.local):
+    """The last failure of a read of one of our items, which its reader may have swallowed."""
+
+    failure: StoreError | None = None
+
+
+noted = _Noted()
+
+
+def sample_failure(
+    error: Exception, name: str, swallowed: Exception | None = None
+) -> BaseException:
     """Return what to raise after reading or transforming a sample has failed with `error`.
 
-    Decoders and transforms often wrap a store's failure in an error of their own. It is found in
-    the chain of causes, or else in the files of `sample`, which remember it.
+    Decoders and transforms often wrap a store's failure in an error of their own, so it is looked
+    for among the causes. One that a caller of ours was handling already is no cause.
     """
-    files = sample.values() if isinstance(sample, dict) else [sample]
-    suspects: list[Any] = [error, *(f._failure for f in files if isinstance(f, Reader))]
+    callers = {frame for frame, _ in traceback.walk_stack(sys._getframe(2))}
+    suspects: list[Any] = [error, swallowed]
     for suspect in suspects:
+        caught_in = getattr(getattr(suspect, "__traceback__", None), "tb_frame", None)
+        if suspect is None or caught_in in callers:
+            continue
         if isinstance(suspect, StoreError) and not isinstance(suspect, BAD_SAMPLE):
             return suspect
-        if isinstance(suspect, BaseException):
-            inner = suspect.__cause__, suspect.__context__, *getattr(suspect, "exceptions", ())
-            suspects += [each for each in inner if not any(each is known for known in suspects)]
+        inner = suspect.__cause__, suspect.__context__, *getattr(suspect, "exceptions", ())
+        suspects += [each for each in inner if not any(each is known for known in suspects)]
     if isinstance(error, Error | MemoryError):
         return error
     failure = SampleError(f"{name}: {type(error).__name__}: {error}")

@@ -38,7 +38,7 @@ from torchbucket.data._lines import index_lines
 from torchbucket.data._manifest import Manifest
 from torchbucket.data._order import Batch, Order, in_arrays
 from torchbucket.data._pairs import index_pairs
-from torchbucket.data._position_splits import Lineage, note_lineage
+from torchbucket.data._position_splits import Lineage, follow, note_lineage
 from torchbucket.data._read_ahead import ReadTogether
 from torchbucket.data._sample_names import names_in
 from torchbucket.data._samples import read_in_order
@@ -305,8 +305,9 @@ class ObjectDataset(Dataset[Any]):
             note_lineage(self, parts, sizes, seed)
         return parts
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_lineage": None}  # it holds the whole dataset
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        follow(self)
 
     def __len__(self) -> int:
         return len(self._manifest)
@@ -325,12 +326,12 @@ class ObjectDataset(Dataset[Any]):
             self._warn_of_serial_reads()
         if self.transform is None:
             return sample
-        parts = sample.copy() if type(sample) is dict else {"": sample}  # a transform may empty it
+        parts = list(sample.values()) if type(sample) is dict else [sample]  # it may be emptied
         try:
             return self.transform(sample)
         except Exception as error:
-            name = " and ".join(item.uri for item in parts.values() if isinstance(item, Item))
-            raise sample_failure(error, name, parts)  # noqa: B904 - it sets the cause
+            name = " and ".join(item.uri for item in parts if isinstance(item, Item))
+            raise sample_failure(error, name)  # noqa: B904 - it sets the cause
 
     __getitems__ = ReadTogether()
 
@@ -376,16 +377,14 @@ class ObjectDataset(Dataset[Any]):
         return self
 
     def _take(self, rows: NDArray[np.int64]) -> ObjectDataset:
-        return self._with_manifest(self._manifest.take(rows))
-
-    def _with_manifest(self, manifest: Manifest) -> ObjectDataset:
         other = copy.copy(self)
-        other._manifest, other._files = manifest, Files(manifest, self._files.config)
+        other._manifest, other._lineage = self._manifest.take(rows), None
+        other._files = Files(other._manifest, self._files.config)
         return other
 
     def _redraw(self) -> None:
         assert self._lineage
-        self._manifest = self._lineage.by_position()
+        self._manifest, self._lineage.is_redrawn = self._lineage.by_position(), True
         self._files = Files(self._manifest, self._files.config)
 
     def _with_classes(self, classes: Sequence[str]) -> ObjectDataset:

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from torchbucket import storage
+from torchbucket._errors import StoreError
 from torchbucket._shared_memory import is_spawning
 from torchbucket._text import not_decodable
+from torchbucket.data._bad_samples import noted
 from torchbucket.data._columns import ENCODINGS
 from torchbucket.data._item import Item, whole_item
 from torchbucket.data._large_items import LargeItem, LargeZipItem, Member
@@ -110,11 +112,15 @@ class Files:
 
     def item(self, file: int, label: int | None) -> Item:
         read_ahead = ReadAhead.current()
-        if read_ahead.has((self, file)):
-            self.serial_reads = 0
-            fetched: _Fetched = read_ahead.take((self, file))
-        else:
-            fetched = self._fetch_now(file)
+        try:
+            if read_ahead.has((self, file)):
+                self.serial_reads = 0
+                fetched: _Fetched = read_ahead.take((self, file))
+            else:
+                fetched = self._fetch_now(file)
+        except StoreError as error:
+            noted.failure = error
+            raise
         if self.are_ranges:
             return self._cut_out(file, fetched, label)
         store, info, uri, _, data = fetched
@@ -247,12 +253,15 @@ def _leave_worker(item: LargeItem) -> Any:
     token, pid, file, info = item.origin
     if get_worker_info() is None or pid == os.getpid() or item.closed:
         return item.__reduce_ex__(4)
-    return _reopen, (token, file, info, item.label, item.tell())
+    return _reopen, (token, file, info, item.label, item.tell(), item.checked)
 
 
-def _reopen(token: str, file: int, info: ObjectInfo, label: int | None, position: int) -> Item:
+def _reopen(
+    token: str, file: int, info: ObjectInfo, label: int | None, position: int, checked: Any
+) -> Item:
     item = _by_token[token].large_item(file, info, label)
     item.seek(position)
+    item.checked = checked
     return item
 
 

@@ -83,7 +83,10 @@ def _decode(file: Any, at_least: int | None) -> Image.Image:
         image = Image.open(file)
         if at_least:
             image.draft(None, (at_least, at_least))
+        bits = {"L;2": 2, "L;4": 4}.get(str(image.tile[0][3])) if image.format == "PNG" else None
         image.load()
+        if bits and image.info.get("transparency", 255) < 1 << bits:  # Pillow scales only pixels
+            image.info["transparency"] *= 255 // ((1 << bits) - 1)
         return image
 
     try:

@@ -6,11 +6,11 @@ import zipfile
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from zlib_ng import zlib_ng
-
 from torchbucket import storage
+from torchbucket._errors import StoreError
+from torchbucket.data._bad_samples import noted
 from torchbucket.data._item import Item
-from torchbucket.data._zip_members import HEADER, read_header, unzip, wrong_checksum
+from torchbucket.data._zip_members import HEADER, Checksum, read_header, unzip, wrong_checksum
 from torchbucket.storage import Job, ObjectInfo, Reader, Store
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class LargeItem(Item, Reader):
     """`origin` says how another process can open it again; see `_files.py`."""
 
     origin: Any = None
+    checked: Checksum | None = None
 
     def __init__(
         self, store: Store, info: ObjectInfo, label: int | None, member: Member | None = None
@@ -41,39 +42,43 @@ class LargeItem(Item, Reader):
             self._offset, self.size = member.offset, member.size
             self.key, self.uri = f"{self.key}/{member.name}", f"{self.uri}/{member.name}"
 
+    def readinto(self, buffer: WriteableBuffer, /) -> int:
+        try:
+            view = memoryview(buffer)
+            return self._read_into(view.cast("B") if view.nbytes else memoryview(bytearray()))
+        except StoreError as error:
+            self._failure = noted.failure = error
+            raise
+
+    def _read_into(self, view: memoryview) -> int:
+        return super().readinto(view)
+
     def _fetch(self, start: int, into: memoryview) -> Job[bytes]:
         return super()._fetch(self._offset + start, into)
 
 
 class LargeZipItem(LargeItem):
-    """A stored member is checked by the read that reaches its end, if all before it was read.
+    """A stored member is checked by the read after which all of it has been read, in any order.
 
     A deflated one cannot be read from the middle, so its first read unpacks it into memory.
     """
 
     def __init__(self, store: Store, info: ObjectInfo, label: int | None, member: Member) -> None:
         super().__init__(store, info, label, member)
-        self._member = member
-        self._checked = self._crc32 = 0
+        self._member, self.checked = member, Checksum(member.size, member.crc32 or 0)
 
-    def readinto(self, buffer: WriteableBuffer, /) -> int:
+    def _read_into(self, view: memoryview) -> int:
         self._require_open()
-        start, view = self.tell(), memoryview(buffer).cast("B")
-        try:
-            if (unpacked := self._unpacked) is not None:
-                count = len(piece := unpacked[start : start + len(view)])
-                view[:count] = piece
-                self.seek(start + count)
-                return count
-            count = super().readinto(view)
-            if start <= self._checked < start + count:
-                crc32 = zlib_ng.crc32(view[self._checked - start : count], self._crc32)
-                if start + count == self.size and crc32 != self._member.crc32:
-                    raise wrong_checksum(self.uri)
-                self._checked, self._crc32 = start + count, crc32
-        except BaseException as error:
-            self._failure = error
-            raise
+        start = self.tell()
+        if (unpacked := self._unpacked) is not None:
+            count = len(piece := unpacked[start : start + len(view)])
+            view[:count] = piece
+            self.seek(start + count)
+            return count
+        count = super()._read_into(view)
+        if self.checked and not self.checked.add(start, view[:count]):
+            self._failure = wrong_checksum(self.uri)  # which `with` puts in place of torch's error
+            raise self._failure
         return count
 
     def close(self) -> None:

@@ -114,7 +114,7 @@ def _require_lines(file: Reader, start: bytes, encoding: str) -> None:
             f"{file.uri} is not text in {encoding}. For a zip or tar, use from_archive; for UTF-16 "
             'without a byte order mark, pass encoding="utf-16-le"'
         )
-    if _JSON_DOCUMENT.match(text):
+    if _JSON_DOCUMENT.match(text) or (text[:1] == "[" and file.key.lower().endswith(".json")):
         first, _, rest = text.replace("\r", "\n").partition("\n")
         try:
             json.loads(first)

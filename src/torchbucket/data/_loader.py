@@ -38,10 +38,10 @@ from torchbucket.data._order import (
     even_batches,
 )
 from torchbucket.data._parcel import Parcel
-from torchbucket.data._position_splits import fingerprint_by_position, redraw_by_position
+from torchbucket.data._position_splits import redraw_by_position
 from torchbucket.data._read_ahead import samples_ahead
 from torchbucket.data._samples import SampleReader
-from torchbucket.data._state import check_state
+from torchbucket.data._state import check_state, describe_data, is_of_a_split_by_position
 from torchbucket.data._workers import stop_workers
 
 
@@ -182,7 +182,7 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Where the consumer is. Ranks that are in step have the same position."""
         place = {"epoch": self._epoch, "position": self._position, "bad_samples": self._bad_samples}
-        place["samples"] = len(self.dataset)
+        place |= describe_data(self.dataset)
         return {"version": ORDER_VERSION, **place, **self._identity(self._epoch)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -192,11 +192,9 @@ class Loader:
             DataError: It was saved with another dataset, seed or order.
         """
         check_state(state, {}, ["epoch", "position", "bad_samples"])
-        if (saved := state.get("fingerprint")) != self._fingerprint:
-            self._fingerprint = fingerprint(self.dataset)
-        if saved and saved != self._fingerprint and saved == fingerprint_by_position(self.dataset):
+        if is_of_a_split_by_position(state):
             redraw_by_position(self.dataset)
-            self._fingerprint = saved
+            self._fingerprint = ""
         check_state(state, self._identity(state["epoch"]), [], len(self.dataset))
         self._place(state["epoch"], state["position"], state["bad_samples"])
 

@@ -13,7 +13,7 @@ from torchbucket._counters import local as counts
 from torchbucket._errors import ConfigError, Error
 from torchbucket._ranks import Ranks
 from torchbucket._seeds import derive, generators_restored, seed_generators, were_drawn_from
-from torchbucket.data._bad_samples import BAD_SAMPLE, sample_failure
+from torchbucket.data._bad_samples import BAD_SAMPLE, noted, sample_failure
 from torchbucket.data._order import Batch, Order, even_batches
 from torchbucket.data._read_ahead import Announced, ReadAhead, by_leaf, offers, samples_ahead
 from torchbucket.data._workers import settle_worker
@@ -160,7 +160,8 @@ def read_in_order(dataset: Any, batches: Iterable[Batch] | None = None) -> Itera
 
 
 def read_sample(leaf: Any, index: int) -> Any:
+    noted.failure = None
     try:
         return leaf[index]
     except Exception as error:
-        raise sample_failure(error, f"sample {index} of {type(leaf).__name__}")  # noqa: B904
+        raise sample_failure(error, f"sample {index} of {type(leaf).__name__}", noted.failure)  # noqa: B904

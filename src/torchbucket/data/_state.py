@@ -7,6 +7,17 @@ from typing import Any
 
 from torchbucket._errors import DataError
 from torchbucket.data._order import ORDER_VERSION
+from torchbucket.data._position_splits import was_redrawn
+
+
+def describe_data(dataset: Any) -> dict[str, int]:
+    """What a state notes of its data, beside the fingerprint."""
+    return {"samples": len(dataset), "by_position": int(was_redrawn(dataset))}
+
+
+def is_of_a_split_by_position(state: Mapping[str, Any]) -> bool:
+    """If its data was split at all. States of version 0.1 do not say, and always were."""
+    return bool(state.get("by_position", True))
 
 
 def check_state(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from torchbucket._errors import ConfigError, DataError, require_at_least, require_one_of
+from torchbucket._errors import ConfigError, require_at_least, require_one_of
 from torchbucket._ranks import Ranks, find_ranks, given_ranks
 from torchbucket._shared_memory import SharedMemory, is_spawning
 from torchbucket.data._bad_samples import report_bad_samples
@@ -22,10 +22,10 @@ from torchbucket.data._order import (
     in_arrays,
     padded_length,
 )
-from torchbucket.data._position_splits import fingerprint_by_position, redraw_by_position
+from torchbucket.data._position_splits import redraw_by_position
 from torchbucket.data._read_ahead import samples_ahead
 from torchbucket.data._samples import SampleReader
-from torchbucket.data._state import check_state
+from torchbucket.data._state import check_state, describe_data, is_of_a_split_by_position
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.storage._selection import Patterns
 
@@ -164,7 +164,7 @@ class ObjectStream(IterableDataset[Any]):
         """This worker's position, as torchdata's StatefulDataLoader collects it."""
         return {
             "version": ORDER_VERSION,
-            "samples": len(self.dataset),
+            **describe_data(self.dataset),
             **self._place,
             **self._identity(),
         }
@@ -172,12 +172,7 @@ class ObjectStream(IterableDataset[Any]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`. The numbers of ranks and workers must match."""
         check_state(state, {}, [])
-        saved = state.get("fingerprint", "")
-        if saved != self.dataset.fingerprint() and saved == fingerprint_by_position(self.dataset):
-            if get_worker_info():  # which cannot reach the other parts
-                raise DataError(
-                    'this state was saved with a split by position; pass by="position" to split'
-                )
+        if is_of_a_split_by_position(state):
             redraw_by_position(self.dataset)
         check_state(state, self._identity(), list(self._place), len(self.dataset))
         self._place, self._resuming_in = {name: state[name] for name in self._place}, os.getpid()

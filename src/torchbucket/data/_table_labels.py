@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torchbucket._errors import DataError
 from torchbucket.data._classes import look_alikes
@@ -25,7 +26,8 @@ class Labels:
         missing: str | int | Sequence[str | int],
     ) -> None:
         self.column, self._given = column, classes
-        listed = [missing] if isinstance(missing, str | int | float) else missing
+        is_list = isinstance(missing, Iterable) and not isinstance(missing, str)
+        listed: Any = missing if is_list else [] if missing is None else [missing]
         self._missing = {"", *(_value(str(label).strip()) for label in listed)}
         self._cells: list[str] = []
         self._first_with: dict[str, str] = {}  # where each label first occurs

@@ -60,6 +60,16 @@ class Selection:
         Raises:
             ConfigError: An `exclude` has left nothing out, but would have at another depth.
         """
+        folder = place.rstrip("/").rpartition("/")[2].lower()
+        for pattern in self.idle if place.startswith("/") else ():  # a relative path, not a key
+            above, _, below = f"/{pattern.lower()}".partition(f"/{folder}/")
+            meant = pattern[len(pattern) - len(below) :]
+            is_own = place.lower().endswith(f"{above.removeprefix('/.')}/{folder}/")
+            if below and is_own and not os.path.isabs(pattern):
+                raise ConfigError(
+                    f"exclude={pattern!r} matches nothing in {place}, since patterns start inside "
+                    f"that folder; write {meant!r}"
+                )
         deeper = _Patterns(self.idle, is_exclude=True)
         for key in accepted if deeper else ():
             for slash in re.finditer("/", key):
@@ -85,7 +95,9 @@ class _Patterns:
         self._has_names = self._has_whole_keys = False
         for pattern in patterns:
             expressions = []
-            for choice in {pattern, *alternatives(pattern)}:  # a name may hold the braces itself
+            # As it stands too, since a name may hold braces or a backslash, or be a whole path.
+            plain = pattern.replace("\\", "/").lstrip("/") or pattern
+            for choice in {pattern, *alternatives(pattern), *alternatives(plain)}:
                 choice = choice.removeprefix("./")
                 self._names.setdefault(choice.lower().rstrip("/"), set()).add(pattern)
                 self._has_names |= "*" not in choice

@@ -103,7 +103,8 @@ class Writer(io.BufferedIOBase):
         if self._is_wrapper_dropped:
             self._is_wrapper_dropped = False
             return
-        errors = _errors_under_way()[:1]
+        # `except StopIteration` is how a loop ends well.
+        errors = [each for each in _errors_under_way() if type(each[0]) is not StopIteration][:1]
         if errors and errors[0] not in self._errors_at_opening and not self.closed:
             self.abort()
             warn(

@@ -11,11 +11,11 @@ import numpy as np
 
 from torchbucket._errors import ConfigError, DataError
 from torchbucket._progress import count_of, say
-from torchbucket.data._position_splits import fingerprint_by_position, part_in, redraw_by_position
+from torchbucket.data._position_splits import parts_in, redraw_by_position, was_redrawn
 from torchbucket.storage import StoreConfig
 from torchbucket.train._feeds import identify
 from torchbucket.train._sample_record import Entry, SampleRecord, Samples
-from torchbucket.train._task import Task, is_loader
+from torchbucket.train._task import SPLITS, Task, is_loader
 
 
 class RunSplits:
@@ -36,13 +36,9 @@ class RunSplits:
 
     def follow_run(self) -> None:
         """If the run was started with a split by position, give the tasks' parts that split."""
-        for task in self._tasks:
-            if part_in(task.train) is not None and (entries := self.record.of(task.name, "train")):
-                saved = entries[-1].fingerprint  # of a loader, it ends in that of the dataset
-                if saved != identify(task.train):
-                    candidate = fingerprint_by_position(task.train)
-                    if candidate and saved.endswith(candidate):
-                        redraw_by_position(task.train)
+        for dataset in self._datasets():
+            if parts_in(dataset) and self.record.by_position:
+                redraw_by_position(dataset)
 
     def require_apart(self, tasks: Sequence[Task]) -> None:
         """Refuse validation samples that are in `train` now, or that the run has trained on.
@@ -121,9 +117,14 @@ class RunSplits:
                     record.entries = [e for e in record.entries if e[: len(stale)] != stale]
                     record.entries.append(Entry(*key, samples.roots, samples.digests()))
         record.scored_on = scored_on
+        record.by_position = any(map(was_redrawn, self._datasets()))
         if record.seed is not None or before != (list(map(id, record.entries)), scored_on):
             record.write(self._output, self._config)
             record.seed = None
+
+    def _datasets(self) -> list[Any]:
+        found = [getattr(task, split) for task in self._tasks for split in SPLITS]
+        return [data.dataset if is_loader(data) else data for data in found if data is not None]
 
     def _is_recorded(self, task: Task) -> bool:
         """Then it was checked when it was recorded. Data without names never is."""

@@ -95,11 +95,13 @@ class SampleRecord:
     Attributes:
         entries: Oldest first.
         scored_on: By task, the fingerprint of the data that the checkpoints' scores are from.
+        by_position: The script's splits by name stand for those by position that it began with.
         seed: Of a run that version 0.1 started and that has no file yet; else None.
     """
 
     entries: list[Entry] = field(default_factory=list)
     scored_on: dict[str, str] = field(default_factory=dict)
+    by_position: bool = False
     seed: int | None = None
 
     def of(self, task: str, split: str) -> list[Entry]:
@@ -124,14 +126,21 @@ class SampleRecord:
                     found = {int(n): t.numpy().view(np.uint64) for n, t in tensors.items()}
                     rows = enumerate(document["entries"])
                     entries = [Entry(**row, digests=found.get(n)) for n, row in rows]
-                    return cls(entries, dict(document["scored_on"]))
+                    return cls(
+                        entries, dict(document["scored_on"]), bool(document.get("by_position"))
+                    )
             except (ValueError, KeyError, TypeError) as error:
                 raise DataError(f"{file.uri} is damaged ({error}); delete it") from error
         raise DataError(f"{file.uri} has version {version}; upgrade torchbucket")
 
     def write(self, output: str, config: StoreConfig | None) -> None:
         rows = [dict(zip(Entry._fields[:-1], entry, strict=False)) for entry in self.entries]
-        document = {"format": _FORMAT, "version": _VERSION, "scored_on": self.scored_on}
+        document = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "scored_on": self.scored_on,
+            "by_position": self.by_position,
+        }
         tensors = {
             str(number): torch.from_numpy(entry.digests.view(np.int64))
             for number, entry in enumerate(self.entries)
@@ -153,7 +162,7 @@ class SampleRecord:
             if key.startswith("tasks.") and split in ("train", "valid") and text != "null":
                 record.entries.append(Entry(task, split, text.strip('"'), [], None))
         record.scored_on = {e.task: e.fingerprint for e in record.entries if e.split == "valid"}
-        record.seed = int(settings["seed"])
+        record.seed, record.by_position = int(settings["seed"]), True
         return record
 
 

@@ -8,7 +8,6 @@ import operator
 import os
 import pickle
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -23,7 +22,7 @@ from torchbucket.data._bad_samples import sample_failure
 from torchbucket.data._concatenation import Concatenation, concatenate
 from torchbucket.data._fingerprint import fingerprint, is_image_folder
 from torchbucket.data._loader import Loader
-from torchbucket.data._position_splits import part_in
+from torchbucket.data._position_splits import follow
 from torchbucket.data._read_ahead import (
     ReadAhead,
     ReadTogether,
@@ -42,11 +41,13 @@ from torchbucket.data.cache._folder import (
     network_file_system,
 )
 from torchbucket.data.cache._keys import Keys
-from torchbucket.data.cache._randomness import generator_states
+from torchbucket.data.cache._randomness import content_of, generator_states
 from torchbucket.data.cache._reclaiming import AtHand, reclaim
 from torchbucket.data.cache._records import decode, encode
 from torchbucket.data.cache._sources import Source, leaves_of
 from torchbucket.storage import Uri
+
+_REREADS = 8
 
 
 class CachedDataset(Dataset[Any]):
@@ -92,12 +93,12 @@ class CachedDataset(Dataset[Any]):
         folder = local_folder(root)
         if dataset is not None:
             at_hand = self._attach(folder, version, name)
-            if (part := part_in(dataset)) is not None:
-                part._lineage.relatives.append(weakref.ref(self))
+            follow(self)
         elif version is None:
             at_hand = self._open_alone(folder, name)
         else:
             raise ConfigError("without a dataset, a cache is chosen by name, not by version")
+        self._rereads_left = _REREADS * any(source.may_be_random for source in self._sources)
         self._filler = Filler(self._database, at_hand, max_bytes, min_free_bytes)
         self._keys = Keys(dataset, self._sources, self._database, self._filler)
 
@@ -112,7 +113,7 @@ class CachedDataset(Dataset[Any]):
         try:
             return self.transform(sample)
         except Exception as error:
-            raise sample_failure(error, self._name(index), sample)  # noqa: B904 - it sets the cause
+            raise sample_failure(error, self._name(index))  # noqa: B904 - it sets the cause
 
     __getitems__ = ReadTogether()
 
@@ -276,7 +277,7 @@ class CachedDataset(Dataset[Any]):
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise ConfigError(f"{self._name(index)} cannot be cached: {error}") from error
             except OSError as error:  # from an image that was opened, and is only now decoded
-                raise sample_failure(error, self._name(index), sample)  # noqa: B904
+                raise sample_failure(error, self._name(index))  # noqa: B904
             self._filler.add(key, record)
             sample = decode(memoryview(record))  # so that it is what a later read will give
         if shortcut not in (b"", link):
@@ -291,7 +292,7 @@ class CachedDataset(Dataset[Any]):
             return self.dataset[index]
         before = generator_states(self._generators)
         sample = self.dataset[index]
-        if generator_states(self._generators) != before:
+        if generator_states(self._generators) != before or self._differs_again(index, sample):
             self._filler.is_stopped = True
             if is_first_notice(f"randomness of {self._database.path}"):
                 warnings.warn(
@@ -302,6 +303,15 @@ class CachedDataset(Dataset[Any]):
                     stacklevel=4,
                 )
         return sample
+
+    def _differs_again(self, index: int, sample: Any) -> bool:
+        """Only a second read shows a generator that is made for each sample, so a few get one."""
+        if not self._rereads_left:
+            return False
+        self._rereads_left -= 1
+        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, OSError):
+            return content_of(sample) != content_of(self.dataset[index])
+        return False  # storing it says what is wrong
 
     def _name(self, index: int) -> str:
         if self.dataset is not None:

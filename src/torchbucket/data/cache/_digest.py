@@ -49,16 +49,29 @@ _FIRST_MODULES = {
         "_errors": "AccessError ChangedError ConfigError CopyError DataError Error NotFoundError "
         "SampleError StoreError UnavailableError",
         "_counters": "Counters counters",
+        "checkpoint._checkpoints": "Checkpoint Checkpoints",
+        "checkpoint._dcp": "StorageReader StorageWriter",
         "checkpoint._files": "load save",
+        "compat.LMDataset": "LMDataset",
+        "data._loader": "Loader",
+        "data._stream": "ObjectStream",
+        "data.cache._dataset": "CachedDataset",
+        "job._prepare": "Job prepare",
+        "recipes._deployed": "DeployedModel load_model",
+        "train._check": "CheckReport",
+        "train._executor": "Executor",
+        "train._task": "Callback Task",
         "compat._connectors": "MapObjects _LateFailures _Objects identity",
-        "compat.bostorchconnector": "BosClientConfig BosMapDataset BosReader",
-        "compat.s3torchconnector": "S3ClientConfig S3MapDataset S3Reader",
+        "compat.bostorchconnector": "BosCheckpoint BosClientConfig BosIterableDataset "
+        "BosMapDataset BosReader BosWriter",
+        "compat.s3torchconnector": "S3Checkpoint S3ClientConfig S3IterableDataset S3MapDataset "
+        "S3Reader S3Writer",
         "data._dataset": "ObjectDataset",
         "data._item": "Item",
         "data._read_ahead": "Concatenation ReadTogether prefetch",
         "recipes._image_files": "ImageShape",
         "storage._config": "Credentials StoreConfig",
-        "storage._copy": "copy",
+        "storage._copy": "CopyResult copy",
         "storage._open": "open",
     }.items()
     for name in names.split()

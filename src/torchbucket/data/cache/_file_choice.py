@@ -16,7 +16,7 @@ from torchbucket._seeds import generators_restored
 from torchbucket.data.cache._database import SOURCE_STATE, Database
 from torchbucket.data.cache._digest import short_digest
 from torchbucket.data.cache._folder import cache_path
-from torchbucket.data.cache._randomness import generator_states
+from torchbucket.data.cache._randomness import content_of, generator_states
 from torchbucket.data.cache._sources import Source
 
 
@@ -47,11 +47,12 @@ def _is_sound(database: Database, sources: Sequence[Source], frozen: bool) -> bo
 
 
 def _is_random(source: Source) -> bool:
-    """This costs a read from the source, so it is tried only where the code gives a reason."""
+    """This costs two reads from the source, so it is tried only where the code gives a reason."""
     if not (source.may_be_random and len(source.leaf)):
         return False
     with generators_restored():
         before = generator_states(source.generators)
         with contextlib.suppress(Exception):  # a bad sample is reported when its turn comes
-            source.leaf[0]
+            if content_of(source.leaf[0]) != content_of(source.leaf[0]):
+                return True
         return generator_states(source.generators) != before

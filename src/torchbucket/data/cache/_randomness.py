@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchbucket.data.cache._digest import digest_of
+from torchbucket.data.cache._records import decode, encode
+
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _MT19937_BYTES = 4 * 625
 
@@ -23,6 +26,11 @@ def generator_states(own: Sequence[Any]) -> list[Any]:
     else:
         of_numpy = _state(bits)
     return [of_numpy, random.getstate(), _state(torch.default_generator), *map(_state, own)]
+
+
+def content_of(sample: Any) -> str:
+    """A digest that is equal for samples that the cache would store alike."""
+    return digest_of(decode(memoryview(encode(b"", sample))))
 
 
 def _state(generator: Any) -> bytes:

@@ -63,8 +63,9 @@ def _has_source(database: Database, view: View, at_hand: AtHand) -> bool:
         return all(_exists(uri, at_hand.configs) for uri in origins)
     # It names no files, so it must be older code's cache of the data that we have now.
     place, own = view.name.rpartition(" (")[0], at_hand.view
-    is_same_data = (view.name, view.fingerprint) == (own.name, own.fingerprint)
-    return is_same_data or ("/" in place and place in at_hand.places)
+    is_digest = " of " not in view.fingerprint  # and not just a type and a length
+    is_same_folder = "/" in place and place in at_hand.places and view.length <= own.length
+    return is_same_folder or (is_digest and view.fingerprint == own.fingerprint)
 
 
 def _exists(uri: str, configs: Mapping[str, StoreConfig | None]) -> bool:

@@ -26,7 +26,9 @@ from torchbucket.data.cache._randomness import GENERATORS
 from torchbucket.storage import StoreConfig
 
 _NAMES_A_FOLDER = re.compile(r"root|dir|folder|path", re.IGNORECASE)
-_SOUNDS_RANDOM = re.compile(r"rand|shuffle|jitter|augment|noise|dropout|blur|elastic", re.I)
+_SOUNDS_RANDOM = re.compile(
+    r"rand|rng|secrets|uuid|shuffle|jitter|augment|noise|dropout|blur|elastic", re.I
+)
 _MOST_HASHED_BYTES = 256 << 20
 _ORIGINS = 8
 _FILES_SAMPLED = 256
