@@ -13,7 +13,7 @@ import pytest
 import torchbucket as tb
 from samples import png, shaded_images
 from support import config_for, run_python, started, wait_until
-from torchbucket.recipes._idx import read_idx_pair
+from torchbucket.recipes.vision._idx import read_idx_pair
 from torchbucket.storage import Job, connect, run_all
 from torchbucket.testing import Fault
 

@@ -17,22 +17,22 @@ import torchbucket as tb
 from archives import tarred, zipped
 from support import FIXTURES, TESTS
 from torchbucket.checkpoint._record import FileSum, Record
-from torchbucket.data import _manifest
 from torchbucket.data.cache._records import encode, is_intact
+from torchbucket.data.manifest import _manifest
 from torchbucket.job._archives import unpack
 from torchbucket.job._places import _sources
-from torchbucket.recipes._config import read_config
-from torchbucket.recipes._idx import parse_idx
-from torchbucket.recipes._sections import TaggingSection
+from torchbucket.recipes.config._reading import read_config
+from torchbucket.recipes.config._sections import TaggingSection
 from torchbucket.recipes.language._files import TextFile
 from torchbucket.recipes.language._formats import read_blocks
 from torchbucket.recipes.language._parsing import ParsingHead
 from torchbucket.recipes.language._sentences import convert
 from torchbucket.recipes.language._tagging import EntityHead, SegmentationHead, TaggingHead
+from torchbucket.recipes.vision._idx import parse_idx
 from torchbucket.storage import connect, parse_uri
-from torchbucket.storage._credentials import CredentialSource
-from torchbucket.storage._dialect import Call
-from torchbucket.storage._http import Response
+from torchbucket.storage.backends._credentials import CredentialSource
+from torchbucket.storage.backends._dialect import Call
+from torchbucket.storage.http._messages import Response
 
 SECRET = "fuzz-secret-key"
 ODD = [

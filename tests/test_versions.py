@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchbucket as tb
-from torchbucket._versions import has_torch_for, require_torch_for
+from torchbucket._util.versions import has_torch_for, require_torch_for
 
 
 def test_a_feature_names_its_version(monkeypatch):

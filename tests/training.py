@@ -144,7 +144,7 @@ def run_ranks(count, folder, function, *arguments, limit_s=120, **options):
             "torch.distributed.fsdp",
             "torchmetrics",
             "torchbucket.train",
-            "torchbucket.checkpoint._sharded",
+            "torchbucket.checkpoint.layouts._sharded",
         ]
     )
     place = Path(folder, f"ranks-{uuid.uuid4().hex}")

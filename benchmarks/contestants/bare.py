@@ -8,7 +8,7 @@ import time
 
 import pycurl
 
-from torchbucket.storage._signing import v4_signer
+from torchbucket.storage.backends._signing import v4_signer
 
 M_TRIM_THRESHOLD = -1
 

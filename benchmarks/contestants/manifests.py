@@ -10,8 +10,8 @@ from timing import read_all
 
 import torchbucket as tb
 from torchbucket import storage
-from torchbucket.data._indexing import _Builder
-from torchbucket.data._order import Order
+from torchbucket.data.manifest._indexing import _Builder
+from torchbucket.data.order._order import Order
 from torchbucket.storage._selection import Selection
 
 CONTENT = b"content"

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.transforms.functional import to_tensor
 
 import torchbucket as tb
-from torchbucket.recipes._lenet import LeNet5
+from torchbucket.recipes.vision._lenet import LeNet5
 
 SAMPLES, BATCH, TURN, STEPS = 32_000, 64, 20, 540
 

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from torchbucket.checkpoint import Checkpoints as Checkpoints
     from torchbucket.checkpoint import load as load
     from torchbucket.checkpoint import save as save
-    from torchbucket.checkpoint._dcp import StorageReader as StorageReader
-    from torchbucket.checkpoint._dcp import StorageWriter as StorageWriter
+    from torchbucket.checkpoint.layouts.dcp import StorageReader as StorageReader
+    from torchbucket.checkpoint.layouts.dcp import StorageWriter as StorageWriter
     from torchbucket.data import Item as Item
     from torchbucket.data import Loader as Loader
     from torchbucket.data import ObjectDataset as ObjectDataset
@@ -54,7 +54,7 @@ _NAMES = {
     "_errors": "AccessError ChangedError ConfigError CopyError DataError Error NotFoundError "
     "SampleError StoreError UnavailableError",
     "checkpoint": "Checkpoint Checkpoints load save",
-    "checkpoint._dcp": "StorageReader StorageWriter",
+    "checkpoint.layouts.dcp": "StorageReader StorageWriter",
     "data": "Item Loader ObjectDataset ObjectStream open_image prefetch",
     "data.cache": "CachedDataset",
     "storage": "CopyResult Credentials StoreConfig copy open",

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from torchbucket._shared_memory import SharedMemory, is_spawning
+from torchbucket._util.shared_memory import SharedMemory, is_spawning
 
 
 @dataclasses.dataclass(slots=True)

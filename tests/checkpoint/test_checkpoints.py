@@ -26,7 +26,7 @@ from support import (
     wait_until,
     write,
 )
-from torchbucket._progress import format_bytes
+from torchbucket._util.progress import format_bytes
 from torchbucket.checkpoint import _snapshot
 from torchbucket.storage import connect, run
 from torchbucket.testing import Fault

@@ -23,7 +23,7 @@ from support import (
 )
 from torchbucket.job import _machine
 from torchbucket.job._archives import unpack
-from torchbucket.storage._remote import RemoteStore
+from torchbucket.storage.backends._remote import RemoteStore
 from torchbucket.testing import Fault
 
 FLOWERS = {"daisy/1.jpg": b"1", "daisy/2.jpg": b"2", "rose/red/3.jpg": b"3"}

@@ -226,7 +226,7 @@ def test_a_student_learns_from_a_deployed_teacher_without_right_labels(server):
 
 def test_a_teacher_runs_no_code_unless_it_is_trusted(tmp_path):
     (tmp_path / "own_net.py").write_text(
-        "from torchbucket.recipes._lenet import LeNet5\nclass Net(LeNet5): pass"
+        "from torchbucket.recipes.vision._lenet import LeNet5\nclass Net(LeNet5): pass"
     )
     command("train c.toml --set epochs=1 --set model=own_net:Net")
     command("deploy c.toml teacher --set model=own_net:Net")

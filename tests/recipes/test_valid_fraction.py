@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, random_split
 import torchbucket as tb
 from samples import shaded_images
 from support import FIXTURES, make_tree
-from torchbucket.data._sample_names import named_samples
+from torchbucket.data.order._sample_names import named_samples
 from torchbucket.recipes import Project
-from torchbucket.recipes._config import parse_config
+from torchbucket.recipes.config._reading import parse_config
 
 CONFIG = """
 output = "run"

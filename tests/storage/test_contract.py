@@ -10,8 +10,8 @@ import pytest
 import torchbucket as tb
 from support import MIB, random_bytes, read, write
 from torchbucket.storage import Job, connect, run, run_all
-from torchbucket.storage._copy import Copying
-from torchbucket.storage._transfer import File
+from torchbucket.storage.copying._copy import Copying
+from torchbucket.storage.copying._transfer import File
 
 AWKWARD_KEYS = [
     "with space.txt",
@@ -169,7 +169,7 @@ def test_unfinished_write_leaves_the_old_object(backend, store, prefix, data, en
 
 
 def test_copy_by_parts_is_pinned_to_its_source(backend, store, prefix, monkeypatch):
-    monkeypatch.setattr("torchbucket.storage._transfer._SERVER_PART", 5 * MIB)
+    monkeypatch.setattr("torchbucket.storage.copying._transfer._SERVER_PART", 5 * MIB)
     write(backend.root + "a", LARGE, backend.config)
     info = run(store.head, prefix + "a")
     tb.copy(backend.root + "a", backend.root + "b", config=backend.config)

@@ -344,7 +344,7 @@ class TestCallbacksAndLogs:
         assert [event.step for event in events.Scalars("size/error")] == [7, 14]
 
     def test_the_bar(self, tmp_path, capsys, monkeypatch):
-        monkeypatch.setattr("torchbucket._progress._LOG_EVERY_S", 0)
+        monkeypatch.setattr("torchbucket._util.progress._LOG_EVERY_S", 0)
         build(tmp_path, callbacks=[tb.Callback(lambda _: {"mine": 2}, every_steps=1)]).train()
         line = (
             r"Epoch 2/3  7/7 .*loss [\d.]+  [\d,]+ samples/s  \d+% waiting  mine 2.0000  kind/loss"

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torchbucket as tb
 import training
 from support import TESTS, free_port, run_python, script, started
-from torchbucket._team import Team
+from torchbucket._util.collectives import Team
 from training import assert_same_weights, batches_in, run_ranks, scores_in, succeed, train_watched
 
 SGD = {"optimizer": "SGD", "lr": 0.1, "clip_grad_norm": 1.0, "best": "size/error"}
@@ -184,7 +184,7 @@ def test_no_thread_of_ours_is_left_in_gloo_at_exit(server, ending):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         before = count_threads()
         atexit.register(lambda: [wait_until(lambda: count_threads() <= before), print("ended")])
-        from torchbucket._team import Team
+        from torchbucket._util.collectives import Team
         (team := Team()).each(int)
         {ending}
     """

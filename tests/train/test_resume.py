@@ -322,7 +322,7 @@ def test_a_later_job_takes_the_output_over(tmp_path, monkeypatch, step, action):
         if action == "results" and not model.training and len(batch[0]) == 2:
             start_another(earlier)
 
-    monkeypatch.setattr("torchbucket.train._logs._EVERY_S", 0 if action == "log" else 60)
+    monkeypatch.setattr("torchbucket.train.reporting._logs._EVERY_S", 0 if action == "log" else 60)
     callbacks = [] if action == "results" else [tb.Callback(start_another, every_steps=1)]
     earlier = build(output, epochs=1, log_every_steps=1, callbacks=callbacks, spy=spy)
     with pytest.raises(tb.DataError, match="has taken over"):

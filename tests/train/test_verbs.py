@@ -11,7 +11,7 @@ from torch import nn
 import torchbucket as tb
 from support import config_for, read
 from torchbucket.testing import Fault
-from torchbucket.train._onnx import copy_to_cpu
+from torchbucket.train.export._onnx import copy_to_cpu
 from training import Net, Points, assert_same_weights, build
 
 

@@ -8,8 +8,8 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from torchbucket._exiting import fail_at_exit
-from torchbucket._progress import warn
+from torchbucket._util.exiting import fail_at_exit
+from torchbucket._util.progress import warn
 
 _unreported: dict[int, BaseException] = {}
 os.register_at_fork(after_in_child=_unreported.clear)

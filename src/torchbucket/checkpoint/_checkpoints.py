@@ -24,11 +24,9 @@ from torchbucket._errors import (
     require_at_least,
     require_one_of,
 )
-from torchbucket._ranks import find_ranks
-from torchbucket._team import Team
+from torchbucket._util.collectives import Team
+from torchbucket._util.ranks import find_ranks
 from torchbucket.checkpoint._background import Background
-from torchbucket.checkpoint._checked_files import SummingWriter, VerifyingReader
-from torchbucket.checkpoint._files import load_from
 from torchbucket.checkpoint._folder import CheckpointFolder, Survey
 from torchbucket.checkpoint._owner import Claim, TakenOverError, claim_on, note_load
 from torchbucket.checkpoint._record import LAST_STEP, STATE_FILE, DamageError, Record
@@ -41,7 +39,9 @@ from torchbucket.checkpoint._retention import (
     steps_to_remove,
 )
 from torchbucket.checkpoint._snapshot import ShardsLike, Snapshots, has_shards, require_loadable
-from torchbucket.checkpoint._whole import wrap_dicts
+from torchbucket.checkpoint.layouts._checked_files import SummingWriter, VerifyingReader
+from torchbucket.checkpoint.layouts._dcp_dicts import wrap_dicts
+from torchbucket.checkpoint.layouts._torch_file import load_from
 from torchbucket.storage import ObjectInfo, StoreConfig, Uri, run
 
 # By URI, so that a second `Checkpoints` in this process neither misses a save nor prunes it.
@@ -264,7 +264,7 @@ class Checkpoints:
         self._commit(replace(record, files={STATE_FILE: file.file_sum}), loaded, has_leftovers)
 
     def _write_shards(self, record: Record, state: Any, loaded: int | None) -> None:
-        from torchbucket.checkpoint._sharded import write_shards  # slow to import
+        from torchbucket.checkpoint.layouts._sharded import write_shards  # slow to import
 
         has_leftovers, self._may_have_leftovers = self._may_have_leftovers, True
         files = write_shards(self._team, self._folder, record.folder, state)
@@ -341,7 +341,7 @@ def _read(
         file = VerifyingReader.open(folder.store, key, record.files[STATE_FILE])
         state = load_from(file, "cpu", not trust, "pass trust=True")
     else:
-        from torchbucket.checkpoint._sharded import read_shards
+        from torchbucket.checkpoint.layouts._sharded import read_shards
 
         state = read_shards(folder, record, into, trust)
     loaded.append(Checkpoint(step, state, dict(record.metrics)))

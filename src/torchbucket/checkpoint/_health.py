@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchbucket._errors import NotFoundError
-from torchbucket.checkpoint._checked_files import VerifyingReader
 from torchbucket.checkpoint._folder import CheckpointFolder
 from torchbucket.checkpoint._record import DamageError, Record, step_of
+from torchbucket.checkpoint.layouts._checked_files import VerifyingReader
 from torchbucket.storage import StoreConfig, Uri
 
 

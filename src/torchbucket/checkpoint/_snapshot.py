@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchbucket._errors import ConfigError
-from torchbucket.checkpoint._files import refused_type
+from torchbucket.checkpoint.layouts._torch_file import refused_type
 
 
 class Snapshots:

@@ -6,8 +6,8 @@ import os
 import time
 
 from torchbucket._errors import ConfigError, DataError, StoreError
-from torchbucket._progress import format_bytes
-from torchbucket._text import printable
+from torchbucket._util.progress import format_bytes
+from torchbucket._util.text import printable
 from torchbucket.data import cache
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from torchbucket._text import printable
+from torchbucket._util.text import printable
 
 Endpoint = Annotated[str | None, typer.Option(help="The store's address, if not the default.")]
 Anonymous = Annotated[bool, typer.Option("--anonymous", help="Send no credentials.")]

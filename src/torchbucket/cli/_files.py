@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 import torchbucket as tb
-from torchbucket._progress import Progress, count_of
-from torchbucket._text import printable
+from torchbucket._util.progress import Progress, count_of
+from torchbucket._util.text import printable
 from torchbucket.cli._common import Anonymous, Endpoint, Exclude, Include, show
 
 DryRun = Annotated[bool, typer.Option("--dry-run", "-n", help="Only show what would be done.")]

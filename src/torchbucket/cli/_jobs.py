@@ -47,7 +47,7 @@ def run(
     The script finds its folders in DATASET_PATH, PRETRAIN_MODEL_PATH and OUTPUT_PATH. In ARGS,
     {dataset_path}, {pretrain_model_path} and {output_path} stand for them.
     """
-    from torchbucket._text import require_encoding
+    from torchbucket._util.text import require_encoding
     from torchbucket.compat import _redirect
     from torchbucket.job._inputs import Staging
     from torchbucket.job._run import run_script

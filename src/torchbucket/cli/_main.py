@@ -6,7 +6,7 @@ import sys
 import typer
 
 import torchbucket as tb
-from torchbucket._text import printable
+from torchbucket._util.text import printable
 from torchbucket.cli import _files, _jobs, _stored, _training
 
 app = typer.Typer(

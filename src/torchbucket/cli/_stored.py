@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import torchbucket as tb
-from torchbucket._progress import format_bytes
+from torchbucket._util.progress import format_bytes
 from torchbucket.cli._common import Anonymous, Endpoint, Exclude, Include, show
 
 
@@ -35,7 +35,7 @@ def index(
     anonymous: Anonymous = False,
 ) -> None:
     """Find a dataset's samples once and save its manifest, so that jobs start at once."""
-    from torchbucket.data._indexing import MANIFEST_NAME
+    from torchbucket.data.manifest._indexing import MANIFEST_NAME
 
     config = tb.StoreConfig(endpoint=endpoint, anonymous=anonymous)
     if lines and (archives or include or exclude or hidden):

@@ -79,7 +79,7 @@ def predict(
     ] = None,
 ) -> None:
     """Write a prediction for each input, in their order."""
-    from torchbucket._progress import say
+    from torchbucket._util.progress import say
     from torchbucket.storage import parse_uri
 
     if parse_uri(output) in (parse_uri(inputs), parse_uri(model)):

@@ -11,10 +11,10 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from torchbucket._errors import DataError, NotFoundError
-from torchbucket.data._read_ahead import ReadTogether, prefetch
 from torchbucket.data.cache import CachedDataset
 from torchbucket.data.cache._environment import Environment, open_environment
 from torchbucket.data.cache._randomness import content_of
+from torchbucket.data.loading._read_ahead import ReadTogether, prefetch
 from torchbucket.storage import Uri
 
 __all__ = ["LMDataset"]

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from torchbucket._errors import require_at_least
-from torchbucket._ranks import find_ranks
-from torchbucket.checkpoint._dcp import StorageWriter
+from torchbucket._util.ranks import find_ranks
+from torchbucket.checkpoint.layouts.dcp import StorageWriter
 from torchbucket.storage import StoreConfig
 
 

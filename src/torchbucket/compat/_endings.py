@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from torchbucket._progress import warn
+from torchbucket._util.progress import warn
 from torchbucket.job._witness import IN_ORDER, notice_exits
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from torchbucket._errors import ConfigError
 from torchbucket.data._classes import look_alikes
-from torchbucket.data._read_ahead import ReadTogether, offers
+from torchbucket.data.loading._read_ahead import ReadTogether, offers
 
 
 class Concatenation(ConcatDataset[Any]):

@@ -19,33 +19,33 @@ from torch.utils.data import Dataset
 
 from torchbucket._counters import FamilyTie, is_first_notice
 from torchbucket._errors import ConfigError, require_one_of
-from torchbucket._ranks import find_ranks
-from torchbucket._text import require_encoding
-from torchbucket.data._archives import index_archives
-from torchbucket.data._bad_samples import sample_failure
+from torchbucket._util.ranks import find_ranks
+from torchbucket._util.text import require_encoding
 from torchbucket.data._classes import label_table, look_alikes
 from torchbucket.data._concatenation import Concatenation, concatenate
-from torchbucket.data._files import Files
-from torchbucket.data._indexing import (
+from torchbucket.data._item import Item
+from torchbucket.data.formats._archives import index_archives
+from torchbucket.data.formats._lines import index_lines
+from torchbucket.data.formats._pairs import index_pairs
+from torchbucket.data.formats._table_formats import Table
+from torchbucket.data.formats._table_labels import Labels
+from torchbucket.data.formats._tables import index_table
+from torchbucket.data.loading._bad_samples import sample_failure
+from torchbucket.data.loading._fetch import Files
+from torchbucket.data.loading._read_ahead import ReadTogether
+from torchbucket.data.loading._samples import read_in_order
+from torchbucket.data.manifest._indexing import (
     from_first_rank,
     index_folder,
     index_objects,
     load_manifest,
     save_manifest,
 )
-from torchbucket.data._item import Item
-from torchbucket.data._lines import index_lines
-from torchbucket.data._manifest import Manifest
-from torchbucket.data._order import Batch, Order, in_arrays
-from torchbucket.data._pairs import index_pairs
-from torchbucket.data._position_splits import Lineage, follow, note_lineage
-from torchbucket.data._read_ahead import ReadTogether
-from torchbucket.data._sample_names import names_in
-from torchbucket.data._samples import read_in_order
-from torchbucket.data._splits import folders_below, rows_by_name, rows_by_position
-from torchbucket.data._table_formats import Table
-from torchbucket.data._table_labels import Labels
-from torchbucket.data._tables import index_table
+from torchbucket.data.manifest._manifest import Manifest
+from torchbucket.data.order._order import Batch, Order, in_arrays
+from torchbucket.data.order._position_splits import Lineage, follow, note_lineage
+from torchbucket.data.order._sample_names import names_in
+from torchbucket.data.order._splits import folders_below, rows_by_name, rows_by_position
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.storage._selection import Patterns, Selection
 

@@ -13,12 +13,12 @@ from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import IO, NamedTuple, Protocol
 
-from torchbucket._archive_formats import DAMAGE, ZIP_STARTS, tar_entries, zip_entries, zip_mode
 from torchbucket._errors import DataError, Error, StoreError
-from torchbucket._progress import Progress, format_bytes
+from torchbucket._util.archive_formats import DAMAGE, ZIP_STARTS, tar_entries, zip_entries, zip_mode
+from torchbucket._util.progress import Progress, format_bytes
 from torchbucket.job._places import AS_OPENI
-from torchbucket.storage._local import translated
-from torchbucket.storage._partial import Destination, safe_name
+from torchbucket.storage.backends._local import translated
+from torchbucket.storage.copying._atomic_file import Destination, safe_name
 
 _SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 _LEAST_LIMIT = 1 << 30

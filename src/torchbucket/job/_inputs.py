@@ -12,19 +12,19 @@ from dataclasses import dataclass
 from functools import partial
 
 from torchbucket._errors import NotFoundError, StoreError
-from torchbucket._progress import count_of, say, warn
+from torchbucket._util.progress import count_of, say, warn
 from torchbucket.job._archives import archive_stem, is_saved_by_torch, unpack
 from torchbucket.job._machine import Board
 from torchbucket.job._places import CODE, WORK_FOLDER, Place, Source
 from torchbucket.job._staged import Part, Staged, has_a_given_time, staged_in
 from torchbucket.storage import ObjectInfo, Store, StoreConfig, as_folder, connect, copy
-from torchbucket.storage._copy import Copying
-from torchbucket.storage._moxing import connect_to_copy
-from torchbucket.storage._partial import Destination, safe_name
-from torchbucket.storage._sameness import stamp_of, stamped_time_ns
 from torchbucket.storage._selection import is_folder_marker
-from torchbucket.storage._transfer import File
 from torchbucket.storage._trees import file_at
+from torchbucket.storage.copying._atomic_file import Destination, safe_name
+from torchbucket.storage.copying._copy import Copying
+from torchbucket.storage.copying._moxing import connect_to_copy
+from torchbucket.storage.copying._stamps import stamp_of, stamped_time_ns
+from torchbucket.storage.copying._transfer import File
 
 _GONE = "which the source no longer has"
 

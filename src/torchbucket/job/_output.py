@@ -22,18 +22,18 @@ from functools import partial
 
 from torchbucket import storage
 from torchbucket._errors import AccessError, ChangedError, ConfigError, CopyError, NotFoundError
-from torchbucket._progress import say, warn
+from torchbucket._util.progress import say, warn
 from torchbucket.job._doubts import Doubt, Doubts, Notes
 from torchbucket.job._ledger import Ledger
 from torchbucket.job._machine import Board
 from torchbucket.job._places import WORK_FOLDER
 from torchbucket.job._writing import is_log, is_whole, open_for_writing
 from torchbucket.storage import ObjectInfo, StoreConfig, as_folder
-from torchbucket.storage._copy import Copying
-from torchbucket.storage._moxing import connect_to_copy
 from torchbucket.storage._selection import Selection
 from torchbucket.storage._store import seconds_of
-from torchbucket.storage._transfer import File
+from torchbucket.storage.copying._copy import Copying
+from torchbucket.storage.copying._moxing import connect_to_copy
+from torchbucket.storage.copying._transfer import File
 
 Torn = Callable[[str], bool]
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torchbucket._errors import ConfigError
 from torchbucket.storage import Uri, parse_uri
-from torchbucket.storage._moxing import is_platform_job
+from torchbucket.storage.copying._moxing import is_platform_job
 
 OUTPUT_VARIABLE = "TORCHBUCKET_OUTPUT"  # how `torchbucket run` tells its script
 ENCODING_VARIABLE = "TORCHBUCKET_ARCHIVE_ENCODING"  # likewise

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torchbucket._errors import require_at_least
-from torchbucket._text import require_encoding
+from torchbucket._util.text import require_encoding
 from torchbucket.job._inputs import Staging
 from torchbucket.job._output import Output
 from torchbucket.job._places import (
@@ -24,8 +24,8 @@ from torchbucket.job._places import (
 )
 from torchbucket.job._watching import OwnWatch
 from torchbucket.storage import StoreConfig, Uri
-from torchbucket.storage._local import translated
 from torchbucket.storage._selection import Selection
+from torchbucket.storage.backends._local import translated
 
 Inputs = Uri | Mapping[str, Uri] | None
 

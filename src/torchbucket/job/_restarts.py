@@ -11,7 +11,7 @@ import contextlib
 import json
 import os
 
-from torchbucket._progress import warn
+from torchbucket._util.progress import warn
 from torchbucket.job._output import Output
 from torchbucket.job._witness import LAUNCH_VARIABLE, REFUSED, STARTING
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from shutil import which
 
 from torchbucket._errors import ConfigError, require_at_least
-from torchbucket._progress import warn
+from torchbucket._util.progress import warn
 from torchbucket.job._child import Child
 from torchbucket.job._failures import watching_copies
 from torchbucket.job._inputs import Staging

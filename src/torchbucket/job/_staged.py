@@ -17,10 +17,10 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from torchbucket._errors import DataError
-from torchbucket._progress import count_of, say, warn
+from torchbucket._util.progress import count_of, say, warn
 from torchbucket.job._machine import Board
-from torchbucket.storage._local import partial_path
-from torchbucket.storage._partial import Destination
+from torchbucket.storage.backends._local import partial_path
+from torchbucket.storage.copying._atomic_file import Destination
 
 _FORMAT, _VERSION = "torchbucket.staged", 1
 _BEGUN = ""  # in place of a size and time

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from torchbucket._exiting import exit_if_failed, fail_at_exit, flush_streams
-from torchbucket._progress import warn
-from torchbucket._ranks import find_ranks
+from torchbucket._util.exiting import exit_if_failed, fail_at_exit, flush_streams
+from torchbucket._util.progress import warn
+from torchbucket._util.ranks import find_ranks
 from torchbucket.job._output import Output
 from torchbucket.job._places import OUTPUT_VARIABLE
 from torchbucket.job._witness import LOOK_EVERY_S, witness

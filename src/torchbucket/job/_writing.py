@@ -11,7 +11,7 @@ import re
 import zipfile
 from typing import Any
 
-from torchbucket._archive_formats import DAMAGE
+from torchbucket._util.archive_formats import DAMAGE
 
 _LOG = re.compile(r"\.(log|txt|out|err|csv|tsv|jsonl)$|tfevents|(^|/)log[^/.]*$", re.IGNORECASE)
 _CHECKPOINT = re.compile(

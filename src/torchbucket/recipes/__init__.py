@@ -1,7 +1,7 @@
 """Ready tasks, the config file that puts them together, and deployed models."""
 
 from torchbucket.recipes._assemble import Project
-from torchbucket.recipes._config import read_config
 from torchbucket.recipes._deployed import DeployedModel, load_model
+from torchbucket.recipes.config._reading import read_config
 
 __all__ = ["DeployedModel", "Project", "load_model", "read_config"]

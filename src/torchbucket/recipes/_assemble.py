@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchbucket._errors import ConfigError
-from torchbucket._seeds import derive, generators_restored, seed_generators
-from torchbucket._text import require_encoding
+from torchbucket._util.seeds import derive, generators_restored, seed_generators
+from torchbucket._util.text import require_encoding
 from torchbucket.recipes._deployed import load_teacher
-from torchbucket.recipes._images import ImageRecipes
 from torchbucket.recipes._models import build_model
-from torchbucket.recipes._optimizers import build_optimizer, choose_scheduler
-from torchbucket.recipes._plugins import call, find, taken_by
 from torchbucket.recipes._recipe import Recipes
-from torchbucket.recipes._sections import (
+from torchbucket.recipes.config._optimizers import build_optimizer, choose_scheduler
+from torchbucket.recipes.config._plugins import call, find, taken_by
+from torchbucket.recipes.config._sections import (
     ExecutorSection,
     ImageTaskSection,
     LanguageSection,
@@ -23,6 +22,7 @@ from torchbucket.recipes._sections import (
     TrainingConfig,
 )
 from torchbucket.recipes.language._recipes import LanguageRecipes
+from torchbucket.recipes.vision._classification import ImageRecipes
 from torchbucket.storage import StoreConfig, as_folder
 from torchbucket.train import Executor, Task
 from torchbucket.train._task import SPLITS, choose_task

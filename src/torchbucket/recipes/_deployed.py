@@ -11,21 +11,21 @@ import torch
 from torch import nn
 
 from torchbucket._errors import ConfigError, DataError, Error, require_at_least
-from torchbucket._seeds import generators_restored
-from torchbucket._team import Team
-from torchbucket._text import require_encoding
-from torchbucket.recipes._images import ImageHead
+from torchbucket._util.collectives import Team
+from torchbucket._util.seeds import generators_restored
+from torchbucket._util.text import require_encoding
 from torchbucket.recipes._models import BUILT_IN, build_model
 from torchbucket.recipes._recipe import Head, Teacher
 from torchbucket.recipes.language._recipes import LANGUAGE_HEADS
+from torchbucket.recipes.vision._classification import ImageHead
 from torchbucket.storage import StoreConfig, Uri
-from torchbucket.train._deployment import read_deployment
-from torchbucket.train._devices import choose_device
 from torchbucket.train._evaluation import predict, rows_of_output
-from torchbucket.train._feeds import Reading
-from torchbucket.train._passes import Passes
-from torchbucket.train._replica import Replica
 from torchbucket.train._task import choose_task, first_field, require_samples
+from torchbucket.train.export._deployment import read_deployment
+from torchbucket.train.feeding._feeds import Reading
+from torchbucket.train.step._devices import choose_device
+from torchbucket.train.step._oom_retry import Passes
+from torchbucket.train.step._parallel import Replica
 
 _HEADS: dict[str, type[Head]] = {"image-classification": ImageHead, **LANGUAGE_HEADS}
 _TORCHVISION = re.compile(r"torchvision\.models[:.]([a-z0-9_]+)")

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchbucket.recipes._sections import TrainingConfig
+from torchbucket.recipes.config._sections import TrainingConfig
 from torchbucket.storage import StoreConfig, as_folder, parse_uri
 from torchbucket.train import Task
-from torchbucket.train._sample_record import SampleRecord
+from torchbucket.train.feeding._sample_record import SampleRecord
 
 
 class Head(ABC):

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchbucket._errors import ConfigError
-from torchbucket._progress import say
-from torchbucket.data._fingerprint import fingerprint
-from torchbucket.data._sample_names import named_samples
-from torchbucket.data._splits import Rows, draws_of, rows_by_position
-from torchbucket.train._sample_record import SampleRecord, Samples
+from torchbucket._util.progress import say
+from torchbucket.data.order._fingerprint import fingerprint
+from torchbucket.data.order._sample_names import named_samples
+from torchbucket.data.order._splits import Rows, draws_of, rows_by_position
+from torchbucket.train.feeding._sample_record import SampleRecord, Samples
 
 
 def split_rows(

@@ -3,15 +3,15 @@
 from torchbucket.storage._budget import Lane
 from torchbucket.storage._config import Credentials, StoreConfig
 from torchbucket.storage._connect import connect
-from torchbucket.storage._copy import CopyResult, copy
-from torchbucket.storage._http import Op
-from torchbucket.storage._jobs import Job, run, run_all
-from torchbucket.storage._open import open
-from torchbucket.storage._reader import BLOCK, Reader
-from torchbucket.storage._spans import Span, read_spans
 from torchbucket.storage._store import ObjectInfo, Page, Store
 from torchbucket.storage._uri import Location, Uri, as_folder, parse_uri
-from torchbucket.storage._writer import Writer
+from torchbucket.storage.copying._copy import CopyResult, copy
+from torchbucket.storage.http._futures import Job, run, run_all
+from torchbucket.storage.http._messages import Op
+from torchbucket.storage.io._open import open
+from torchbucket.storage.io._reader import BLOCK, Reader
+from torchbucket.storage.io._spans import Span, read_spans
+from torchbucket.storage.io._writer import Writer
 
 __all__ = [
     "BLOCK",

@@ -6,7 +6,7 @@ import os
 from collections import deque
 from typing import Any
 
-from torchbucket.storage._jobs import Job
+from torchbucket.storage.http._futures import Job
 
 _held: dict[int, int] = {}
 os.register_at_fork(after_in_child=_held.clear)

@@ -7,10 +7,10 @@ from functools import lru_cache
 
 from torchbucket._errors import ConfigError
 from torchbucket.storage._config import StoreConfig
-from torchbucket.storage._local import LocalStore
-from torchbucket.storage._remote import RemoteStore
 from torchbucket.storage._store import Store
 from torchbucket.storage._uri import Uri, parse_uri
+from torchbucket.storage.backends._local import LocalStore
+from torchbucket.storage.backends._remote import RemoteStore
 
 _DEFAULTS = StoreConfig()
 

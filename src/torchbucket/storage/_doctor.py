@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 from torchbucket._counters import local as counts
 from torchbucket._errors import AccessError, ConfigError, Error, UnavailableError
-from torchbucket._progress import format_bytes
+from torchbucket._util.progress import format_bytes
 from torchbucket.storage._config import StoreConfig
 from torchbucket.storage._connect import connect
-from torchbucket.storage._endpoint import endpoint_source
-from torchbucket.storage._jobs import Job, run, run_all
-from torchbucket.storage._remote import RemoteStore
 from torchbucket.storage._store import ObjectInfo
-from torchbucket.storage._uploader import aborting_on_failure
 from torchbucket.storage._uri import Uri, as_folder
+from torchbucket.storage.backends._endpoint import endpoint_source
+from torchbucket.storage.backends._remote import RemoteStore
+from torchbucket.storage.http._futures import Job, run, run_all
+from torchbucket.storage.io._uploader import aborting_on_failure
 
 _PROBE_SIZE, _PARALLEL = 4 << 20, 16
 _LARGEST_SKEW_S, _LONGEST_LATENCY_S = 300, 0.15

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torchbucket._errors import ChangedError
 from torchbucket.storage._config import StoreConfig
-from torchbucket.storage._http import Bytes, Op
 from torchbucket.storage._uri import Location
+from torchbucket.storage.http._messages import Bytes, Op
 
 
 class ObjectInfo(NamedTuple):
@@ -59,7 +59,7 @@ def seconds_of(time: str | float) -> float:
 class Details(NamedTuple):
     info: ObjectInfo
     modified_s: float
-    origin: str  # what a copy was made from; see _sameness.py
+    origin: str  # what a copy was made from; see copying/_stamps.py
     headers: Mapping[str, str] = {}  # to keep in a copy: "content-type", "meta-NAME" and the like
 
 

@@ -6,12 +6,12 @@ import os
 from collections.abc import Callable, Iterator
 
 from torchbucket._errors import AccessError, ConfigError, NotFoundError
-from torchbucket.storage._http import Op
-from torchbucket.storage._jobs import Job, run, run_all
-from torchbucket.storage._local import translated
 from torchbucket.storage._selection import Selection
 from torchbucket.storage._store import Details, Store
 from torchbucket.storage._uri import as_folder
+from torchbucket.storage.backends._local import translated
+from torchbucket.storage.http._futures import Job, run, run_all
+from torchbucket.storage.http._messages import Op
 
 
 def is_folder(store: Store, key: str) -> bool:

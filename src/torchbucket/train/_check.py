@@ -9,18 +9,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchbucket._progress import Progress
+from torchbucket._util.progress import Progress
 from torchbucket.checkpoint._snapshot import Snapshots
-from torchbucket.data._bad_samples import BAD_SAMPLE
-from torchbucket.data._read_ahead import prefetch, resolve
-from torchbucket.data._samples import read_sample
+from torchbucket.data.loading._bad_samples import BAD_SAMPLE
+from torchbucket.data.loading._read_ahead import prefetch, resolve
+from torchbucket.data.loading._samples import read_sample
 from torchbucket.train._evaluation import score
-from torchbucket.train._feeds import Reading
-from torchbucket.train._optimization import Optimization
-from torchbucket.train._passes import Passes
-from torchbucket.train._replica import Replica
-from torchbucket.train._step import Stepper
 from torchbucket.train._task import Task, is_loader
+from torchbucket.train.feeding._feeds import Reading
+from torchbucket.train.step._oom_retry import Passes
+from torchbucket.train.step._optimization import Optimization
+from torchbucket.train.step._parallel import Replica
+from torchbucket.train.step._step import Stepper
 
 _MOST_NAMED = 20  # bad samples, and labels
 

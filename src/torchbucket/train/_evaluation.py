@@ -14,12 +14,12 @@ from torch import Tensor
 from torchbucket import storage
 from torchbucket._errors import ConfigError
 from torchbucket.storage import StoreConfig, Uri
-from torchbucket.train._batches import Batch
-from torchbucket.train._feeds import Feed
-from torchbucket.train._metrics import compute, plain
-from torchbucket.train._passes import Passes, sum_and_count
-from torchbucket.train._tables import Table
 from torchbucket.train._task import Task
+from torchbucket.train.feeding._feeds import Feed
+from torchbucket.train.reporting._metrics import compute, plain
+from torchbucket.train.reporting._tables import Table
+from torchbucket.train.step._batches import Batch
+from torchbucket.train.step._oom_retry import Passes, sum_and_count
 
 
 def score(

@@ -14,31 +14,31 @@ from torch import nn
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, require_at_least, require_one_of
-from torchbucket._progress import say
-from torchbucket._seeds import generators_restored
+from torchbucket._util.progress import say
+from torchbucket._util.seeds import generators_restored
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.train._check import CheckReport, read_split, rehearse, undone
-from torchbucket.train._deployment import model_config, write_deployment
-from torchbucket.train._devices import choose_device
 from torchbucket.train._evaluation import predict, rows_of_output, score
-from torchbucket.train._feeds import Feed, Reading
-from torchbucket.train._history import Goal, Mode, say_results
-from torchbucket.train._logs import Logs
 from torchbucket.train._loop import Loop
-from torchbucket.train._onnx import export_onnx
-from torchbucket.train._optimization import MakeScheduler, Optimization
-from torchbucket.train._passes import Passes
 from torchbucket.train._preemption import EXIT_CODE, Preemption
 from torchbucket.train._pretrained import load_pretrained
-from torchbucket.train._replica import Replica, abandon_ranks, join_ranks
 from torchbucket.train._rescoring import record_data
-from torchbucket.train._run import Run
 from torchbucket.train._run_checkpoints import CheckpointsWithGoal
-from torchbucket.train._run_splits import RunSplits
 from torchbucket.train._schedule import Schedule
-from torchbucket.train._step import Stepper, freeze_teacher
-from torchbucket.train._tables import to_json
+from torchbucket.train._state import Run
 from torchbucket.train._task import SPLITS, Callback, Task, choose_task, is_loader, require_samples
+from torchbucket.train.export._deployment import model_config, write_deployment
+from torchbucket.train.export._onnx import export_onnx
+from torchbucket.train.feeding._feeds import Feed, Reading
+from torchbucket.train.feeding._run_splits import RunSplits
+from torchbucket.train.reporting._history import Goal, Mode, say_results
+from torchbucket.train.reporting._logs import Logs
+from torchbucket.train.reporting._tables import to_json
+from torchbucket.train.step._devices import choose_device
+from torchbucket.train.step._oom_retry import Passes
+from torchbucket.train.step._optimization import MakeScheduler, Optimization
+from torchbucket.train.step._parallel import Replica, abandon_ranks, join_ranks
+from torchbucket.train.step._step import Stepper, freeze_teacher
 
 Which = int | Literal["best", "last"] | None
 

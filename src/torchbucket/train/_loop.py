@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchbucket._errors import ConfigError
-from torchbucket._progress import Progress, say
-from torchbucket._seeds import derive
-from torchbucket.train._history import in_a_line
+from torchbucket._util.progress import Progress, say
+from torchbucket._util.seeds import derive
 from torchbucket.train._preemption import EXIT_CODE, Preempted, Preemption
-from torchbucket.train._run import Run
 from torchbucket.train._schedule import Schedule
-from torchbucket.train._step import Stepper
+from torchbucket.train._state import Run
 from torchbucket.train._task import Callback
+from torchbucket.train.reporting._history import in_a_line
+from torchbucket.train.step._step import Stepper
 
 
 @dataclass(kw_only=True, eq=False)

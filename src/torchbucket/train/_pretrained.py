@@ -9,10 +9,10 @@ from torch import Tensor
 
 from torchbucket import storage
 from torchbucket._errors import DataError, NotFoundError
-from torchbucket._progress import say
+from torchbucket._util.progress import say
 from torchbucket.checkpoint import load
 from torchbucket.storage import StoreConfig, Uri
-from torchbucket.train._replica import Replica
+from torchbucket.train.step._parallel import Replica
 
 _WRAPPERS = ("model", "state_dict", "model_state_dict", "net")
 _PREFIXES = ("module.", "_orig_mod.", "model.")  # of DDP, torch.compile and Lightning

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from torchbucket._progress import say
-from torchbucket.train._history import in_a_line
-from torchbucket.train._run import Run
+from torchbucket._util.progress import say
+from torchbucket.train._state import Run
+from torchbucket.train.reporting._history import in_a_line
 
 _MOST_RESCORED = 5
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from torchbucket.checkpoint import Checkpoints
 from torchbucket.checkpoint._owner import claim_on
 from torchbucket.storage import StoreConfig
-from torchbucket.train._history import Goal
+from torchbucket.train.reporting._history import Goal
 
 
 class CheckpointsWithGoal(Checkpoints):

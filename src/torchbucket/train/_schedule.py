@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from torchbucket._seeds import derive
+from torchbucket._util.seeds import derive
 
 _STREAM = 0x7A5C  # keeps these draws apart from others made from the same seed and step
 

@@ -9,7 +9,7 @@ import torchbucket as tb
 from recipes.language.sentences import read_rows, run_command
 from support import config_for, logged, make_tree
 from torchbucket.recipes import Project
-from torchbucket.recipes._config import parse_config
+from torchbucket.recipes.config._reading import parse_config
 from torchbucket.testing import Fault
 
 TREE = """\

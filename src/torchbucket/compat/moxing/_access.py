@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from torchbucket._errors import CopyError, NotFoundError, StoreError, UnavailableError
 from torchbucket.storage import Store, StoreConfig, Uri
-from torchbucket.storage._moxing import MoxingStore, connect_to_copy
+from torchbucket.storage.copying._moxing import MoxingStore, connect_to_copy
 
 P = ParamSpec("P")
 T = TypeVar("T")

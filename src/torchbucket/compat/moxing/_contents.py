@@ -21,8 +21,8 @@ from torchbucket.compat._endings import (
 )
 from torchbucket.compat.moxing._access import config, is_remote, or_by_the_platform, uri_of
 from torchbucket.compat.moxing._folders import exists
-from torchbucket.storage._local import translated
-from torchbucket.storage._writer import _errors_under_way
+from torchbucket.storage.backends._local import translated
+from torchbucket.storage.io._writer import _errors_under_way
 
 _PIECE = 8 << 20
 

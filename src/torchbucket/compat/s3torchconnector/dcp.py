@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from torchbucket.checkpoint._dcp import StorageReader
+from torchbucket.checkpoint.layouts.dcp import StorageReader
 from torchbucket.compat._connector_dcp import (
     BinaryPrefixStrategy,
     DefaultPrefixStrategy,

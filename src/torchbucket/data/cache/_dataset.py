@@ -17,20 +17,8 @@ from torch.utils.data import Dataset, IterableDataset
 
 from torchbucket._counters import is_first_notice
 from torchbucket._errors import ConfigError, DataError, NotFoundError, require_at_least
-from torchbucket._progress import Progress
-from torchbucket.data._bad_samples import sample_failure
+from torchbucket._util.progress import Progress
 from torchbucket.data._concatenation import Concatenation, concatenate
-from torchbucket.data._fingerprint import fingerprint, is_image_folder
-from torchbucket.data._loader import Loader
-from torchbucket.data._position_splits import follow
-from torchbucket.data._read_ahead import (
-    ReadAhead,
-    ReadTogether,
-    offers,
-    prefetch,
-    resolve,
-)
-from torchbucket.data._samples import read_in_order
 from torchbucket.data.cache._database import MISSING, WITHOUT_SOURCE, Database, View
 from torchbucket.data.cache._digest import short_digest
 from torchbucket.data.cache._file_choice import choose_file
@@ -45,6 +33,18 @@ from torchbucket.data.cache._randomness import content_of, generator_states
 from torchbucket.data.cache._reclaiming import AtHand, reclaim
 from torchbucket.data.cache._records import decode, encode
 from torchbucket.data.cache._sources import Source, leaves_of
+from torchbucket.data.loading._bad_samples import sample_failure
+from torchbucket.data.loading._loader import Loader
+from torchbucket.data.loading._read_ahead import (
+    ReadAhead,
+    ReadTogether,
+    offers,
+    prefetch,
+    resolve,
+)
+from torchbucket.data.loading._samples import read_in_order
+from torchbucket.data.order._fingerprint import fingerprint, is_image_folder
+from torchbucket.data.order._position_splits import follow
 from torchbucket.storage import Uri
 
 _REREADS = 8

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import lmdb
 
-from torchbucket._seeds import generators_restored
+from torchbucket._util.seeds import generators_restored
 from torchbucket.data.cache._database import SOURCE_STATE, Database
 from torchbucket.data.cache._digest import short_digest
 from torchbucket.data.cache._folder import cache_path

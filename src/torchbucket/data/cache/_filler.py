@@ -11,7 +11,7 @@ from typing import Any
 import lmdb
 
 from torchbucket._counters import is_first_notice
-from torchbucket._progress import format_bytes, say
+from torchbucket._util.progress import format_bytes, say
 from torchbucket.data.cache._database import RECORD, Database
 from torchbucket.data.cache._folder import cache_files
 from torchbucket.data.cache._reclaiming import AtHand, reclaim

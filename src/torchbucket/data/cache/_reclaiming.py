@@ -16,7 +16,7 @@ import lmdb
 
 from torchbucket import storage
 from torchbucket._errors import DataError, Error
-from torchbucket._progress import format_bytes, warn
+from torchbucket._util.progress import format_bytes, warn
 from torchbucket.data.cache._database import ORIGINS, WITHOUT_SOURCE, Database, View
 from torchbucket.data.cache._environment import folder_locked, is_open_anywhere
 from torchbucket.data.cache._folder import cache_files, unlink_cache

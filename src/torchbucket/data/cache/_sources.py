@@ -18,11 +18,11 @@ from torch.utils.data import ConcatDataset, Subset
 
 from torchbucket import storage
 from torchbucket.data._dataset import ObjectDataset
-from torchbucket.data._fingerprint import is_image_folder
-from torchbucket.data._indexing import find_existing
-from torchbucket.data._read_ahead import offers
 from torchbucket.data.cache._digest import digest_of
 from torchbucket.data.cache._randomness import GENERATORS
+from torchbucket.data.loading._read_ahead import offers
+from torchbucket.data.manifest._indexing import find_existing
+from torchbucket.data.order._fingerprint import is_image_folder
 from torchbucket.storage import StoreConfig
 
 _NAMES_A_FOLDER = re.compile(r"root|dir|folder|path", re.IGNORECASE)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
-from torchbucket._progress import Progress, say
-from torchbucket._text import decode_text
+from torchbucket._util.progress import Progress, say
+from torchbucket._util.text import decode_text
 from torchbucket.data import Item, ObjectDataset
-from torchbucket.data._finding import find_objects
+from torchbucket.data.manifest._finding import find_objects
 from torchbucket.storage import StoreConfig
 from torchbucket.storage._selection import Selection
 

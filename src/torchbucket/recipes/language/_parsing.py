@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchbucket.recipes._recipe import soft_target_loss
-from torchbucket.recipes._sections import LanguageSection
+from torchbucket.recipes.config._sections import LanguageSection
 from torchbucket.recipes.language._formats import Block
 from torchbucket.recipes.language._head import LanguageHead, Tallies, label_numbers
 from torchbucket.recipes.language._padding import Group, groups_of

@@ -9,11 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchbucket._errors import ConfigError, DataError
-from torchbucket._progress import say
-from torchbucket.recipes._config import validated
+from torchbucket._util.progress import say
 from torchbucket.recipes._models import plain_name
 from torchbucket.recipes._recipe import Recipes, Teacher, some
-from torchbucket.recipes._sections import (
+from torchbucket.recipes._valid_fraction import split_rows
+from torchbucket.recipes.config._reading import validated
+from torchbucket.recipes.config._sections import (
     BiLstmArguments,
     EntitySection,
     HuggingFaceArguments,
@@ -21,7 +22,6 @@ from torchbucket.recipes._sections import (
     Section,
     TrainingConfig,
 )
-from torchbucket.recipes._valid_fraction import split_rows
 from torchbucket.recipes.language._bilstm import build_vocabulary
 from torchbucket.recipes.language._files import TextFile, read_files
 from torchbucket.recipes.language._formats import Block, read_blocks

@@ -1,0 +1,1 @@
+"""Small helpers that every package may use. None knows of stores or datasets."""

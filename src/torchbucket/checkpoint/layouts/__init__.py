@@ -1,0 +1,1 @@
+"""How a state is laid out in files: torch's own format, safetensors, or shards."""

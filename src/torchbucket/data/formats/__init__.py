@@ -1,0 +1,1 @@
+"""Finding samples in archives, text files and tables, and decoding pictures."""

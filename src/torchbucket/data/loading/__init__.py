@@ -1,0 +1,1 @@
+"""From indices to batches: fetching ahead, transforming and collating."""

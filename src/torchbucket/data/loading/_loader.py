@@ -1,0 +1,349 @@
+"""`Loader`: a DataLoader whose order is arithmetic.
+
+The main process works out every batch's indices. With each batch that it hands to a worker, it
+also hands over that worker's later ones to start fetching. Workers hold no position, so the saved
+state is only how far the consumer has come.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+
+from torchbucket._counters import FamilyTie
+from torchbucket._counters import local as counts
+from torchbucket._errors import ConfigError, require_at_least, require_one_of
+from torchbucket._util.ranks import Ranks, find_ranks, given_ranks
+from torchbucket._util.seeds import derive, generators_restored, seed_generators
+from torchbucket.data._concatenation import clashing_classes
+from torchbucket.data.loading._bad_samples import report_bad_samples
+from torchbucket.data.loading._batch_pickle import Parcel
+from torchbucket.data.loading._read_ahead import samples_ahead
+from torchbucket.data.loading._samples import SampleReader
+from torchbucket.data.loading._workers import stop_workers
+from torchbucket.data.order._fingerprint import fingerprint
+from torchbucket.data.order._order import (
+    ORDER_VERSION,
+    TAILS,
+    Batch,
+    GivenOrder,
+    Order,
+    Tail,
+    count_steps,
+    even_batches,
+)
+from torchbucket.data.order._position_splits import redraw_by_position
+from torchbucket.data.order._state import check_state, describe_data, is_of_a_split_by_position
+
+
+class Loader:
+    """Batches of any map-style dataset: shuffled globally, read ahead, sharded and resumable.
+
+    Each `for` loop over it is the next epoch, unless `set_epoch` or `load_state_dict` has said
+    where to start. Samples and their random transforms depend only on seed, epoch and position.
+
+    Args:
+        batch_size: This rank's. Give either this, `global_batch_size` or `batch_order`.
+        global_batch_size: Over all ranks; keeps the steps the same when their number changes.
+        batch_order: A function of (seed, epoch) that returns that epoch's global batches.
+        block_size: Shuffle runs of this many neighbours, which in an archive or a file of lines
+            are then fetched with one request.
+        tail: For a last, short batch. "pad" repeats a few samples so that all ranks have equal
+            parts, "drop" leaves it out, and "exact", for evaluation, has each sample once.
+        max_bad_samples: How many samples an epoch may fail on this rank and be replaced.
+        rank: With `world_size`, overrides what torch.distributed or torchrun says.
+
+    The other arguments are those of torch's DataLoader.
+    """
+
+    _restores_generators = True
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        global_batch_size: int | None = None,
+        batch_order: Callable[[int, int], Iterable[Iterable[int]]] | None = None,
+        shuffle: bool = False,
+        block_size: int = 1,
+        seed: int = 0,
+        tail: Tail = "pad",
+        max_bad_samples: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        persistent_workers: bool = False,
+        prefetch_factor: int | None = None,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+            raise ConfigError(
+                "Loader takes a map-style dataset; give a stream to torch's DataLoader"
+            )
+        sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size}
+        sizes = {name: size for name, size in sizes.items() if size is not None}
+        if len(sizes) + (batch_order is not None) != 1:
+            raise ConfigError("give exactly one of batch_size, global_batch_size and batch_order")
+        if batch_order and shuffle:
+            raise ConfigError("batch_order makes the order itself; leave shuffle out")
+        require_at_least(1, block_size=block_size, **sizes)
+        if block_size > 1 and not shuffle:
+            raise ConfigError("block_size is a way to shuffle; pass shuffle=True too")
+        require_at_least(0, seed=seed, max_bad_samples=max_bad_samples, num_workers=num_workers)
+        require_one_of(TAILS, tail=tail)
+
+        if clash := clashing_classes(dataset):
+            warnings.warn(
+                f"the parts of a ConcatDataset give the same labels to different classes "
+                f"({clash[0][:5]} and {clash[1][:5]}). Write `a + b`, which joins them by name",
+                stacklevel=2,
+            )
+
+        self.dataset = dataset
+        self._batch_size = int(batch_size or 1)
+        self._global_batch_size = int(global_batch_size or 0)
+        self._batch_order, self._shuffle, self._seed = batch_order, bool(shuffle), int(seed)
+        self._tail, self._max_bad_samples, self._block_size = tail, max_bad_samples, int(block_size)
+        self._given_ranks = given_ranks(rank, world_size)
+        self._given_order: tuple[int, GivenOrder] | None = None
+        self._fingerprint = ""
+        self._epoch = self._position = self._bad_samples = self._passes = 0
+        self._is_finished = self._is_placed = self._has_begun = False
+        size = self._global_size(self._ranks)
+        if tail == "drop" and not batch_order and len(dataset) < size:
+            warnings.warn(f"{len(dataset)} samples fill no batch of {size}", stacklevel=2)
+
+        self._tickets = _Tickets(num_workers, samples_ahead(num_workers, block_size))
+        options = {"replace_bad": max_bad_samples > 0, "restore": self._restores_generators}
+        self._worker = _Worker(dataset, collate_fn or default_collate, seed, options)
+        self._generator = torch.Generator()  # or workers' seeds would be drawn from the caller's
+        self._loader: DataLoader[Any] = DataLoader(
+            self._worker,
+            batch_size=None,
+            sampler=self._tickets,
+            collate_fn=Parcel if num_workers else _unchanged,
+            generator=self._generator,
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+            persistent_workers=persistent_workers and num_workers > 0,
+            prefetch_factor=prefetch_factor if num_workers else None,
+            worker_init_fn=partial(_start_worker, worker_init_fn),
+            multiprocessing_context=multiprocessing_context if num_workers else None,
+        )
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        return self._epoch + self._is_finished
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next loop that epoch. A position just loaded for the same epoch is kept."""
+        require_at_least(0, epoch=epoch)
+        if self._has_begun or epoch != self._epoch:
+            self._place(int(epoch), 0, 0)
+        self._is_placed = True
+
+    def __len__(self) -> int:
+        """This rank's steps in a whole epoch."""
+        ranks = self._ranks
+        if self._batch_order:
+            return len(self._order_of(self.epoch).batches(0, ranks, self._tail))
+        return count_steps(len(self.dataset), self._global_size(ranks), ranks, self._tail)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._has_begun or (self._is_finished and not self._is_placed):
+            self._place(self._epoch + 1, 0, 0)
+        self._has_begun, self._is_placed = True, False
+        self._passes += 1
+        self._tickets.plan(self._passes, self._epoch, self._batches(self._epoch, self._position))
+        if self._loader.num_workers or self._loader.pin_memory:
+            self._generator.manual_seed(derive(self._seed, self._epoch, self._ranks.rank))
+            return self._consume(self._passes, iter(self._loader))
+        return self._consume(self._passes, map(self._worker.__getitem__, self._tickets))
+
+    def close(self) -> None:
+        """Stop persistent workers now. Another loop starts new ones."""
+        stop_workers(self._loader._iterator)
+        self._loader._iterator = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the consumer is. Ranks that are in step have the same position."""
+        place = {"epoch": self._epoch, "position": self._position, "bad_samples": self._bad_samples}
+        place |= describe_data(self.dataset)
+        return {"version": ORDER_VERSION, **place, **self._identity(self._epoch)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position, with any number of workers and ranks.
+
+        Raises:
+            DataError: It was saved with another dataset, seed or order.
+        """
+        check_state(state, {}, ["epoch", "position", "bad_samples"])
+        if is_of_a_split_by_position(state):
+            redraw_by_position(self.dataset)
+            self._fingerprint = ""
+        check_state(state, self._identity(state["epoch"]), [], len(self.dataset))
+        self._place(state["epoch"], state["position"], state["bad_samples"])
+
+    @property
+    def _ranks(self) -> Ranks:
+        return self._given_ranks or find_ranks()
+
+    def _global_size(self, ranks: Ranks) -> int:
+        size = self._global_batch_size or self._batch_size * ranks.world_size
+        if size < ranks.world_size:
+            raise ConfigError(f"a global batch of {size} is too small for {ranks.world_size} ranks")
+        return size
+
+    def _batches(self, epoch: int, position: int) -> Callable[[], Iterable[Batch]]:
+        # Nothing here may refer back to us, or workers would outlive the loader until a collection.
+        ranks = self._ranks
+        if self._batch_order:
+            return partial(self._order_of(epoch).batches, position, ranks, self._tail)
+        size = self._global_size(ranks)
+        return partial(even_batches, self._order(epoch), position, size, ranks, self._tail)
+
+    def _order(self, epoch: int) -> Order:
+        return Order(len(self.dataset), self._shuffle, self._seed, epoch, self._block_size)
+
+    def _order_of(self, epoch: int) -> GivenOrder:
+        assert self._batch_order
+        if self._given_order is None or self._given_order[0] != epoch:
+            with generators_restored():  # seeded, in case the function draws from them
+                seed_generators(derive(self._seed, epoch))
+                order = GivenOrder(self._batch_order(self._seed, epoch), len(self.dataset))
+            self._given_order = epoch, order
+        return self._given_order[1]
+
+    def _size_of(self, epoch: int) -> int:
+        return self._order_of(epoch).size if self._batch_order else len(self.dataset)
+
+    def _identity(self, epoch: int) -> dict[str, Any]:
+        self._fingerprint = self._fingerprint or fingerprint(self.dataset)
+        order = self._order(epoch).name
+        if self._batch_order:
+            order = f"batch_order {self._order_of(epoch).digest}"
+        return {"fingerprint": self._fingerprint, "seed": self._seed, "order": order}
+
+    def _place(self, epoch: int, position: int, bad_samples: int) -> None:
+        self._epoch, self._position, self._bad_samples = epoch, position, bad_samples
+        self._is_finished = position > 0 and position >= self._size_of(epoch)
+        self._has_begun = self._is_placed = False
+        self._passes += 1
+
+    def _consume(self, number: int, results: Iterator[Any]) -> Iterator[Any]:
+        size = self._size_of(self._epoch)
+        try:
+            while True:
+                if number != self._passes:
+                    if self._is_finished or not self._has_begun:
+                        return
+                    raise ConfigError("a Loader serves one loop at a time, and another has begun")
+                started_at = time.perf_counter()
+                result = next(results, None)
+                counts.loader_wait_s += time.perf_counter() - started_at
+                if result is None:
+                    self._position, self._is_finished = size, True
+                    return
+                batch, bad, position = result
+                self._bad_samples = report_bad_samples(
+                    bad, self._bad_samples, self._max_bad_samples
+                )
+                self._position, self._is_finished = position, position >= size
+                yield batch
+        finally:
+            self._worker.end(number)
+            if not self._loader.persistent_workers:
+                stop_workers(results)
+
+
+def read_again(loader: Loader, epoch: int, position: int, collate: Callable[..., Any]) -> Any:
+    """This rank's batch at a position, read in this process and collated in another way."""
+    batch = next(iter(loader._batches(epoch, position)()))
+    reader = SampleReader(loader.dataset, loader._seed, epoch, **loader._worker.options)
+    with contextlib.closing(reader):
+        return reader.read(batch, collate)[0]
+
+
+class _Ticket(NamedTuple):
+    number: int  # of the pass
+    epoch: int
+    batch: Batch
+    later: list[Batch]  # that the same worker will get, and has not been told of
+
+
+class _Tickets:
+    """The DataLoader's sampler. Should it ever stop dealing in turn, only speed would suffer."""
+
+    def __init__(self, num_workers: int, ahead: int) -> None:
+        self._workers, self._ahead = max(1, num_workers), ahead
+
+    def plan(self, number: int, epoch: int, batches: Callable[[], Iterable[Batch]]) -> None:
+        self._plan = number, epoch, batches
+
+    def __iter__(self) -> Iterator[_Ticket]:
+        number, epoch, make_batches = self._plan
+        batches, workers = iter(make_batches()), self._workers
+        window = deque(islice(batches, 1))
+        if not window:
+            return
+        depth = max(1, self._ahead // len(window[0].indices))
+        window.extend(islice(batches, depth * workers))
+        step = 0
+        while window:
+            first = workers if step < workers else depth * workers
+            later = [window[at] for at in range(first, len(window), workers)]
+            yield _Ticket(number, epoch, window.popleft(), later)
+            window.extend(islice(batches, 1))
+            step += 1
+
+
+class _Worker(Dataset[Any]):
+    def __init__(
+        self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int, options: dict[str, bool]
+    ) -> None:
+        self.dataset = dataset
+        self._collate, self._seed, self.options = collate, int(seed), options
+        self._readers: dict[int, SampleReader] = {}
+        self._family = FamilyTie()
+
+    def __getitem__(self, ticket: _Ticket) -> tuple[Any, list[str], int]:
+        reader = self._readers.get(ticket.number)
+        if reader is None:
+            for abandoned in list(self._readers):
+                self.end(abandoned)
+            reader = SampleReader(self.dataset, self._seed, ticket.epoch, **self.options)
+            self._readers[ticket.number] = reader
+        for batch in (ticket.batch, *ticket.later):
+            reader.announce(batch)
+        collated, bad = reader.read(ticket.batch, self._collate)
+        return collated, list(bad.values()), ticket.batch.next_position
+
+    def end(self, number: int) -> None:
+        if reader := self._readers.pop(number, None):
+            reader.close()
+
+
+def _start_worker(initialize: Callable[[int], None] | None, number: int) -> None:
+    """Have `get_worker_info` show the user's dataset, as under torch's own DataLoader."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if initialize:
+        initialize(number)
+
+
+def _unchanged(value: Any) -> Any:
+    return value

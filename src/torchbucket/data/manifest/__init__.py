@@ -1,0 +1,1 @@
+"""The index of a dataset: where each sample's bytes are."""

@@ -1,0 +1,148 @@
+"""Finding the samples inside objects: in parallel, and only once."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from typing import IO, TypeVar
+
+from torchbucket import storage
+from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
+from torchbucket._util.progress import Progress, format_bytes
+from torchbucket.data.manifest._indexing import (
+    load_manifest,
+    save_manifest,
+)
+from torchbucket.data.manifest._manifest import Manifest
+from torchbucket.storage import ObjectInfo, Reader, StoreConfig, Uri
+
+T = TypeVar("T")
+Note = Callable[[int], None]  # tells how far into its object a scan has come
+
+_THREADS = 8
+_COMPRESSORS = {
+    b"\x1f\x8b": "gzip",
+    b"BZh91AY": "bzip2",
+    b"\xfd7zXZ": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+}
+
+
+def scan_objects(
+    objects: Manifest, config: StoreConfig | None, scan: Callable[[Reader, Note], T]
+) -> list[T]:
+    """Call `scan` on each object, several at a time."""
+    count, total = len(objects), sum(objects.sizes)
+    reached, is_over = [0] * count, threading.Event()
+
+    def scan_one(number: int) -> T:
+        def note(position: int) -> None:
+            reached[number] = position
+            if is_over.is_set():
+                raise CancelledError
+
+        store, key = storage.connect(objects.root + objects.key(number), config)
+        with Reader(store, ObjectInfo(key, objects.sizes[number], objects.etag(number))) as file:
+            result = scan(file, note)
+        note(file.size)
+        return result
+
+    # Threads, because zipfile and tarfile block while they read.
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        with Progress(f"Indexing {objects.root}", total=total >> 20) as progress:
+            futures = [pool.submit(scan_one, number) for number in range(count)]
+            waiting = set(futures)
+            while waiting:
+                done, waiting = wait(waiting, 0.2, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                progress.move_to(sum(reached) >> 20, total >> 20, f"MiB of {format_bytes(total)}")
+        return [future.result() for future in futures]
+    finally:
+        is_over.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def refuse_compressed(file: Reader, start: bytes, remedy: str) -> None:
+    for magic, program in _COMPRESSORS.items():
+        if start.startswith(magic):
+            raise DataError(
+                f"{file.uri} is compressed with {program}, so it can only be read from its start. "
+                f"Decompress it (`{program} -d`) and upload the result{remedy}"
+            )
+
+
+def indexed_once(
+    objects: Manifest,
+    options: Sequence[object],
+    index: Callable[[dict[str, str]], Manifest],
+    saved_at: Uri | None,
+    config: StoreConfig | None,
+) -> Manifest:
+    """The saved manifest if it is of these very objects and options; else a new one, saved.
+
+    `index` takes the notes to put in the manifest.
+    """
+    source = hashlib.sha256(
+        b"".join([*objects.columns.values(), repr((objects.root, options)).encode()])
+    ).hexdigest()[:32]
+
+    def is_current(manifest: Manifest | None) -> bool:
+        return manifest is not None and manifest.metadata.get("source") == source
+
+    with contextlib.suppress(NotFoundError):
+        if saved_at is not None:
+            if is_current(manifest := load_manifest(saved_at, config)):
+                return manifest
+            if "source" not in manifest.metadata:  # a slip must not overwrite it
+                raise ConfigError(
+                    f"{saved_at} is the manifest of a split or of another kind of dataset. Open it "
+                    "with from_manifest, or give manifest= another place"
+                )
+    keys = bytes(objects.columns["keys"])
+    name = hashlib.sha256(repr((objects.root, keys, options)).encode()).hexdigest()[:32]
+    with _kept_on_this_machine(name) as path:
+        kept = None
+        with contextlib.suppress(Error):
+            kept = load_manifest(path, None)
+        manifest = kept if kept is not None and is_current(kept) else index({"source": source})
+        if manifest is not kept:
+            try:
+                save_manifest(manifest, path, None)
+            except OSError as error:
+                warnings.warn(f"the index cannot be kept for next time: {error}", stacklevel=2)
+    if saved_at is not None:
+        save_manifest(manifest, saved_at, config)
+    return manifest
+
+
+@contextlib.contextmanager
+def _kept_on_this_machine(name: str) -> Iterator[str]:
+    """Gives the path to one process at a time, so that a machine's ranks index once."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    path = os.path.join(home, "torchbucket", "manifests", name)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # then saving fails too, and says why
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            lock = stack.enter_context(open(f"{path}.lock", "w"))
+            with Progress("Waiting for another process's index") as progress:
+                while not _try_to_lock(lock):  # until its scan, which is bounded, or it ends
+                    time.sleep(0.05)
+                    progress.advance(0)
+        yield path
+
+
+def _try_to_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Which samples are read and in what order, and how far a reader has come."""

@@ -1,0 +1,72 @@
+"""Which samples a dataset has, by names that stay the same when others come or go."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from torchbucket.data.loading._read_ahead import offers
+from torchbucket.data.manifest._manifest import Manifest
+from torchbucket.data.order._fingerprint import is_image_folder
+
+
+class Named(NamedTuple):
+    """Some samples of one leaf. A leaf that cannot name them has no root; its names are indices."""
+
+    leaf: Any
+    root: str | None
+    names: Callable[[], Iterable[str]]
+
+
+def named_samples(dataset: Any, indices: Sequence[int] | None = None) -> Iterator[Named]:
+    """Through `Subset`, `ConcatDataset`, and wrappers that have a `dataset` of their own length."""
+    getter, inner = type(dataset).__getitem__, getattr(dataset, "__dict__", {}).get("dataset")
+    rows = range(len(dataset)) if indices is None else indices
+    if offers(dataset, "_sample_names"):
+        yield Named(dataset, dataset._root, lambda: dataset._sample_names(rows))
+    elif is_image_folder(dataset):
+        root = os.path.join(os.path.abspath(dataset.root), "")
+        yield Named(dataset, root, lambda: _paths_under(root, dataset.samples, rows))
+    elif getter is Subset.__getitem__:
+        chosen = np.asarray(dataset.indices, np.int64)[np.asarray(rows, np.int64)]
+        yield from named_samples(dataset.dataset, (chosen % len(dataset.dataset)).tolist())
+    elif getter is ConcatDataset.__getitem__:
+        wanted = np.asarray(rows, np.int64)
+        for part, stop in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+            start = stop - len(part)
+            yield from named_samples(
+                part, (wanted[(start <= wanted) & (wanted < stop)] - start).tolist()
+            )
+    elif offers(inner, "__getitem__") and offers(inner, "__len__") and len(inner) == len(dataset):  # type: ignore[arg-type]
+        yield from named_samples(inner, indices)
+    else:
+        yield Named(dataset, None, lambda: map(str, rows))
+
+
+def names_in(manifest: Manifest, samples: Iterable[int]) -> Iterator[str]:
+    """Each sample's keys, relative to the root, with its member's name or its line's number."""
+    columns, key = manifest.columns, manifest.key
+    if "objects" not in columns and not manifest.field_names:
+        yield from map(key, samples)
+        return
+    objects = columns.get("objects") or range(len(manifest.sizes))
+    for sample in samples:
+        files = manifest.files_of(sample)
+        name = key(objects[files[0]])
+        if "line_numbers" in columns:
+            yield f"{name}:{columns['line_numbers'][files[0]]}"
+        elif "names" in columns:
+            member = manifest.text("names", files[0])
+            if manifest.field_names:  # the stem, whichever of its members comes first
+                member = member[: member.find(".", member.rfind("/") + 1)]
+            yield f"{name}/{member}"
+        else:
+            yield " ".join([name, *(key(objects[file]) for file in files[1:])])
+
+
+def _paths_under(root: str, samples: Sequence[Any], rows: Iterable[int]) -> Iterator[str]:
+    return (os.path.abspath(samples[row][0]).removeprefix(root) for row in rows)

@@ -1,0 +1,170 @@
+"""The keys of a config file. They are described in docs/config.md."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+)
+
+from torchbucket._util.text import require_encoding
+from torchbucket.storage import StoreConfig
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Encoding = Annotated[Text, AfterValidator(require_encoding)]
+# Wherever a list is taken, so is one value; and wherever a table has a name, so is the name.
+_Listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+_Named = BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class ModelSection(Section):
+    name: Text | None = None
+    args: dict[str, Any] = {}
+
+
+class BiLstmArguments(Section):
+    embedding_size: PositiveInt = 64
+    hidden_size: PositiveInt = 128
+    layers: PositiveInt = 2
+    dropout: float = Field(0.25, ge=0, lt=1)
+
+
+class HuggingFaceArguments(Section):
+    encoder: Text
+    dropout: float = Field(0.1, ge=0, lt=1)
+
+
+class GroupSection(Section):
+    match: Annotated[list[Text], _Listed] = Field(min_length=1)
+    lr: NonNegativeFloat | None = None
+    freeze: bool = False
+    args: dict[str, Any] = {}
+
+
+class OptimizerSection(Section):
+    name: Text = "AdamW"
+    lr: PositiveFloat = 1e-3
+    args: dict[str, Any] = {}
+    groups: list[GroupSection] = []
+
+
+class SchedulerSection(Section):
+    name: Text = "constant"
+    warmup: NonNegativeFloat = 0
+    args: dict[str, Any] = {}
+
+
+class AugmentSection(Section):
+    name: Text
+    args: dict[str, Any] = {}
+
+
+class TaskSection(Section):
+    recipe: Text
+    weight: NonNegativeFloat | None = None
+
+
+class OwnTaskSection(TaskSection):
+    train: Text | None = None
+    valid: Text | None = None
+    test: Text | None = None
+    args: dict[str, Any] = {}
+
+
+class RecipeSection(TaskSection):
+    valid_fraction: float | None = Field(None, gt=0, lt=1)
+    teacher: Text | None = None
+    trust: bool = False
+    temperature: PositiveFloat = 2.0
+
+
+class ImageTaskSection(RecipeSection):
+    train: Text
+    valid: Text | None = None
+    test: Text | None = None
+    image_size: PositiveInt | None = None
+    channels: Literal[1, 3] | None = None
+    mean: Annotated[list[float], _Listed] = [0.5]
+    std: Annotated[list[PositiveFloat], _Listed] = [0.5]
+    augment: Annotated[list[Annotated[AugmentSection, _Named]], _Listed] = []
+    label_smoothing: float = Field(0, ge=0, lt=1)
+
+
+class LanguageSection(RecipeSection):
+    train: Annotated[list[Text], _Listed] = Field(min_length=1)
+    valid: Annotated[list[Text], _Listed] = []
+    test: Annotated[list[Text], _Listed] = []
+    word_column: PositiveInt | None = None
+    encoding: Encoding | None = None
+
+
+class TaggingSection(LanguageSection):
+    tag_column: PositiveInt | None = None
+
+
+class EntitySection(TaggingSection):
+    unit: Literal["word", "character"] | None = None
+
+
+TASK_SECTIONS: dict[str, type[TaskSection]] = {
+    "image-classification": ImageTaskSection,
+    "tagging": TaggingSection,
+    "word-segmentation": TaggingSection,
+    "named-entities": EntitySection,
+    "dependency-parsing": LanguageSection,
+}
+
+
+class ExecutorSection(Section):
+    """Keys that go to the Executor as they are."""
+
+    output: Text
+    batch_size: PositiveInt = 64
+    micro_batch_size: PositiveInt | None = None
+    drop_last: bool = False
+    epochs: PositiveInt = 1
+    steps_per_epoch: PositiveInt | None = None
+    tau: NonNegativeFloat = 1.0
+    seed: NonNegativeInt = 0
+    clip_grad_norm: PositiveFloat | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    pretrained: Text | None = None
+    best: Annotated[list[Text], _Listed] = []
+    mode: Literal["min", "max"] | None = None
+    patience: PositiveInt | None = None
+    logs: Annotated[list[Literal["jsonl", "csv", "tensorboard"]], _Listed] = ["jsonl"]
+    log_every_steps: PositiveInt = 50
+    checkpoint_every_steps: PositiveInt = 500
+    keep_checkpoints: PositiveInt = 3
+    num_workers: NonNegativeInt = 2
+    max_bad_samples: NonNegativeInt = 0
+    device: Text = "auto"
+    fsdp: bool = False
+
+
+class TrainingConfig(ExecutorSection):
+    data: Text | None = None
+    cache: Text | None = None
+    encoding: Encoding = "utf-8"
+    store: dict[str, Any] = Field({}, repr=False)
+    model: Annotated[ModelSection, _Named] = ModelSection()
+    optimizer: Annotated[OptimizerSection, _Named] = OptimizerSection()
+    scheduler: Annotated[SchedulerSection, _Named] = SchedulerSection()
+    tasks: dict[str, TaskSection] = Field(min_length=1)
+
+    def store_config(self) -> StoreConfig:
+        return StoreConfig(**self.store)

@@ -1,0 +1,1 @@
+"""The stores: local folders, and buckets in the S3 and BOS dialects."""

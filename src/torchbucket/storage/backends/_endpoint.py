@@ -1,0 +1,253 @@
+"""Where a bucket is and what its vendor supports, worked out without connecting."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from torchbucket._errors import ConfigError
+from torchbucket.storage._config import StoreConfig
+from torchbucket.storage.backends._profiles import AwsProfile
+from torchbucket.storage.http._messages import Route
+
+
+class _Vendor(NamedTuple):
+    hosts: str  # a pattern whose group, if it matches, is the region
+    virtual_host: bool = True
+    list_version: int = 2
+    url_encoding: bool = True
+    checksum: str = "md5"
+    equal_parts: bool = False
+
+
+_AWS = _Vendor(
+    r"s3(?:-fips|-accelerate|-external-1)?(?:\.dualstack)?(?:[.-]([a-z]+(?:-[a-z]+)+-\d))?"
+    r"\.amazonaws\.com(?:\.cn)?"
+)
+_OBS = _Vendor(r"obs\.([\w-]+)\.myhuaweicloud\.\w+", list_version=1, url_encoding=False)
+_BOS = _Vendor(r"([a-z]+)\.bcebos\.com", checksum="crc32")
+_S3_VENDORS = (
+    _AWS._replace(checksum="crc32"),
+    _OBS,
+    _Vendor(r"s3\.([a-z]+)\.bcebos\.com", list_version=1, url_encoding=False),
+    _Vendor(r"(?:s3\.)?oss-(?:accelerate[\w-]*|([\w-]+?)(?:-internal)?)\.aliyuncs\.com"),
+    _Vendor(
+        r"cos(?:-internal)?\.(?:accelerate|([\w-]+))\.(?:myqcloud\.com|tencentcos\.cn)",
+        list_version=1,
+    ),
+    _Vendor(r"tos-s3-([\w-]+)\.i?volces\.com", list_version=1),
+    _Vendor(r"()[\w.]+\.r2\.cloudflarestorage\.com", virtual_host=False, equal_parts=True),
+)
+_AWS_VARIANTS = ("fips", "dualstack", "accelerate")
+_ENDPOINT_VARIABLES = {
+    "bos": ["BOS_ENDPOINT"],
+    "obs": ["OBS_ENDPOINT", "S3_ENDPOINT"],
+    "s3": ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"],
+}
+_CA_VARIABLES = ("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
+_SYSTEM_CA_FILES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+_DNS_LABEL = re.compile(r"[a-z0-9-]+")
+_PROXY = re.compile(
+    r"(?i)((https?|socks(4a?|5h?)?)://)?([^\s/?#@]*@)?([\w.-]+|\[[\w:.]+])(:\d+)?/?"
+)
+_REGION = re.compile(r"[A-Za-z0-9_-]+")
+
+
+class Endpoint(NamedTuple):
+    origin: str  # scheme and host
+    host: str
+    root: str  # the path in front of a key: "/" or "/<bucket>/"
+    region: str
+    list_version: int
+    url_encoding: bool
+    checksum: str
+    equal_parts: bool
+    service: str  # the origin without the bucket
+    ca_bundle: str  # of the AWS profile
+
+
+def resolve_endpoint(
+    scheme: str, bucket: str, config: StoreConfig, redirected_to: str | None = None
+) -> Endpoint:
+    """Work out a bucket's address. `redirected_to` is a region that the store has named."""
+    region = redirected_to or config.region
+    if region and not _REGION.fullmatch(region):
+        raise ConfigError(f"{region!r} is not the name of a region")
+    profile = AwsProfile(config) if scheme == "s3" else None
+    settings = profile.settings if profile else {}
+    url, _ = _chosen_url(scheme, config, profile)
+    plain_http = scheme == "obs" and not config.endpoint and os.environ.get("S3_USE_HTTPS") == "0"
+    protocol, name, port = split_endpoint(url or _default_host(scheme, region, profile), plain_http)
+
+    addressing: str = config.addressing
+    bare_name = name.removeprefix(f"{bucket}.")
+    vendor, named_region = _vendor_of(scheme, bare_name)
+    if bare_name != name and (named_region is not None or name.endswith(".cdn.bcebos.com")):
+        addressing, name = ("virtual", bare_name) if addressing == "auto" else (addressing, name)
+    else:
+        vendor, named_region = _vendor_of(scheme, name)
+    if redirected_to and vendor.hosts == _AWS.hosts:
+        name = _aws_host(redirected_to, *(word in name for word in _AWS_VARIANTS))
+    if addressing == "auto":
+        # A dotted bucket name would not match a wildcard certificate.
+        fits_host = _DNS_LABEL.fullmatch(bucket.replace(".", "" if protocol == "http" else "."))
+        style = settings.get("s3.addressing_style")
+        wants_host = style == "virtual" or (vendor.virtual_host and style != "path")
+        by_host = (wants_host or "s3-accelerate." in name) and fits_host and not _is_address(name)
+        addressing = "virtual" if by_host else "path"
+    host = (f"{bucket}.{name}" if addressing == "virtual" else name) + port
+    return Endpoint(
+        origin=f"{protocol}://{host}",
+        host=host,
+        root=f"/{bucket}/" if addressing == "path" else "/",
+        region=region or named_region or (profile.region() if profile else "us-east-1"),
+        list_version=vendor.list_version if config.list_version == "auto" else config.list_version,
+        url_encoding=vendor.url_encoding,
+        checksum=vendor.checksum if config.checksum == "auto" else config.checksum,
+        equal_parts=vendor.equal_parts,
+        service=f"{protocol}://{name}{port}",
+        ca_bundle=settings.get("ca_bundle", ""),
+    )
+
+
+def endpoint_source(scheme: str, config: StoreConfig) -> str:
+    return _chosen_url(scheme, config, AwsProfile(config) if scheme == "s3" else None)[1]
+
+
+def region_of_sibling(scheme: str, bucket: str, own: Endpoint, host: str) -> str | None:
+    """If `host` is the same store's, its region, or "" if its name has none; else None.
+
+    Sharing a domain is not enough: anyone can rent a host under amazonaws.com.
+    """
+    service = own.service.partition("://")[2]
+    if host in (own.host, service) or host.endswith(f".{service}"):
+        return ""
+    vendor, own_region = _vendor_of(scheme, service)
+    other, region = _vendor_of(scheme, host.removeprefix(f"{bucket}."))
+    # An R2 host names an account, and another account is another store.
+    is_sibling = own_region is not None and other.hosts == vendor.hosts and vendor.virtual_host
+    return region if is_sibling else None
+
+
+def resolve_route(endpoint: Endpoint, config: StoreConfig) -> Route:
+    """Choose the CA file and proxy ourselves: libcurl ignores several of the usual variables."""
+    secure = endpoint.origin.startswith("https:")
+    proxy = _proxy_from_variables(endpoint.origin) if config.proxy is None else config.proxy
+    if proxy and not _PROXY.fullmatch(proxy):  # not quoted, since it may hold a password
+        raise ConfigError(
+            "the proxy (the setting, or a variable such as https_proxy) should look like "
+            "http://HOST:PORT or socks5h://USER:PASSWORD@HOST:PORT, with the password %-encoded"
+        )
+    return Route(
+        origin=endpoint.origin,
+        ca_file=_ca_file(endpoint, config) if secure and config.verify_tls else None,
+        proxy=proxy,
+        max_requests=config.max_requests,
+        stall_timeout_s=config.stall_timeout_s,
+        duplicate_slow_requests=config.duplicate_slow_requests,
+    )
+
+
+def _chosen_url(scheme: str, config: StoreConfig, profile: AwsProfile | None) -> tuple[str, str]:
+    """The endpoint that the user has chosen, or "", and where they did so."""
+    if config.endpoint:
+        return config.endpoint, "the settings"
+    if not (profile and profile.is_on("ignore_configured_endpoint_urls")):
+        if variable := next(filter(os.environ.get, _ENDPOINT_VARIABLES[scheme]), None):
+            return os.environ[variable], variable
+        if profile and (url := profile.endpoint_url()):
+            return url, f"the AWS profile {profile.name}"
+    return "", "the default"
+
+
+def _default_host(scheme: str, region: str | None, profile: AwsProfile | None) -> str:
+    if profile:
+        switches = (profile.is_on(f"use_{word}_endpoint") for word in _AWS_VARIANTS)
+        return _aws_host(region or profile.region(), *switches)
+    if scheme == "bos":
+        return f"{region or 'bj'}.bcebos.com"
+    if not region:
+        raise ConfigError(
+            "obs:// needs an endpoint such as https://obs.cn-north-4.myhuaweicloud.com: set "
+            "OBS_ENDPOINT, or pass tb.StoreConfig(endpoint=...) or (region=...)"
+        )
+    return f"obs.{region}.myhuaweicloud.com"
+
+
+def _aws_host(region: str, fips: bool, dualstack: bool, accelerate: bool) -> str:
+    if accelerate and not fips:
+        return f"s3-accelerate{'.dualstack' * dualstack}.amazonaws.com"
+    domain = "amazonaws.com" + ".cn" * region.startswith("cn-")
+    return f"s3{'-fips' * fips}{'.dualstack' * dualstack}.{region}.{domain}"
+
+
+def split_endpoint(url: str, plain_http: bool = False) -> tuple[str, str, str]:
+    """The protocol, the host's name, and the port with its colon unless it is the usual one."""
+    url = url.strip()
+    wrong = ConfigError(
+        f"the endpoint {url.rpartition('@')[2].partition('?')[0]!r} should look like "
+        "https://HOST or http://HOST:PORT, with no path or user"
+    )
+    try:
+        parts = urlsplit(url if "://" in url else f"{'http' if plain_http else 'https'}://{url}")
+        name, port = parts.hostname or "", parts.port
+    except ValueError:
+        raise wrong from None
+    extras = parts.path.strip("/") or parts.query or parts.username
+    if parts.scheme not in ("http", "https") or extras or not re.fullmatch(r"[a-z0-9_.:-]+", name):
+        raise wrong
+    is_default = port in (None, 443 if parts.scheme == "https" else 80)
+    return parts.scheme, f"[{name}]" if ":" in name else name, "" if is_default else f":{port}"
+
+
+def _vendor_of(scheme: str, name: str) -> tuple[_Vendor, str | None]:
+    """The vendor behind a host, and the region in its name (None for an unknown host)."""
+    for vendor in [_BOS] if scheme == "bos" else _S3_VENDORS:
+        if match := re.fullmatch(vendor.hosts, name):
+            return vendor, match[1] or ""
+    if scheme == "obs":
+        return _OBS, None
+    return (_BOS if scheme == "bos" else _Vendor(""))._replace(virtual_host=False), None
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name.strip("[]"))
+    except ValueError:
+        return name == "localhost"
+    return True
+
+
+def _ca_file(endpoint: Endpoint, config: StoreConfig) -> str:
+    places = {
+        "ca_file": config.ca_file,
+        "AWS_CA_BUNDLE": os.environ.get("AWS_CA_BUNDLE"),
+        "the AWS profile's ca_bundle": endpoint.ca_bundle,
+        **{variable: os.environ.get(variable) for variable in _CA_VARIABLES},
+    }
+    for place, named in places.items():
+        if named:
+            path = os.path.expanduser(named)
+            if not os.path.isfile(path):
+                raise ConfigError(f"{place} names {path}, which is not a file")
+            return path
+    import certifi
+
+    return next(filter(os.path.isfile, _SYSTEM_CA_FILES), None) or certifi.where()
+
+
+def _proxy_from_variables(origin: str) -> str:
+    parts = urlsplit(origin)
+    name = parts.hostname or ""
+    is_loopback = re.fullmatch(r"127\.[\d.]+|::1|(.+\.)?localhost", name)
+    if is_loopback or not any(variable.lower().endswith("_proxy") for variable in os.environ):
+        return ""
+    import urllib.request  # slow to import, and rarely needed
+
+    proxies = urllib.request.getproxies_environment()
+    if urllib.request.proxy_bypass(parts.netloc):
+        return ""
+    return proxies.get(parts.scheme) or proxies.get("all", "")

@@ -1,0 +1,169 @@
+"""Listing in parallel, by splitting the range of keys. It needs no folders to split on.
+
+A span (after, last] is listed page by page. While requests are to spare, its remainder is probed
+at growing distances, one key a probe, and the farthest places that still have keys behind them
+become borders of new spans. Spans never overlap, so every key is listed once.
+"""
+
+from __future__ import annotations
+
+import os
+from bisect import bisect_right
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from torchbucket._errors import StoreError
+from torchbucket.storage._store import Page
+from torchbucket.storage.backends._dialect import Listed
+from torchbucket.storage.http._futures import Job, wait_for_any
+from torchbucket.storage.http._messages import Op
+
+if TYPE_CHECKING:
+    from torchbucket.storage.backends._remote import RemoteStore
+
+_PAGE = 1000
+_MOST_PROBES = 24
+_BORDERS_A_ROUND = 2
+_STUCK_ATTEMPTS = 3
+
+
+@dataclass(eq=False)
+class _Span:
+    after: str = ""
+    last: str | None = None  # None: to the end
+    token: str = ""
+    is_finished: bool = False
+    probes: dict[Job[Listed], str] = field(default_factory=dict)
+
+    def holds(self, key: str) -> bool:
+        return key > self.after and (self.last is None or key <= self.last)
+
+
+def scan_in_parallel(
+    store: RemoteStore, prefix: str, delimiter: str
+) -> Generator[Page, None, None]:
+    scan = _Scan(store, prefix, delimiter)
+    try:
+        scan.request_page(_Span())
+        while scan.pages or scan.probes:
+            for job in wait_for_any([*scan.pages, *scan.probes]):
+                if job in scan.pages:
+                    yield scan.take_page(job)
+                elif job in scan.probes:
+                    scan.take_probe(job)
+    finally:
+        for job in [*scan.pages, *scan.probes]:
+            job.cancel()
+
+
+def split_points(prefix: str, first: str, last: str) -> list[str]:
+    """Places beyond a page, from a few pages away to as far as keys with `prefix` can go."""
+    shared = len(os.path.commonprefix([first, last]))  # noqa: RUF071 - these are keys, not paths
+    points = set()
+    for at in range(len(prefix), min(shared + 1, len(last))):
+        code = ord(last[at])
+        step = 4 if at == shared - 1 else 1
+        if at == shared:  # the page itself crossed this many values of this character
+            step = 4 * (code - ord(first[at : at + 1] or last[at]) + 1)
+        while code + step < (0x7F if code < 0x7F else 0xD800):
+            # Stores that keep objects as files dislike a marker that ends in "." or "/".
+            points.add(last[:at] + max(chr(code + step), "0"))
+            if code < 0x7F:
+                break
+            step *= 4
+    nearest_first = sorted(points)
+    return nearest_first[:: -(-len(points) // _MOST_PROBES) or 1]
+
+
+class _Scan:
+    def __init__(self, store: RemoteStore, prefix: str, delimiter: str) -> None:
+        self._store, self._prefix, self._delimiter = store, prefix, delimiter
+        # A border inside a folder would list that folder twice.
+        self._most_spans = 1 if delimiter else store.config.max_list_requests
+        self._has_split = False
+        self._first_name = ""
+        self.pages: dict[Job[Listed], _Span] = {}
+        self.probes: dict[Job[Listed], _Span] = {}
+
+    def request_page(self, span: _Span) -> None:
+        self.pages[Job(self._page_after, span.after, span.token, _PAGE).start()] = span
+
+    def take_page(self, job: Job[Listed]) -> Page:
+        span, listed = self.pages.pop(job), job.result()
+        page, keys = listed.page, listed.page.keys
+        self._first_name = self._first_name or next(iter(keys + page.folders), "")
+        if any(a >= b for a, b in pairwise(keys)):
+            if self._has_split:
+                raise StoreError(
+                    f"{self._store.uri(self._prefix)} is not listed in the order of its keys, so "
+                    "it cannot be listed in parallel. Set max_list_requests=1"
+                )
+            self._most_spans = 1
+        if span.last is not None and keys and keys[-1] >= span.last:
+            span.is_finished = True
+            end = bisect_right(keys, span.last)
+            return Page(keys[:end], page.sizes[:end], page.etags[:end], [], page.times[:end])
+        if not listed.is_truncated:
+            span.is_finished = True
+            return page
+        span.after, span.token = _end_of(page) or listed.marker or span.after, listed.token
+        if "%" in span.token:
+            # OSS escapes its token, and other stores' stand as they are. The last key is sure.
+            span.token = "" if _end_of(page) else unquote(span.token)
+        self.request_page(span)
+        probing = len(set(self.probes.values()))
+        if keys and not span.probes and len(self.pages) + probing < self._most_spans:
+            for point in filter(span.holds, split_points(self._prefix, keys[0], keys[-1])):
+                probe = Job(self._page_after, point, "", 1).start()
+                span.probes[probe], self.probes[probe] = point, span
+        return page
+
+    def take_probe(self, job: Job[Listed]) -> None:
+        span = self.probes.pop(job)
+        if span in self.probes.values():
+            return
+        # Probes that found the same key have nothing between them; the nearest stands for all.
+        border_before: dict[str, str] = {}
+        for probe, point in span.probes.items():
+            for key in probe.result().page.keys[:1]:
+                if key > point:
+                    border_before.setdefault(key, point)
+        span.probes.clear()
+        borders = [b for key, b in border_before.items() if span.holds(b) and span.holds(key)]
+        for border in sorted(borders, reverse=True)[:_BORDERS_A_ROUND]:
+            if not span.is_finished and len(self.pages) < self._most_spans:
+                self._has_split = True
+                self.request_page(_Span(border, span.last))
+                span.last = border
+
+    def _page_after(self, after: str, token: str, limit: int) -> Op[Listed]:
+        for _ in range(_STUCK_ATTEMPTS):
+            listed = yield from self._store.list_page(
+                self._prefix, self._delimiter, after, token, limit
+            )
+            if listed.page.folders[:1] == [after]:  # its keys do come after its own name
+                del listed.page.folders[0]
+            if self._has_moved(listed, after, token):
+                return listed
+        raise StoreError(
+            f"the listing of {self._store.uri(self._prefix)} does not move past {after!r}: the "
+            "store ignores the cursor. Try list_version=1; for OBS, use obs://"
+        )
+
+    def _has_moved(self, listed: Listed, after: str, token: str) -> bool:
+        names = [*listed.page.keys, *listed.page.folders]
+        if not names:
+            return (
+                not listed.is_truncated or listed.token not in ("", token) or listed.marker > after
+            )
+        if self._has_split:
+            return min(names) > after
+        # The store may have an order of its own, so only a repeated key proves anything.
+        return after not in names and not (after and names[0] == self._first_name)
+
+
+def _end_of(page: Page) -> str:
+    return max(page.keys[-1:] + page.folders[-1:], default="")

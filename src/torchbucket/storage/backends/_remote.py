@@ -1,0 +1,386 @@
+"""A bucket as a store: every operation, once, above the dialects."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+
+from zlib_ng import zlib_ng
+
+from torchbucket._errors import (
+    AccessError,
+    ChangedError,
+    ConfigError,
+    NotFoundError,
+    StoreError,
+    UnavailableError,
+)
+from torchbucket.storage._config import StoreConfig
+from torchbucket.storage._store import Details, ObjectInfo, Page, Part, Store, Upload
+from torchbucket.storage.backends._client import LONGEST_ERROR, Attempts, Client
+from torchbucket.storage.backends._dialect import MARK, ORIGIN, Call, Listed, bare_etag, md5_header
+from torchbucket.storage.backends._listing import scan_in_parallel
+from torchbucket.storage.backends._signing import escape_path
+from torchbucket.storage.http._futures import run
+from torchbucket.storage.http._messages import Bytes, Failure, Op, Response, run_together
+
+_MOST_DELETES = 1000
+_IGNORED_RANGE_ATTEMPTS = 3
+_COMPLETE_ATTEMPTS = 5
+_SINGLE_DELETES = 32  # at a time, for each batch
+_BY_TIME = "modified-"  # starts the version of an object that has no ETag
+
+
+class RemoteStore(Store):
+    def __init__(self, scheme: str, bucket: str, config: StoreConfig) -> None:
+        super().__init__(scheme, bucket, config)
+        self.client = Client(scheme, bucket, config)
+        self._dialect = self.client.dialect
+        self.needs_equal_parts = self.client.endpoint.equal_parts
+        self._has_only_weak_etags = False
+
+    def shares_endpoint(self, other: Store) -> bool:
+        if not isinstance(other, RemoteStore):
+            return False
+        ours, theirs = (s.client.endpoint.host.removeprefix(f"{s.bucket}.") for s in (self, other))
+        return ours == theirs
+
+    def inspect(self, key: str) -> Op[Details]:
+        call, attempts = self._on("HEAD", key), Attempts()
+        try:
+            while True:
+                response = yield from self.client.exchange(call, attempts, 0)
+                if response.status == 200 and not response.failure:
+                    break
+                yield from self.client.recover(call, response, attempts)
+            if response.is_transformed() and not self._has_only_weak_etags:
+                response = yield from self._as_stored(call, attempts, 0)
+            is_described = _version_in(response) and response.header("content-length").isdecimal()
+            if response.status == 200 and is_described:
+                origin = response.header(f"{self._dialect.prefix}meta-{ORIGIN}")
+                info, kept = (
+                    _describe(key, response),
+                    self._dialect.kept_headers(response.headers()),
+                )
+                return Details(info, response.time("last-modified"), origin, kept)
+        except StoreError as error:
+            if error.status not in (301, 400, 403):
+                raise
+        # A reply to HEAD has no body to name the cause, which may be one that we can mend.
+        return Details((yield from self.get(key, 0))[0], 0.0, "")
+
+    def get(self, key: str, max_bytes: int) -> Op[tuple[ObjectInfo, bytes | None]]:
+        client, call, attempts = self.client, self._on("GET", key), Attempts()
+        limit = max(max_bytes, LONGEST_ERROR)
+        while True:
+            response = yield from client.exchange(call, attempts, limit)
+            if response.is_transformed() and not self._has_only_weak_etags:
+                response = yield from self._as_stored(call, attempts, limit)
+            if response.status == 200 and (version := _version_in(response)):
+                data = bytes(response.body)
+                if not response.failure:
+                    info = ObjectInfo(key, len(data), version)
+                    return info, data if info.size <= max_bytes else None
+                if response.header("content-length").isdecimal():
+                    info = _describe(key, response)
+                    if info.size > max_bytes:
+                        return info, None
+                    return info, data + (yield from self.read(info, len(data), info.size))
+            yield from client.recover(call, response, attempts)
+
+    def read(
+        self, info: ObjectInfo, start: int, stop: int, into: memoryview | None = None
+    ) -> Op[bytes]:
+        client, call, attempts = self.client, Call("GET", info.key), Attempts()
+        pieces: list[Bytes] = []
+        at, ignored_ranges = start, 0
+        while at < stop or not info.size:
+            headers = [] if info.etag.startswith(_BY_TIME) else [f'If-Match: "{info.etag}"']
+            if stop - at != info.size:
+                headers.append(f"Range: bytes={at}-{stop - 1}")
+            room = None if into is None else into[at - start :]
+            limit = stop - at + LONGEST_ERROR
+            response = yield from client.exchange(call, attempts, limit, headers, room)
+            if (
+                response.status == 200
+                and into is None
+                and len(response.body) == stop - at == info.size
+                and response.header("etag")[1:-1] == info.etag != ""
+                and not response.failure
+            ):
+                return bytes(response.body)  # nearly every sample, so it is settled first
+            if response.is_transformed() and not self._has_only_weak_etags:
+                response = yield from self._as_stored(call, attempts, limit, headers, room)
+            if response.status in (412, 416):
+                raise self.changed(info, "another version")
+            if not self._holds_object(response, info):
+                yield from client.recover(call, response, attempts)
+                continue
+            body = self._range_in(response, info, at, stop)
+            if body is None:
+                ignored_ranges += 1
+                if ignored_ranges == _IGNORED_RANGE_ATTEMPTS:
+                    raise StoreError(
+                        f"{self.uri(info.key)}: the store, or a proxy before it, does not answer "
+                        f"with the range that was asked for (bytes {at}-{stop - 1})"
+                    )
+                continue
+            if room is None:
+                pieces.append(body)
+            elif body is not response.body or not isinstance(body, memoryview):
+                room[: len(body)] = body
+            at += len(body)
+            if at == stop:
+                break
+            if body:
+                attempts.failures = 0  # a body that is cut again and again still gets there
+            yield from client.recover(call, response, attempts)
+        return b"".join(pieces)
+
+    def put(
+        self, key: str, data: Bytes, *, origin: str = "", headers: Mapping[str, str] = {}
+    ) -> Op[None]:
+        headers = self._dialect.metadata("", origin, headers)
+        headers |= self.checksum(data, self.client.endpoint.checksum)
+        yield from self.client.send(self._on("PUT", key)._replace(headers=headers, body=data), id)
+
+    def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
+        yield from self._copy(source, info, self._on("PUT", key), {})
+
+    def create_upload(
+        self, key: str, *, for_copy: bool = False, origin: str = "", headers: Mapping[str, str] = {}
+    ) -> Op[Upload]:
+        checksum = "" if for_copy else self.client.endpoint.checksum
+        mark = secrets.token_hex(16)
+        upload = Upload(self._on("POST", key).key, "", mark, checksum, origin, headers)
+        attempts = Attempts()
+        upload_id = yield from self.client.send(
+            self._dialect.create_call(upload),
+            lambda response: self._dialect.parse_field(bytes(response.body), "UploadId"),
+            attempts,
+        )
+        upload = upload._replace(upload_id=upload_id)
+        if attempts.unanswered:
+            yield from self._abort_twins(upload, attempts.unanswered)
+        return upload
+
+    def put_part(
+        self,
+        upload: Upload,
+        number: int,
+        offset: int,
+        data: Bytes,
+        checksum: dict[str, str] | None = None,
+    ) -> Op[Part]:
+        checksum = checksum or self.checksum(data, upload.checksum)
+        call = _on_part(upload, number)._replace(headers=checksum, body=data)
+        etag = yield from self.client.send(call, lambda response: response.header("etag"))
+        return Part(number, bare_etag(etag), checksum.get("x-amz-checksum-crc32", ""))
+
+    def copy_part(
+        self, upload: Upload, number: int, source: Store, info: ObjectInfo, start: int, stop: int
+    ) -> Op[Part]:
+        span = {f"{self._dialect.prefix}copy-source-range": f"bytes={start}-{stop - 1}"}
+        return Part(number, (yield from self._copy(source, info, _on_part(upload, number), span)))
+
+    def complete_upload(self, upload: Upload, parts: Sequence[Part]) -> Op[None]:
+        call = self._dialect.complete_call(upload, parts)
+        for attempts_left in reversed(range(_COMPLETE_ATTEMPTS)):
+            try:
+                yield from self.client.send(call, self._etag_in)
+            except StoreError as error:
+                if error.status == 400 and attempts_left:
+                    continue  # the list of parts has no checksum, and may have been damaged
+                # An attempt whose reply was lost may have completed it.
+                if error.code != "NoSuchUpload" or not (yield from self._was_completed(upload)):
+                    raise
+            return
+
+    def abort_upload(self, upload: Upload) -> Op[None]:
+        yield from self._remove(Call("DELETE", upload.key, {"uploadId": upload.upload_id}))
+
+    def list_uploads(self, prefix: str) -> Op[list[Upload]]:
+        uploads: list[Upload] = []
+        while True:
+            found, has_more = yield from self.client.send(
+                self._dialect.list_uploads_call(prefix, uploads[-1] if uploads else None),
+                lambda response: self._dialect.parse_uploads(bytes(response.body)),
+            )
+            if has_more and (not found or found[-1] in uploads):
+                raise StoreError(f"the list of uploads in {self.uri(prefix)} does not move on")
+            uploads += found
+            if not has_more:
+                return uploads
+
+    def delete(self, key: str) -> Op[None]:
+        yield from self._remove(self._on("DELETE", key))
+
+    def delete_many(self, keys: Sequence[str]) -> Op[None]:
+        for first in range(0, len(keys), _MOST_DELETES):
+            batch = keys[first : first + _MOST_DELETES]
+            try:
+                codes = yield from self.client.send(
+                    self._dialect.delete_call(batch),
+                    lambda response: self._dialect.parse_undeleted(bytes(response.body)),
+                )
+                batch = [key for key, code in codes.items() if code != "NoSuchKey"]
+            except StoreError as error:
+                # Some stores lack batch delete, and XML cannot carry every key.
+                if error.status not in (400, 405, 501):
+                    raise
+            # Singly, what is left is either retried or fails with its reason.
+            yield from run_together(map(self.delete, batch), min(len(batch), _SINGLE_DELETES))
+
+    def scan(self, prefix: str, *, recursive: bool = True) -> Iterator[Page]:
+        with contextlib.closing(scan_in_parallel(self, prefix, "" if recursive else "/")) as pages:
+            for page in pages:
+                if "" in page.etags:
+                    run(self._find_versions, page)
+                yield page
+
+    def list_page(
+        self, prefix: str, delimiter: str, after: str, token: str, limit: int
+    ) -> Op[Listed]:
+        client = self.client
+        while True:
+            call = self._dialect.list_call(client.endpoint, prefix, delimiter, after, token, limit)
+            listed = yield from client.send(
+                call, lambda response: self._dialect.parse_listing(bytes(response.body))
+            )
+            is_sound_v2 = listed.is_v2 and (listed.token or not listed.is_truncated)
+            if is_sound_v2 or "list-type" not in call.query:
+                return listed
+            # A V1 answer to a V2 request has ignored our cursor.
+            client.endpoint = client.endpoint._replace(list_version=1)
+
+    def _on(self, method: str, key: str) -> Call:
+        # Without a key the same request would list, create or delete the bucket.
+        if not key:
+            raise ConfigError(f"{self.uri(key)} names a bucket; expected the key of an object too")
+        if reason := self._dialect.unaddressable(key, self.client.endpoint):
+            kind = NotFoundError if method in ("GET", "HEAD") else ConfigError
+            raise kind(f"{self.uri(key)} cannot be an object: {reason}. Choose another name")
+        return Call(method, key)
+
+    def _as_stored(
+        self,
+        call: Call,
+        attempts: Attempts,
+        max_bytes: int,
+        headers: Sequence[str] = (),
+        into: memoryview | None = None,
+    ) -> Op[Response]:
+        """Ask again for an object that may have been unpacked on the way.
+
+        GCS and R2 unpack what is stored with `Content-Encoding: gzip`, unless the request accepts
+        gzip. We do not accept it always, since a proxy would then pack other objects.
+        """
+        exchange = self.client.exchange
+        accepting = [*headers, "Accept-Encoding: gzip"]
+        response = yield from exchange(call, attempts, max_bytes, accepting, into)
+        if response.status in (200, 206) and response.header("etag").startswith("W/"):
+            self._has_only_weak_etags = True
+            response = yield from exchange(call, attempts, max_bytes, headers, into)
+        return response
+
+    def _find_versions(self, page: Page) -> Op[None]:
+        """Some stores list no ETags. Without them no change of an object would be noticed."""
+
+        def ask(row: int) -> Op[None]:
+            with contextlib.suppress(AccessError, NotFoundError):  # then no read succeeds either
+                _, page.sizes[row], page.etags[row] = yield from self.head(page.keys[row])
+
+        rows = [n for n, etag in enumerate(page.etags) if not (etag or page.keys[n].endswith("/"))]
+        yield from run_together(map(ask, rows), min(len(rows), self.config.max_requests))
+
+    def _holds_object(self, response: Response, info: ObjectInfo) -> bool:
+        """Tell whether a reply has the object's content, and raise if of another version."""
+        version = _version_in(response) if response.status in (200, 206) else ""
+        if version and version != info.etag and version.lower() != info.etag.lower():
+            raise self.changed(info, f"ETag {version}")
+        return bool(version)
+
+    def _range_in(self, response: Response, info: ObjectInfo, at: int, stop: int) -> Bytes | None:
+        """What a reply has of the range, which may be less than all; None if it is another."""
+        body = response.body
+        if response.status == 206:
+            is_right = response.header("content-range") == f"bytes {at}-{stop - 1}/{info.size}"
+            return body if is_right and len(body) <= stop - at else None
+        if not response.failure and len(body) != info.size:
+            raise self.changed(info, f"{len(body)} bytes")
+        if stop - at == info.size and len(body) <= info.size:
+            return body if response.failure is not Failure.TOO_LONG else None
+        return None if response.failure else bytes(body[at:stop])
+
+    def checksum(self, data: Bytes, kind: str) -> dict[str, str]:
+        if kind == "crc32":
+            return self._dialect.crc32_header(zlib_ng.crc32(data))
+        return md5_header(data)
+
+    def _copy(
+        self, source: Store, info: ObjectInfo, call: Call, headers: dict[str, str]
+    ) -> Op[str]:
+        name = f"{self._dialect.prefix}copy-source"
+        headers[name] = escape_path(f"/{source.bucket}/{info.key}")
+        if info.etag.startswith(_BY_TIME):
+            from email.utils import formatdate  # slow to import, and rarely needed
+
+            seconds = int(info.etag.removeprefix(_BY_TIME))
+            headers[f"{name}-if-unmodified-since"] = formatdate(seconds, usegmt=True)
+        else:
+            headers[f"{name}-if-match"] = f'"{info.etag}"'
+        call = call._replace(headers=headers, body=b"", is_slow=True)
+        try:
+            return (yield from self.client.send(call, self._etag_in))
+        except ChangedError:
+            raise source.changed(info, "another version") from None
+        except NotFoundError as error:
+            if error.code != "NoSuchKey":
+                raise
+            raise NotFoundError(f"cannot copy {source.uri(info.key)}: no such object") from error
+
+    def _etag_in(self, response: Response) -> str:
+        return bare_etag(self._dialect.parse_field(bytes(response.body), "ETag"))
+
+    def _abort_twins(self, upload: Upload, most: int) -> Op[None]:
+        """Attempts whose replies were lost may have made uploads too. More would be another's."""
+        with contextlib.suppress(StoreError):  # they hold no parts, so this is only tidiness
+            same_key = [
+                u for u in (yield from self.list_uploads(upload.key)) if u.key == upload.key
+            ]
+            twins = [other for other in same_key if other.upload_id != upload.upload_id]
+            for twin in twins if len(twins) <= most else ():
+                yield from self.abort_upload(twin)
+
+    def _was_completed(self, upload: Upload) -> Op[bool]:
+        name = f"{self._dialect.prefix}meta-{MARK}"
+        try:
+            mark = yield from self.client.send(Call("HEAD", upload.key), lambda r: r.header(name))
+        except (NotFoundError, AccessError, UnavailableError):
+            return False
+        return mark == upload.mark
+
+    def _remove(self, call: Call) -> Op[None]:
+        try:
+            yield from self.client.send(call, id)
+        except NotFoundError as error:
+            if error.code == "NoSuchBucket":
+                raise
+
+
+def _on_part(upload: Upload, number: int) -> Call:
+    return Call("PUT", upload.key, {"partNumber": str(number), "uploadId": upload.upload_id})
+
+
+def _describe(key: str, response: Response) -> ObjectInfo:
+    size = int(response.header("content-length"))
+    return ObjectInfo(key, size, _version_in(response))
+
+
+def _version_in(response: Response) -> str:
+    """The ETag, or else the time if a store sent it. An error inside a 200 has neither."""
+    if etag := bare_etag(response.header("etag")):
+        return etag
+    seconds = response.header("x-amz-request-id") and response.time("last-modified")
+    return f"{_BY_TIME}{seconds:.0f}" if seconds else ""

@@ -1,0 +1,1 @@
+"""Objects as files to read and write."""

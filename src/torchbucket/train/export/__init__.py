@@ -1,0 +1,1 @@
+"""A trained model as files that can be used without the run."""

@@ -1,0 +1,297 @@
+"""A split as an endless series of batches, with a position that can be saved.
+
+A feed moves on only at `advance`, so a step that failed gets the same batch again.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence, Sized
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+from torch import Generator, default_generator
+from torch.utils.data import RandomSampler, SequentialSampler
+
+from torchbucket._errors import ConfigError, DataError
+from torchbucket._util.collectives import Team
+from torchbucket._util.progress import say
+from torchbucket._util.seeds import derive, generators_restored, seed_generators
+from torchbucket.data import Loader
+from torchbucket.data.loading._loader import read_again
+from torchbucket.data.loading._workers import stop_workers
+from torchbucket.data.order._fingerprint import fingerprint
+from torchbucket.train._preemption import ignore_signals, workers_shielded
+from torchbucket.train._task import Task, is_loader
+from torchbucket.train.feeding._by_length import batches_by_length
+from torchbucket.train.feeding._each_once import each_sample_once
+from torchbucket.train.step._batches import NO_BATCH, Batch, InPieces, Piece, joined, ready_made
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How to read a split. The defaults are for evaluation."""
+
+    team: Team
+    batch_size: int
+    micro_batch_size: int | None = None
+    num_workers: int = 0
+    pin_memory: bool = False
+    seed: int = 0
+    shuffle: bool = False
+    drop_last: bool = False
+    max_bad_samples: int = 0
+    sample_lengths: Sequence[int] | None = None
+    block_size: int = 1
+
+    def feed(self, data: Any, collate: Callable[[list[Any]], Any] | None, what: str) -> Feed:
+        feed = _LoaderFeed(data, self) if is_loader(data) else _DatasetFeed(data, collate, self)
+        if not feed.length:
+            raise ConfigError(f"{what} has less than one batch, which drop_last leaves out")
+        if self.shuffle and min(feed.lengths) != feed.length:
+            raise ConfigError(f"{what} must have as many batches on each rank, not {feed.lengths}")
+        return feed
+
+    def for_task(self, task: Task, seed: int) -> Feed:
+        """Seeded by its name, so that adding a task leaves the order of the others alone."""
+        own = derive(seed, zlib.crc32(task.name.encode(errors="replace"))) >> 1
+        reading = replace(self, seed=own)
+        if self.shuffle:
+            reading = replace(reading, sample_lengths=task.lengths, block_size=task.block_size)
+        return reading.feed(task.train, task.collate_fn, f"train/{task.name}")
+
+
+class Feed(ABC):
+    """
+    Attributes:
+        length: The batches in an epoch; the same on every rank.
+        bad_samples: How many this rank has replaced in this epoch, up to `position`.
+    """
+
+    def __init__(self, lengths: list[int], stride: int, end: int) -> None:
+        self.lengths, self.length = lengths, max(lengths)
+        self.epoch = self.position = self.bad_samples = 0
+        self._stride, self._end = stride, end
+        self._batches: Iterator[Any] | None = None
+
+    def take(self) -> Batch:
+        if self._batches is None:
+            self._batches = self._start()
+        return self._next(self._batches)
+
+    def advance(self) -> None:
+        self.position += self._stride
+        if self.position >= self._end:
+            self._finish()
+            self.epoch, self.position, self._batches = self.epoch + 1, 0, None
+            self.bad_samples = 0
+
+    def place(self, epoch: int, position: int, bad_samples: int) -> None:
+        self.close()
+        place = (epoch, position, bad_samples) if position < self._end else (epoch + 1, 0, 0)
+        self.epoch, self.position, self.bad_samples = place
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop the workers. The position stays."""
+
+    @property
+    @abstractmethod
+    def filler(self) -> Piece:
+        """Any small piece, for a rank that has to keep FSDP's collectives company."""
+
+    @abstractmethod
+    def _start(self) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def _next(self, batches: Iterator[Any]) -> Batch: ...
+
+    def _finish(self) -> None:
+        """Let the loader see its own end, and tidy up."""
+        next(self._batches or iter(()), None)
+
+
+def identify(data: Any) -> str:
+    """What a saved position and saved scores are tied to."""
+    if not is_loader(data):
+        return fingerprint(data)
+    dataset = data.dataset
+    content = fingerprint(dataset) if isinstance(dataset, Sized) else type(dataset).__name__
+    return f"{len(data)} batches of {content}"
+
+
+class _Loader(Loader):
+    _restores_generators = False  # they are seeded after every batch anyway
+
+
+class _DatasetFeed(Feed):
+    """The position counts samples over all ranks. No sample is repeated to make ranks equal."""
+
+    def __init__(self, dataset: Any, collate: Callable[..., Any] | None, how: Reading) -> None:
+        end = len(dataset) - (how.batch_size - 1 if how.drop_last else 0)
+        super().__init__([max(0, math.ceil(end / how.batch_size))], how.batch_size, end)
+        self._collate, self._rank = collate, how.team.rank
+        self._is_by_length = how.sample_lengths is not None
+        self._skips_bad_samples = how.max_bad_samples > 0
+        self._loader = _Loader(
+            dataset,
+            **_order(how),
+            seed=how.seed,
+            max_bad_samples=how.max_bad_samples,
+            rank=how.team.rank,
+            world_size=how.team.size,
+            num_workers=how.num_workers,
+            collate_fn=InPieces(collate, how.micro_batch_size),
+            pin_memory=how.pin_memory,
+            persistent_workers=True,
+            worker_init_fn=ignore_signals,
+        )
+
+    def advance(self) -> None:
+        if self._skips_bad_samples:
+            self.bad_samples = self._loader.state_dict()["bad_samples"]
+        super().advance()
+
+    def place(self, epoch: int, position: int, bad_samples: int) -> None:
+        # After a change of batch_size, it may lie inside one of the ready-made batches.
+        super().place(epoch, position - position % self._stride * self._is_by_length, bad_samples)
+
+    def close(self) -> None:
+        self._batches = None
+        self._loader.close()
+
+    @cached_property
+    def filler(self) -> Piece:
+        dataset = self._loader.dataset
+        with generators_restored():
+            return InPieces(self._collate, None)([dataset[0], dataset[len(dataset) - 1]])[0]
+
+    def _start(self) -> Iterator[Any]:
+        place = {"epoch": self.epoch, "position": self.position, "bad_samples": self.bad_samples}
+        self._loader.set_epoch(self.epoch)  # the state names the order, which may be that epoch's
+        self._loader.load_state_dict(self._loader.state_dict() | place)
+        with workers_shielded():
+            return iter(self._loader)
+
+    def _next(self, batches: Iterator[Any]) -> Batch:
+        epoch, position = self.epoch, self.position
+        if len(self._loader.dataset) - position <= self._rank:
+            return NO_BATCH
+
+        def cut(size: int, start: int) -> list[Piece]:
+            collate = InPieces(self._collate, size, start)
+            return read_again(self._loader, epoch, position, collate)  # type: ignore[no-any-return]
+
+        return Batch(next(batches), cut)
+
+
+def _order(how: Reading) -> dict[str, Any]:
+    """The Loader's arguments that decide its batches."""
+    size = how.batch_size
+    if how.sample_lengths is None:
+        tail = "drop" if how.drop_last else "exact"
+        shuffling = {"shuffle": how.shuffle, "block_size": how.block_size}
+        return {"global_batch_size": size, "tail": tail, **shuffling}
+    if size < how.team.size:
+        raise ConfigError(f"a global batch of {size} is too small for {how.team.size} ranks")
+    order = partial(batches_by_length, np.asarray(how.sample_lengths), size, how.drop_last)
+    return {"batch_order": order, "tail": "exact"}
+
+
+class _LoaderFeed(Feed):
+    """The user's own loader. The position counts batches, and is reached by reading them."""
+
+    def __init__(self, loader: Any, how: Reading) -> None:
+        self._given = loader
+        if not how.shuffle:
+            loader = each_sample_once(loader, how.team)
+        lengths = how.team.each(lambda: len(loader))
+        super().__init__(lengths, 1, max(lengths))
+        is_whole = isinstance(getattr(loader, "sampler", None), SequentialSampler | RandomSampler)
+        if how.shuffle and is_whole and how.team.size > 1 and getattr(loader, "batch_size", None):
+            say("A DataLoader has no DistributedSampler, so every rank reads all of its dataset")
+        self._loader, self._how = loader, how
+        parts = [loader, getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
+        parts.append(getattr(parts[-1], "sampler", None))
+        found = [getattr(part, "generator", None) for part in parts] if how.shuffle else []
+        own = [g for g in found if isinstance(g, Generator) and g is not default_generator]
+        self._generators = [(generator, generator.initial_seed()) for generator in own]
+        self._workers: object = None
+        self._last: Piece | None = None
+
+    def close(self) -> None:
+        self._batches = None
+        if isinstance(self._loader, Loader):
+            self._loader.close()
+        else:
+            stop_workers(self._workers)
+            self._workers = self._loader._iterator = None
+            for generator, seed in self._generators:  # for the next Executor with this loader
+                generator.manual_seed(seed)
+
+    @property
+    def filler(self) -> Piece:
+        if self._last is None:  # other ranks read all the samples that this one had
+            with generators_restored():
+                data = next(batches := iter(self._given))
+            stop_workers(batches)
+            self._last = Piece(data, 0)
+        return self._last
+
+    def _start(self) -> Iterator[Any]:
+        loader = self._loader
+        samplers = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
+        for part in (loader, *samplers, loader.dataset):
+            if set_epoch := getattr(part, "set_epoch", None):
+                set_epoch(self.epoch)
+        if self._how.shuffle and not isinstance(loader, Loader):
+            self._forget_earlier_epochs()
+        with generators_restored(), workers_shielded():
+            seed_generators(derive(self._how.seed, self.epoch, self._how.team.rank))
+            self._workers = iter(loader)
+        return islice(self._seeded(self._workers), self.position, None)
+
+    def _forget_earlier_epochs(self) -> None:
+        """A resumed run has not read them, so no random state may carry over from them."""
+        stop_workers(self._loader._iterator)
+        self._loader._iterator = None
+        for generator, seed in self._generators:
+            generator.manual_seed(derive(seed, self.epoch) >> 1 if self.epoch else seed)
+
+    def _seeded(self, batches: Any) -> Iterator[Any]:
+        """So that a sampler, and transforms outside workers, draw the same after a resume."""
+        for number in count():
+            with generators_restored():
+                seed_generators(derive(self._how.seed, self.epoch, self._how.team.rank, number))
+                data = next(batches, NO_BATCH)
+            if data is NO_BATCH:
+                return
+            yield data
+
+    def _next(self, batches: Iterator[Any]) -> Batch:
+        if self.position >= self.lengths[self._how.team.rank]:
+            return NO_BATCH
+        data = next(batches, NO_BATCH)
+        if data is NO_BATCH:
+            raise DataError(f"a loader of length {self.length} ended after {self.position} batches")
+        batch = ready_made(data, self._how.micro_batch_size, self._count())
+        self._last = batch.pieces[0]
+        if not self._how.shuffle and self.position == self.lengths[self._how.team.rank] - 1:
+            # Each worker of a stream ends with a short batch, which a loader's length leaves out.
+            rest = [ready_made(data, self._how.micro_batch_size, None) for data in batches]
+            return joined([batch, *rest])
+        return batch
+
+    def _count(self) -> int | None:
+        """The samples in this batch, where the loader tells; the first axis may be time."""
+        if isinstance(batches := getattr(self._loader, "batch_sampler", None), list):
+            return len(batches[self.position])
+        size, sampler = (getattr(self._loader, name, None) for name in ("batch_size", "sampler"))
+        if not size or not isinstance(sampler, Sized):
+            return None
+        return int(min(size, len(sampler) - self.position * size))

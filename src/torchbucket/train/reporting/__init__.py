@@ -1,0 +1,1 @@
+"""What a run measures, and the logs and tables that show it."""

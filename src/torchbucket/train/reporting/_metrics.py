@@ -1,0 +1,65 @@
+"""From torchmetrics' states on each rank to plain numbers."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchbucket._util.collectives import Team
+
+
+def compute(name: str, metric: Any, team: Team) -> dict[str, float]:
+    """A metric may give a dict, or a value for each class; they are named `name/key`."""
+    parts = [part for part in metric.modules() if hasattr(part, "metric_state")]
+    checks = [part.distributed_available_fn for part in parts]
+    try:
+        for part in parts:
+            part.distributed_available_fn = bool
+            if team.size > 1:
+                _merge(part, team)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The ``compute`` method")  # on a rank without samples
+            return _numbers(name, metric.compute())
+    finally:
+        for part, check in zip(parts, checks, strict=True):
+            part.distributed_available_fn = check
+
+
+def plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: plain(part) for key, part in value.items()}
+    return [plain(part) for part in value] if isinstance(value, list | tuple) else value
+
+
+def _merge(metric: Any, team: Team) -> None:
+    """torchmetrics' own exchange aborts or hangs unless all ranks made equally many updates."""
+    own = _moved(metric.metric_state, "cpu") if metric.update_called else None
+    states = [_moved(state, metric.device) for state in team.each(lambda: own) if state]
+    for key, reduce in metric._reductions.items() if states else ():
+        values = [state[key] for state in states]
+        if isinstance(values[0], list):
+            setattr(metric, key, [part for value in values for part in value])
+        else:
+            setattr(metric, key, (reduce or nn.Identity())(torch.stack(values)))
+
+
+def _moved(value: Any, device: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _moved(part, device) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_moved(part, device) for part in value]
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _numbers(name: str, value: Any) -> dict[str, float]:
+    value = plain(value.squeeze() if isinstance(value, Tensor) else value)
+    if isinstance(value, dict | list):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        return {k: v for key, part in parts for k, v in _numbers(f"{name}/{key}", part).items()}
+    return {name: float(value)}
