@@ -14,7 +14,7 @@ import torchbucket as tb
 from samples import png, shaded_images
 from support import config_for, run_python, started, wait_until
 from torchbucket.recipes.vision._idx import read_idx_pair
-from torchbucket.storage import Job, connect, run_all
+from torchbucket.storage import Future, connect, run_all
 from torchbucket.testing import Fault
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -113,8 +113,10 @@ def test_all_of_fashion_mnist_from_minio(minio, tmp_path):
         pairs = zip(
             *read_idx_pair(f"{FASHION_MNIST}/{name}-images-idx3-ubyte.gz", None), strict=True
         )
-        jobs = (Job(store.put, f"{split}/{y}/{n}.png", png(x)) for n, (x, y) in enumerate(pairs))
-        list(run_all(jobs))
+        futures = (
+            Future(store.put, f"{split}/{y}/{n}.png", png(x)) for n, (x, y) in enumerate(pairs)
+        )
+        list(run_all(futures))
     command = train_command(tmp_path, "s3", "epochs = 5\n[optimizer]\nlr = 0.002")
     with Breaker(int(minio.endpoint.rpartition(":")[2]), b"step-000000001000-") as breaker:
         with started(command, breaker):

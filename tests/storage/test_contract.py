@@ -9,7 +9,7 @@ import pytest
 
 import torchbucket as tb
 from support import MIB, random_bytes, read, write
-from torchbucket.storage import Job, connect, run, run_all
+from torchbucket.storage import Future, connect, run, run_all
 from torchbucket.storage.copying._copy import Copying
 from torchbucket.storage.copying._transfer import File
 
@@ -45,7 +45,7 @@ def names(store, prefix):
 
 
 def fill(store, prefix, keys):
-    list(run_all(Job(store.put, prefix + key, key.encode()) for key in keys))
+    list(run_all(Future(store.put, prefix + key, key.encode()) for key in keys))
 
 
 def open_uploads(store, prefix, key):

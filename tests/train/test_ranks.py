@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torchbucket as tb
 import training
 from support import TESTS, free_port, run_python, script, started
-from torchbucket._util.collectives import Team
+from torchbucket._util.collectives import RankGroup
 from training import assert_same_weights, batches_in, run_ranks, scores_in, succeed, train_watched
 
 SGD = {"optimizer": "SGD", "lr": 0.1, "clip_grad_norm": 1.0, "best": "size/error"}
@@ -113,7 +113,7 @@ def test_a_longer_timeout_of_the_users_holds_for_our_group_too(given, expected):
     timeout = timedelta(minutes=given)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     try:
-        backend = Team().group._get_backend(torch.device("cpu"))
+        backend = RankGroup().group._get_backend(torch.device("cpu"))
         assert backend.options._timeout == timedelta(minutes=expected)
     finally:
         dist.destroy_process_group()
@@ -139,7 +139,7 @@ def test_the_network_interface_for_gloo(monkeypatch, settings, expected):
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "new_group", new_group)
     with pytest.raises(tb.Error, match=f"refused on {expected}.*set GLOO_SOCKET_IFNAME"):
-        Team()
+        RankGroup()
     assert os.environ == settings
 
 
@@ -175,7 +175,7 @@ def test_two_torchrun_nodes(tmp_path, server, config):
     torch.testing.assert_close(weights, tb.load(tmp_path / "model.pt"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("ending", ["", "dist.destroy_process_group(team.group)"])
+@pytest.mark.parametrize("ending", ["", "dist.destroy_process_group(ranks.group)"])
 def test_no_thread_of_ours_is_left_in_gloo_at_exit(server, ending):
     source = f"""
         import atexit, os, torch.distributed as dist
@@ -184,8 +184,8 @@ def test_no_thread_of_ours_is_left_in_gloo_at_exit(server, ending):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         before = count_threads()
         atexit.register(lambda: [wait_until(lambda: count_threads() <= before), print("ended")])
-        from torchbucket._util.collectives import Team
-        (team := Team()).each(int)
+        from torchbucket._util.collectives import RankGroup
+        (ranks := RankGroup()).each(int)
         {ending}
     """
     assert "ended\n" in run_python(script(source), server)

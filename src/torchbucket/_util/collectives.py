@@ -21,15 +21,15 @@ T = TypeVar("T")
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 _SHORTEST_TIMEOUT = timedelta(minutes=30)  # gloo's own; ranks wait this long for one's upload
 
-_with_own_groups: weakref.WeakSet[Team] = weakref.WeakSet()
+_with_own_groups: weakref.WeakSet[RankGroup] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_with_own_groups.clear)
 
 
-class Team:
+class RankGroup:
     """All ranks, on a CPU group of their own, so that its collectives mix with no others.
 
     Every rank must make each call. If the work fails on any rank, all raise, so none is left
-    waiting. With `alone`, or without torch.distributed, the team is this process. With `group`, it
+    waiting. With `alone`, or without torch.distributed, it is this process alone. With `group`, it
     is those ranks.
     """
 
@@ -132,7 +132,7 @@ def _end_groups() -> None:
 
     They end only with the last reference to their group.
     """
-    for team in list(_with_own_groups):
+    for ranks in list(_with_own_groups):
         with contextlib.suppress(ValueError, RuntimeError, AssertionError):  # destroyed already
-            dist.destroy_process_group(team.group)
-        del team.group
+            dist.destroy_process_group(ranks.group)
+        del ranks.group

@@ -24,7 +24,7 @@ from torchbucket._errors import (
     require_at_least,
     require_one_of,
 )
-from torchbucket._util.collectives import Team
+from torchbucket._util.collectives import RankGroup
 from torchbucket._util.ranks import find_ranks
 from torchbucket.checkpoint._background import Background
 from torchbucket.checkpoint._folder import CheckpointFolder, Survey
@@ -125,17 +125,17 @@ class Checkpoints:
                 taken.append(wrap_dicts(self._snapshots.take(state)))
                 return self._folder.new_folder(step), f"step {step} in {self._folder.uri}"
 
-            names, places = zip(*self._team.each(prepare), strict=True)
+            names, places = zip(*self._ranks.each(prepare), strict=True)
             if len(set(places)) > 1:
                 raise ConfigError(f"ranks must save shards to one place, not {sorted(set(places))}")
             record = Record(step, names[0], {}, numbers)
-            self._start(partial(self._write_shards, record, taken[0], loaded), self._team)
+            self._start(partial(self._write_shards, record, taken[0], loaded), self._ranks)
         elif self._per_rank or find_ranks().rank == 0:
             if is_first_save:
                 require_loadable(state)  # later ones are checked in the background
             record = Record(step, self._folder.new_folder(step), {}, numbers)
             write = partial(self._write, record, self._snapshots.take(state), loaded)
-            self._start(write, Team(alone=True))
+            self._start(write, RankGroup(alone=True))
 
     def wait(self) -> None:
         """Return once the last save is complete. At exit this happens by itself."""
@@ -178,7 +178,7 @@ class Checkpoints:
         self.wait()
 
         def together(work: Any) -> Any:
-            return self._team.each(work)[0] if has_shards(into) else work()
+            return self._ranks.each(work)[0] if has_shards(into) else work()
 
         def look() -> tuple[bool, dict[int, ObjectInfo], list[int]]:
             folder, survey = self._folder.find()
@@ -214,28 +214,28 @@ class Checkpoints:
         return loaded[0]
 
     @cached_property
-    def _team(self) -> Team:
-        return Team()
+    def _ranks(self) -> RankGroup:
+        return RankGroup()
 
     def _require_owner(self) -> None:
         """Take over the first time. After that, raise if a later job has."""
         self._claim = self._claim or claim_on(self._folder)
         self._claim.hold(self._folder)
 
-    def _start(self, write: Callable[[], None], team: Team) -> None:
+    def _start(self, write: Callable[[], None], ranks: RankGroup) -> None:
         """Return once it is known that this job may write, or the store is slow to say so."""
         is_known, is_taken = threading.Event(), threading.Event()
 
         def work() -> None:
             try:
-                with _kept_alive(team):
-                    team.first(self._require_owner)
+                with _kept_alive(ranks):
+                    ranks.first(self._require_owner)
             except TakenOverError:
                 is_taken.set()
                 raise
             finally:
                 is_known.set()
-            with _kept_alive(team):
+            with _kept_alive(ranks):
                 write()
 
         self._saving = _last_saves[self._folder.uri] = Background(work)
@@ -267,8 +267,8 @@ class Checkpoints:
         from torchbucket.checkpoint.layouts._sharded import write_shards  # slow to import
 
         has_leftovers, self._may_have_leftovers = self._may_have_leftovers, True
-        files = write_shards(self._team, self._folder, record.folder, state)
-        self._team.first(lambda: self._commit(replace(record, files=files), loaded, has_leftovers))
+        files = write_shards(self._ranks, self._folder, record.folder, state)
+        self._ranks.first(lambda: self._commit(replace(record, files=files), loaded, has_leftovers))
 
     def _commit(self, record: Record, loaded: int | None, has_leftovers: bool) -> None:
         failure: StoreError | None = None
@@ -348,12 +348,12 @@ def _read(
 
 
 @contextlib.contextmanager
-def _kept_alive(team: Team) -> Iterator[None]:
+def _kept_alive(ranks: RankGroup) -> Iterator[None]:
     """Name the cause if the work inside fails because the group is gone."""
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        if team.group is None or isinstance(error, Error):
+        if ranks.group is None or isinstance(error, Error):
             raise
         raise Error(
             f"a sharded save broke off ({error}). If a rank was ending, call "

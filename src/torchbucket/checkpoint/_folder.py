@@ -23,7 +23,7 @@ from torchbucket.checkpoint._record import (
     step_of,
 )
 from torchbucket.checkpoint._retention import abandoned_steps
-from torchbucket.storage import Job, ObjectInfo, Op, StoreConfig, Uri, run, run_all
+from torchbucket.storage import Future, ObjectInfo, Op, StoreConfig, Uri, run, run_all
 
 _LARGEST_RECORD = 256 << 20
 
@@ -112,7 +112,7 @@ class CheckpointFolder:
             except DataError as error:
                 return error
 
-        return dict(zip(infos, run_all(Job(read, step) for step in infos), strict=True))
+        return dict(zip(infos, run_all(Future(read, step) for step in infos), strict=True))
 
     def is_needed(self, folder: str, records: Mapping[int, Record | DataError]) -> bool:
         """Whether one of `records` names the folder, or might if it could be read."""
@@ -130,7 +130,7 @@ class CheckpointFolder:
 
     def remove(self, records: Collection[ObjectInfo], folders: Iterable[str]) -> None:
         store = self.store
-        list(run_all(Job(store.delete, info.key) for info in records))
+        list(run_all(Future(store.delete, info.key) for info in records))
         for info in records:
             self._records.pop(info, None)
         for folder in folders:

@@ -71,11 +71,11 @@ def run_demo(folder: Path) -> None:
 
 def _upload_sample(config: tb.StoreConfig) -> int:
     store, prefix = storage.connect("bos://demo/fashion/", config)
-    jobs = []
+    futures = []
     for split in ("train", "test"):
         images, labels = read_idx_pair(f"{_SAMPLE}/{split}-images-idx3-ubyte.gz", None)
         for number, (pixels, label) in enumerate(zip(images, labels, strict=True)):
             Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
             key = f"{prefix}{split}/{_CLASSES[label]}/{number:05}.png"
-            jobs.append(storage.Job(store.put, key, png.getvalue()))
-    return len(list(storage.run_all(jobs)))
+            futures.append(storage.Future(store.put, key, png.getvalue()))
+    return len(list(storage.run_all(futures)))

@@ -42,7 +42,7 @@ from torchbucket.data.manifest._indexing import (
     save_manifest,
 )
 from torchbucket.data.manifest._manifest import Manifest
-from torchbucket.data.order._order import Batch, Order, in_arrays
+from torchbucket.data.order._order import IndexBatch, Order, in_arrays
 from torchbucket.data.order._position_splits import Lineage, follow, note_lineage
 from torchbucket.data.order._sample_names import names_in
 from torchbucket.data.order._splits import folders_below, rows_by_name, rows_by_position
@@ -395,7 +395,7 @@ class ObjectDataset(Dataset[Any]):
 
     def _in_small_batches(
         self, order: Order, positions: Iterable[NDArray[np.int64]]
-    ) -> Iterator[Batch]:
+    ) -> Iterator[IndexBatch]:
         """For streaming. A batch's upkeep costs as much as a GET, so small samples share it."""
         most = _SMALL_BATCH + -_SMALL_BATCH % order.block_size
         files_of, size_of, count = self._manifest.files_of, self._files.size, 0
@@ -405,7 +405,7 @@ class ObjectDataset(Dataset[Any]):
                 for file in files_of(row):
                     weight += size_of(file)
                 if not (count + stop) % most or weight >= _SMALL_BATCH_BYTES or stop == len(rows):
-                    yield Batch(places[first:stop], rows[first:stop], count + stop)
+                    yield IndexBatch(places[first:stop], rows[first:stop], count + stop)
                     first, weight = stop, 0
             count += len(rows)
 

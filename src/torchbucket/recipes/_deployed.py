@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from torchbucket._errors import ConfigError, DataError, Error, require_at_least
-from torchbucket._util.collectives import Team
+from torchbucket._util.collectives import RankGroup
 from torchbucket._util.seeds import generators_restored
 from torchbucket._util.text import require_encoding
 from torchbucket.recipes._models import BUILT_IN, build_model
@@ -76,7 +76,7 @@ class DeployedModel:
             head.read_inputs(inputs, require_encoding(encoding), self._config) if head else inputs
         )
         require_samples(dataset, "inputs" if head else "for a task of your own, inputs")
-        reading = Reading(team=self._replica.team, batch_size=batch_size, num_workers=num_workers)
+        reading = Reading(ranks=self._replica.ranks, batch_size=batch_size, num_workers=num_workers)
         feed = reading.feed(dataset, head.collate_fn if head else None, "inputs")
         function = head.predict if head else partial(rows_of_output, first_field)
         return predict(Passes(self._replica), function, feed, output, self._config)
@@ -109,7 +109,7 @@ def load_model(
         if model is None:
             with generators_restored():
                 model = build_model(_named_model(document["description"], uri, trust))
-        replica = Replica(model, choose_device(device), Team(alone=True))
+        replica = Replica(model, choose_device(device), RankGroup(alone=True))
         replica.load_weights(weights)
         return DeployedModel(replica, document, config)
     except Error:

@@ -1,12 +1,12 @@
 """Bytes at a URI. Nothing here imports torch."""
 
-from torchbucket.storage._budget import Lane
+from torchbucket.storage._budget import PrefetchWindow
 from torchbucket.storage._config import Credentials, StoreConfig
 from torchbucket.storage._connect import connect
 from torchbucket.storage._store import ObjectInfo, Page, Store
 from torchbucket.storage._uri import Location, Uri, as_folder, parse_uri
 from torchbucket.storage.copying._copy import CopyResult, copy
-from torchbucket.storage.http._futures import Job, run, run_all
+from torchbucket.storage.http._futures import Future, run, run_all
 from torchbucket.storage.http._messages import Op
 from torchbucket.storage.io._open import open
 from torchbucket.storage.io._reader import BLOCK, Reader
@@ -17,12 +17,12 @@ __all__ = [
     "BLOCK",
     "CopyResult",
     "Credentials",
-    "Job",
-    "Lane",
+    "Future",
     "Location",
     "ObjectInfo",
     "Op",
     "Page",
+    "PrefetchWindow",
     "Reader",
     "Span",
     "Store",

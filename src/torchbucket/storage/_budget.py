@@ -6,7 +6,7 @@ import os
 from collections import deque
 from typing import Any
 
-from torchbucket.storage.http._futures import Job
+from torchbucket.storage.http._futures import Future
 
 _held: dict[int, int] = {}
 os.register_at_fork(after_in_child=_held.clear)
@@ -36,40 +36,40 @@ class Share:
         held.pop(id(self), None)
 
 
-class Lane:
+class PrefetchWindow:
     """Jobs that one consumer will want, started in order as its share of the budget allows."""
 
     def __init__(self) -> None:
         self._share = Share()
-        self._queued: deque[tuple[Job[Any], int, int]] = deque()
-        self._sizes: dict[Job[Any], int | None] = {}  # None: not started
+        self._queued: deque[tuple[Future[Any], int, int]] = deque()
+        self._sizes: dict[Future[Any], int | None] = {}  # None: not started
 
-    def add(self, job: Job[Any], size: int, budget: int) -> None:
+    def add(self, future: Future[Any], size: int, budget: int) -> None:
         if not self._queued and self._share.admits(size, budget):
-            self._start(job, size)
+            self._start(future, size)
         else:
-            self._sizes[job] = None
-            self._queued.append((job, size, budget))
+            self._sizes[future] = None
+            self._queued.append((future, size, budget))
 
-    def remove(self, job: Job[Any]) -> None:
-        """Forget a job, whether it was used or not, and start those that now fit."""
-        job.cancel()
-        self._share.add(-(self._sizes.pop(job) or 0))
+    def remove(self, future: Future[Any]) -> None:
+        """Forget a future, whether it was used or not, and start those that now fit."""
+        future.cancel()
+        self._share.add(-(self._sizes.pop(future) or 0))
         while self._queued:
-            job, size, budget = self._queued[0]
-            if job in self._sizes:
+            future, size, budget = self._queued[0]
+            if future in self._sizes:
                 if not self._share.admits(size, budget):
                     break
-                self._start(job, size)
+                self._start(future, size)
             self._queued.popleft()
 
     def clear(self) -> None:
         self._queued.clear()
-        for job in list(self._sizes):
-            self.remove(job)
+        for future in list(self._sizes):
+            self.remove(future)
 
-    def _start(self, job: Job[Any], size: int) -> None:
-        self._sizes[job] = size
+    def _start(self, future: Future[Any], size: int) -> None:
+        self._sizes[future] = size
         self._share.add(size)
-        if not job.is_done:
-            job.start()
+        if not future.is_done:
+            future.start()

@@ -20,7 +20,7 @@ from torchbucket.storage._store import ObjectInfo
 from torchbucket.storage._uri import Uri, as_folder
 from torchbucket.storage.backends._endpoint import endpoint_source
 from torchbucket.storage.backends._remote import RemoteStore
-from torchbucket.storage.http._futures import Job, run, run_all
+from torchbucket.storage.http._futures import Future, run, run_all
 from torchbucket.storage.io._uploader import aborting_on_failure
 
 _PROBE_SIZE, _PARALLEL = 4 << 20, 16
@@ -129,21 +129,23 @@ class _Doctor:
         yield self._try("Upload in parts", self._upload_in_parts)
         keys, data = [f"{probe}-{number}" for number in range(_PARALLEL)], os.urandom(_PROBE_SIZE)
         self._written += keys
-        seconds = _timed(lambda: list(run_all(Job(store.put, key, data) for key in keys)))
+        seconds = _timed(lambda: list(run_all(Future(store.put, key, data) for key in keys)))
         yield Finding(
             "Upload", f"{format_bytes(_PARALLEL * len(data) / seconds)}/s, {_PARALLEL} at once"
         )
         with contextlib.suppress(AccessError):
-            self._objects = list(run_all(Job(store.head, key) for key in keys))
+            self._objects = list(run_all(Future(store.head, key) for key in keys))
 
     def measure_reading(self) -> Iterator[Finding]:
         objects = self._objects[:_PARALLEL]
         sizes = [min(info.size, _PROBE_SIZE) for info in objects]
-        jobs = [Job(self._store.read, i, 0, size) for i, size in zip(objects, sizes, strict=True)]
+        futures = [
+            Future(self._store.read, i, 0, size) for i, size in zip(objects, sizes, strict=True)
+        ]
         if sum(sizes):
             with contextlib.suppress(AccessError):  # which "Read" has reported
-                seconds = _timed(lambda: list(run_all(jobs)))
-                text = f"{format_bytes(sum(sizes) / seconds)}/s, {len(jobs)} at once"
+                seconds = _timed(lambda: list(run_all(futures)))
+                text = f"{format_bytes(sum(sizes) / seconds)}/s, {len(futures)} at once"
                 yield Finding("Download", text + " (small objects)" * (max(sizes) < _PROBE_SIZE))
 
     def tidy_up(self) -> None:

@@ -79,7 +79,7 @@ class Part(NamedTuple):
 
 
 class Store(ABC):
-    """One bucket, or the local file system. Methods that return an `Op` are run as a `Job`."""
+    """One bucket, or the local file system. Methods that return an `Op` are run as a `Future`."""
 
     is_local = False
     needs_equal_parts = False

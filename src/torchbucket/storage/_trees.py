@@ -10,7 +10,7 @@ from torchbucket.storage._selection import Selection
 from torchbucket.storage._store import Details, Store
 from torchbucket.storage._uri import as_folder
 from torchbucket.storage.backends._local import translated
-from torchbucket.storage.http._futures import Job, run, run_all
+from torchbucket.storage.http._futures import Future, run, run_all
 from torchbucket.storage.http._messages import Op
 
 
@@ -74,7 +74,7 @@ def remove_tree(store: Store, prefix: str, selection: Selection, *, dry_run: boo
         return keys
 
     batches = ([k for k in page.keys if accepts(k[len(prefix) :])] for page in store.scan(prefix))
-    for keys in run_all((Job(remove, keys) for keys in batches if keys), ahead=8):
+    for keys in run_all((Future(remove, keys) for keys in batches if keys), ahead=8):
         yield from keys
 
 

@@ -62,7 +62,7 @@ class CheckReport:
 
 def read_split(task: Task, split: str, reading: Reading) -> SplitReport:
     """Of a user's own loader, only the samples are counted."""
-    data, name, team = getattr(task, split), f"{split}/{task.name}", reading.team
+    data, name, ranks = getattr(task, split), f"{split}/{task.name}", reading.ranks
     own, counts = SplitReport(), Counter[int]()
     probed = data if is_loader(data) else _Probe(data, len(task.classes or ()))
     feed = replace(reading, micro_batch_size=None, pin_memory=False).feed(probed, list, name)
@@ -80,7 +80,7 @@ def read_split(task: Task, split: str, reading: Reading) -> SplitReport:
                 bar.advance()
         return own, counts
 
-    reports, counters = zip(*team.each(read), strict=True)
+    reports, counters = zip(*ranks.each(read), strict=True)
     total = sum(counters, Counter[int]())
     return SplitReport(
         sum(report.samples for report in reports),

@@ -45,10 +45,10 @@ def score(
         metric.to(passes.replica.device.place).reset()
     for _ in passes.sweep(feed, f"Scoring {task.name}", work, should_stop):
         pass
-    total, count = passes.replica.team.add_up(lambda: [total, count], 2)
+    total, count = passes.replica.ranks.add_up(lambda: [total, count], 2)
     scores = {f"{task.name}/loss": total / (count or 1)}
     for name, metric in task.metrics.items():
-        scores |= compute(f"{task.name}/{name}", metric, passes.replica.team)
+        scores |= compute(f"{task.name}/{name}", metric, passes.replica.ranks)
     return scores
 
 
@@ -60,7 +60,7 @@ def predict(
     config: StoreConfig | None,
 ) -> list[Any]:
     """Return plain results in the order of the inputs, or write them to `output` from rank 0."""
-    team, found, kept = passes.replica.team, list[Any](), list[Any]()
+    ranks, found, kept = passes.replica.ranks, list[Any](), list[Any]()
 
     def work(batch: Batch) -> None:
         found.clear()
@@ -74,13 +74,13 @@ def predict(
         files = []
         if output is not None:
             table, create = Table(os.fspath(output)), partial(storage.open, output, config=config)
-            team.first(lambda: files.append(stack.enter_context(create("wb"))))
+            ranks.first(lambda: files.append(stack.enter_context(create("wb"))))
         for _ in stack.enter_context(contextlib.closing(passes.sweep(feed, "Predicting", work))):
-            kept.extend(row for rows in team.each(lambda: found) for row in rows)
+            kept.extend(row for rows in ranks.each(lambda: found) for row in rows)
             if output is not None:
-                team.first(lambda: files[0].write(table.encode(kept)))
+                ranks.first(lambda: files[0].write(table.encode(kept)))
                 kept.clear()
-        team.each(stack.close)
+        ranks.each(stack.close)
     return kept
 
 

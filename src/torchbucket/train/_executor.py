@@ -133,12 +133,12 @@ class Executor:
         self._splits.follow_run()
 
         chosen = choose_device(device)
-        self.device, self._team = chosen.place, join_ranks(chosen)
-        self._replica = Replica(model, chosen, self._team, precision=precision, fsdp=fsdp)
+        self.device, self._ranks = chosen.place, join_ranks(chosen)
+        self._replica = Replica(model, chosen, self._ranks, precision=precision, fsdp=fsdp)
         for task in tasks:
             freeze_teacher(task, model, self.device)
         self._reading = Reading(
-            team=self._team,
+            ranks=self._ranks,
             batch_size=batch_size,
             micro_batch_size=micro_batch_size,
             num_workers=num_workers,
@@ -215,7 +215,7 @@ class Executor:
 
     @property
     def rank(self) -> int:
-        return self._team.rank
+        return self._ranks.rank
 
     def train(self) -> dict[str, float]:
         """Train to the end, and leave the best weights in the model.
@@ -235,14 +235,14 @@ class Executor:
             self._splits.forget()
             if not run.resume(self._allowed):
                 self._start_afresh()
-            self._team.first(lambda: self._splits.require_apart(self.tasks))
-            self._team.first(run.checkpoints.take_over)
+            self._ranks.first(lambda: self._splits.require_apart(self.tasks))
+            self._ranks.first(run.checkpoints.take_over)
             record_data(run, lambda: self._score("valid", self.tasks))
             with preemption, self._training():
                 self._loop.train()
-                self._team.each(run.wait)
+                self._ranks.each(run.wait)
             # From here on nothing can be lost, so a signal may have its usual effect.
-            if any(self._team.each(lambda: preemption.is_requested)):
+            if any(self._ranks.each(lambda: preemption.is_requested)):
                 raise SystemExit(EXIT_CODE)
             return self._conclude()
 
@@ -259,7 +259,7 @@ class Executor:
         if all(getattr(task, split) is None for task in tasks):
             raise ConfigError(f"there is no {split} data in {[task.name for task in tasks]}")
         if split == "valid" and not self._is_training:
-            self._team.first(lambda: self._splits.check_for_scoring(tasks))
+            self._ranks.first(lambda: self._splits.check_for_scoring(tasks))
         self._choose_weights(checkpoint)
         return self._score(split, tasks)
 
@@ -278,7 +278,7 @@ class Executor:
         """
         chosen = choose_task(self._by_name, task)
         require_samples(inputs, "inputs")
-        if is_loader(inputs) and self._team.size > 1:
+        if is_loader(inputs) and self._ranks.size > 1:
             raise ConfigError("with several ranks, inputs must be a dataset, to keep their order")
         self._choose_weights(checkpoint)
         function = chosen.predict or partial(rows_of_output, chosen.model_inputs)
@@ -314,12 +314,12 @@ class Executor:
                 self._run.checkpoints.require_owner()
             write_deployment(folder, weights, text, graph, self._config)
 
-        self._team.first(write)
+        self._ranks.first(write)
         return folder
 
     def check(self) -> CheckReport:
         """Read every split, and try one step of each task. Nothing is written or changed."""
-        self._team.first(lambda: self._splits.require_apart(self.tasks))
+        self._ranks.first(lambda: self._splits.require_apart(self.tasks))
         report = CheckReport()
         for task in self.tasks:
             for split in SPLITS:
@@ -389,7 +389,7 @@ class Executor:
         test = self._score("test", self.tasks)
         scores = valid | {f"test/{name}": value for name, value in test.items()}
         weights = self._replica.whole_weights()
-        self._team.first(lambda: run.write_results(weights, scores, self._config))
+        self._ranks.first(lambda: run.write_results(weights, scores, self._config))
         say_results(f"Step {run.weights_step}", {"valid": valid, "test": test})
         say(f"Weights: {self._output}model.pt")
         return scores

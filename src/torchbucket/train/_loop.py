@@ -46,7 +46,9 @@ class Loop:
                     say(f"Epoch {run.epoch}/{self.epochs}  {summary}  {in_a_line(scores)}".rstrip())
         except Preempted:
             run.save()
-            run.passes.replica.team.each(run.wait)  # no rank may leave early, or torchrun kills all
+            run.passes.replica.ranks.each(
+                run.wait
+            )  # no rank may leave early, or torchrun kills all
             say(f"Stopped and saved at step {run.step}; run the same command to go on")
             raise SystemExit(EXIT_CODE) from None
         if run.epoch < self.epochs:
@@ -76,7 +78,7 @@ class Loop:
         run = self.run
         task = run.tasks[self.schedule.task_at(run.step)]
         feed = run.feeds[task.name]
-        seed = derive(self.seed, run.step, run.passes.replica.team.rank)
+        seed = derive(self.seed, run.step, run.passes.replica.ranks.rank)
         outcome = self.stepper.step(task, feed, seed, run.step / run.optimization.total_steps)
         feed.advance()
         run.step = run.weights_step = run.step + 1
@@ -117,7 +119,7 @@ class Loop:
         lr = float(run.optimization.optimizer.param_groups[0].get("lr") or 0)
         retries = {"out_of_memory": run.passes.retries} if run.passes.retries else {}
         run.history.note_training(run.step, run.epoch + 1, {"lr": lr, **retries})
-        if run.logs.is_due and run.passes.replica.team.rank == 0:
+        if run.logs.is_due and run.passes.replica.ranks.rank == 0:
             run.logs.write(run.history.rows)
 
     def _summary(self) -> str:

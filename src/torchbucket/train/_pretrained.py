@@ -37,7 +37,7 @@ def load_pretrained(replica: Replica, uri: Uri, config: StoreConfig | None) -> N
                 f"{_some(present)}"
             )
 
-    replica.team.each(read)
+    replica.ranks.each(read)
     replica.load_weights(fitting, strict=False)
     rest = [name for name in present if name not in fitting]
     untouched = f"; not in it, or of another shape: {_some(rest)}" if rest else ""

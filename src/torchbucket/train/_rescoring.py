@@ -17,16 +17,16 @@ def record_data(run: Run, validate: Callable[[], dict[str, float]]) -> None:
     If validation data has changed, the best few checkpoints are scored again, and the others leave
     the ranking.
     """
-    splits, team = run.splits, run.passes.replica.team
+    splits, ranks = run.splits, run.passes.replica.ranks
     now = splits.valid_fingerprints()
-    tasks = team.first(splits.rescored_tasks)
+    tasks = ranks.first(splits.rescored_tasks)
     tasks += [name for name in now if f"tasks.{name}.valid" in run.changed]
     if not tasks:
-        return team.first(lambda: splits.write(now))
+        return ranks.first(lambda: splits.write(now))
 
     fresh: dict[int, dict[str, float]] = {}
     if _is_of(tasks, run.goal.name):
-        for step in team.first(run.checkpoints.ranked)[:_MOST_RESCORED]:
+        for step in ranks.first(run.checkpoints.ranked)[:_MOST_RESCORED]:
             run.load_weights(step, None)
             fresh[step] = validate()
             say(f"Step {step} on the new validation data: {in_a_line(fresh[step])}")
@@ -45,7 +45,7 @@ def record_data(run: Run, validate: Callable[[], dict[str, float]]) -> None:
         )
         splits.write(now)
 
-    team.first(write)
+    ranks.first(write)
 
 
 def _is_of(tasks: Collection[str], name: str) -> bool:

@@ -68,15 +68,15 @@ class Run:
     changed: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._replica, self._team = self.passes.replica, self.passes.replica.team
+        self._replica, self._ranks = self.passes.replica, self.passes.replica.ranks
         self._at_first = self._replica.trainable()
 
     def save(self, scores: Mapping[str, float] | None = None) -> None:
-        self._team.each(self._require_finite)
+        self._ranks.each(self._require_finite)
         self._replica.share_buffers()
         metrics, state = self.metrics_of(scores or {}), self._state()
-        self._team.each(lambda: self.checkpoints.save(self.step, state, metrics=metrics))
-        self._team.first(lambda: self.logs.write(self.history.rows))
+        self._ranks.each(lambda: self.checkpoints.save(self.step, state, metrics=metrics))
+        self._ranks.first(lambda: self.logs.write(self.history.rows))
 
     def wait(self) -> None:
         self.checkpoints.wait()
@@ -97,7 +97,7 @@ class Run:
 
     def resume(self, allowed: Iterable[str]) -> bool:
         """Go on from the newest checkpoint. False means that there is none."""
-        self._team.each(self.wait)
+        self._ranks.each(self.wait)
         self.logs.start_over()
         self.changed = []
         checkpoint = self._read(None)
@@ -141,10 +141,10 @@ class Run:
         """
         if which not in ("best", "last") and type(which) is not int:
             raise ConfigError(f"checkpoint must be 'best', 'last' or a step, not {which!r}")
-        self._team.each(self.wait)
+        self._ranks.each(self.wait)
         step = which if isinstance(which, int) else None
         if which == "best" and self.goal.name:
-            step = self._team.first(self.checkpoints.best_step)
+            step = self._ranks.first(self.checkpoints.best_step)
         if step is not None and step == self.weights_step:
             return
         checkpoint = self._read(step, skip="moments")
@@ -169,11 +169,11 @@ class Run:
 
     def _own_count(self, by_rank: Sequence[int]) -> int:
         """This rank's saved count, or with another number of ranks, an even share of all."""
-        rank, size = self._team.rank, self._team.size
+        rank, size = self._ranks.rank, self._ranks.size
         return by_rank[rank] if len(by_rank) == size else len(range(rank, sum(by_rank), size))
 
     def _state(self) -> dict[str, Any]:
-        counts = self._team.each(lambda: {name: f.bad_samples for name, f in self.feeds.items()})
+        counts = self._ranks.each(lambda: {name: f.bad_samples for name, f in self.feeds.items()})
         moments, optimization = self.optimization.state_dicts()
         model, run = self._replica.model.state_dict(), dict[str, Any]()
 
@@ -194,7 +194,7 @@ class Run:
             # A sharded save takes it from any rank, so all need rank 0's.
             return run if self._replica.is_sharded else {}
 
-        run = self._team.first(describe) or run
+        run = self._ranks.first(describe) or run
         # In a tuple, which a sharded save keeps whole; it would turn a dict's keys into text.
         return {"version": VERSION, "model": model, "moments": moments, "run": (run,)}
 
@@ -210,7 +210,7 @@ class Run:
             found.append(checkpoint := self.checkpoints.load(step, into=into, trust=self.trust))
             return checkpoint.step if checkpoint else None
 
-        steps, checkpoint = self._team.each(read), found[0]
+        steps, checkpoint = self._ranks.each(read), found[0]
         if len(set(steps)) > 1:
             raise DataError(
                 f"the ranks find different checkpoints in {self.output} (steps {steps}); the "

@@ -7,7 +7,7 @@ import pytest
 
 import torchbucket as tb
 from support import MIB, config_for, free_port, logged, random_bytes, read, write
-from torchbucket.storage import Job, connect, run, run_all
+from torchbucket.storage import Future, connect, run, run_all
 from torchbucket.storage.io._writer import first_part_mib, part_size
 from torchbucket.testing import Fault, Server
 
@@ -175,7 +175,7 @@ def test_throttling_narrows_the_window(server, uri, config):
     server.put({"k": b"data"})
     server.configure(max_concurrent=20, latency_s=0.01)
     store, key = connect(uri, config)
-    assert len(list(run_all(Job(store.head, key) for _ in range(1500)))) == 1500
+    assert len(list(run_all(Future(store.head, key) for _ in range(1500)))) == 1500
     statuses = [request.status for request in server.take_log()]
     assert len(statuses) < 1500 * 1.5  # a fixed window of 256 would be refused 12 times in 13
 

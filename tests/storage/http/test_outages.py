@@ -7,7 +7,7 @@ import pytest
 
 import torchbucket as tb
 from support import config_for, free_port, read, wait_until, write
-from torchbucket.storage import Job, connect, run, run_all
+from torchbucket.storage import Future, connect, run, run_all
 from torchbucket.storage.backends import _client
 from torchbucket.storage.http import _outage
 from torchbucket.testing import Fault, Server
@@ -69,7 +69,7 @@ def test_few_probes_one_notice_and_then_all_goes_on(server, tells_early, capfd):
 
     def work(bucket):
         store, key = connect(f"s3://{bucket}/k", config)
-        results.extend(data for _, data in run_all(Job(store.get, key, 4) for _ in range(300)))
+        results.extend(data for _, data in run_all(Future(store.get, key, 4) for _ in range(300)))
 
     server.inject(Fault("refuse", status=502, times=None))
     threads = [threading.Thread(target=work, args=[bucket]) for bucket in ("bucket", "second")]
@@ -112,10 +112,10 @@ def test_an_outage_that_lasts_ends_every_request(server, monkeypatch):
     monkeypatch.setattr(_client, "backoff_s", lambda failures: 0.01)
     server.inject(Fault("error", times=None))
     store, key = connect("s3://bucket/k", config_for(server, max_requests=4))
-    jobs = [Job(store.get, key, 4).start() for _ in range(50)]
-    for job in jobs:
+    futures = [Future(store.get, key, 4).start() for _ in range(50)]
+    for future in futures:
         with pytest.raises(tb.UnavailableError, match=r"16 attempts.*InternalError"):
-            job.result()
+            future.result()
     assert len(server.take_log()) < 50 * 3
 
 
@@ -123,12 +123,12 @@ def test_broken_objects_do_not_hold_up_the_others(server, config):
     server.put({"good": b"data"})
     server.inject(Fault("error", key="broken", times=None))
     store, _ = connect("s3://bucket", config)
-    broken = [Job(store.get, f"broken{number}", 4).start() for number in range(30)]
+    broken = [Future(store.get, f"broken{number}", 4).start() for number in range(30)]
     wait_until(lambda: broken[0].advance(0.01) and store.client._outage.is_away)
     assert run(store.get, "good", 4)[1] == b"data"
-    assert not any(job.is_done for job in broken)
-    for job in broken:
-        job.cancel()
+    assert not any(future.is_done for future in broken)
+    for future in broken:
+        future.cancel()
 
 
 def test_a_loader_with_new_workers_rides_out_an_outage(tmp_path, tells_early, capfd):

@@ -116,13 +116,13 @@ def test_descriptors(server, preparation):
     server.configure(latency_s=0.02)
     source = f"""
         import os, resource, torchbucket as tb
-        from torchbucket.storage import Job, connect, run_all
+        from torchbucket.storage import Future, connect, run_all
         def limit(soft):
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
         {preparation}
         store, key = connect("bos://bucket/k")
-        found = [data for _, data in run_all(Job(store.get, key, 4) for _ in range(400))]
+        found = [data for _, data in run_all(Future(store.get, key, 4) for _ in range(400))]
         open(os.devnull).close()
         print(found == [b"data"] * 400, tb.counters().retries)
     """

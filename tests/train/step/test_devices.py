@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchbucket as tb
-from torchbucket._util.collectives import Team
+from torchbucket._util.collectives import RankGroup
 from torchbucket.train.step._devices import Device, choose_device
 from torchbucket.train.step._parallel import Replica
 from training import assert_same_weights, build
@@ -80,7 +80,7 @@ def test_cudnns_dropout_is_rebuilt_only_for_exactness(
     seeds = []
     card = SimpleNamespace(manual_seed=seeds.append, initial_seed=lambda: (seeds or [0])[-1])
     model = torch.nn.LSTM(2, 2, num_layers=2, dropout=dropout)
-    replica = Replica(model, Device(torch.device("cpu")), Team(alone=True))
+    replica = Replica(model, Device(torch.device("cpu")), RankGroup(alone=True))
     replica.device = Device(torch.device("cuda"), module=card)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
     for seed in (1, 2, 99, 3, 4):

@@ -9,7 +9,7 @@ from zlib_ng import zlib_ng
 from torchbucket import storage
 from torchbucket._errors import NotFoundError
 from torchbucket.checkpoint._record import DamageError, FileSum
-from torchbucket.storage import BLOCK, Job, Op, Reader, Store, Writer
+from torchbucket.storage import BLOCK, Future, Op, Reader, Store, Writer
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -50,8 +50,8 @@ class VerifyingReader(Reader):
             raise DamageError(f"{self.uri} has {info.size:,} bytes, not {expected.size:,}")
         self._crc32s = expected.crc32s
 
-    def _fetch(self, start: int, into: memoryview) -> Job[bytes]:
-        return Job(_read_verified, self._store, self._info, start, into, self._crc32s)
+    def _fetch(self, start: int, into: memoryview) -> Future[bytes]:
+        return Future(_read_verified, self._store, self._info, start, into, self._crc32s)
 
 
 def _read_verified(

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 
 from torchbucket._errors import ConfigError, DataError, Error
-from torchbucket._util.collectives import Team
+from torchbucket._util.collectives import RankGroup
 from torchbucket._util.versions import require_torch_for
 from torchbucket.checkpoint._folder import CheckpointFolder
 from torchbucket.checkpoint._record import FileSum, Record
@@ -24,12 +24,16 @@ require_torch_for("sharded state")
 warnings.filterwarnings("ignore", "torch.distributed is (disabled, )?unavailable", module="torch")
 
 
-def write_shards(team: Team, folder: CheckpointFolder, name: str, state: Any) -> dict[str, FileSum]:
+def write_shards(
+    ranks: RankGroup, folder: CheckpointFolder, name: str, state: Any
+) -> dict[str, FileSum]:
     writer = StorageWriter(folder.store.uri(folder.key(name, "")), config=folder.store.config)
     writer.per_thread_copy_ahead = 0  # all is on the CPU; copying ahead would open CUDA's card 0
     with _failure_unwrapped():
-        dcp.save(state, storage_writer=writer, process_group=team.group, no_dist=not team.group)
-    return {name: sum_ for sums in team.each(lambda: writer.fs.sums) for name, sum_ in sums.items()}
+        dcp.save(state, storage_writer=writer, process_group=ranks.group, no_dist=not ranks.group)
+    return {
+        name: sum_ for sums in ranks.each(lambda: writer.fs.sums) for name, sum_ in sums.items()
+    }
 
 
 def read_shards(folder: CheckpointFolder, record: Record, into: Any, trust: bool) -> Any:

@@ -11,7 +11,7 @@ import torch
 _LARGEST_INLINE = 64 << 10
 
 
-class Parcel:
+class PickledBatch:
     """Unpickles as its content, with small tensors sent through the pipe.
 
     torch sends every tensor as shared memory, which costs a connection and a handshake each:

@@ -23,7 +23,7 @@ from torchbucket.data.loading._large_items import LargeItem, LargeZipItem, Membe
 from torchbucket.data.loading._read_ahead import ReadAhead
 from torchbucket.data.manifest._columns import ENCODINGS
 from torchbucket.data.manifest._manifest import Manifest
-from torchbucket.storage import Job, ObjectInfo, Store, StoreConfig
+from torchbucket.storage import Future, ObjectInfo, Store, StoreConfig
 
 _LARGEST_WHOLE = 16 << 20
 _LARGEST_OF_UNKNOWN_SIZE = 4 << 20
@@ -98,8 +98,10 @@ class Files:
         if self.are_ranges:
             for group, start, stop in self._merged(new):
                 store, info = self.locate(group[0])
-                job = Job(_fetch_range, store, info, start, stop)
-                read_ahead.expect([(self, file) for file in group], job, stop - start, store.budget)
+                future = Future(_fetch_range, store, info, start, stop)
+                read_ahead.expect(
+                    [(self, file) for file in group], future, stop - start, store.budget
+                )
             return
         for file in new:
             if read_ahead.expect_again((self, file)):  # twice in this batch
@@ -107,8 +109,8 @@ class Files:
             store, info = self.locate(file)
             if not store.is_local and info.size <= _LARGEST_WHOLE:
                 size = self._typical_size if info.size < 0 else info.size
-                job = Job(_fetch_object, store, info, self.is_pinned)
-                read_ahead.expect([(self, file)], job, size, store.budget)
+                future = Future(_fetch_object, store, info, self.is_pinned)
+                read_ahead.expect([(self, file)], future, size, store.budget)
 
     def item(self, file: int, label: int | None) -> Item:
         read_ahead = ReadAhead.current()

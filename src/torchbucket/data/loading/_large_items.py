@@ -17,7 +17,7 @@ from torchbucket.data.formats._zip_members import (
     wrong_checksum,
 )
 from torchbucket.data.loading._bad_samples import noted
-from torchbucket.storage import Job, ObjectInfo, Reader, Store
+from torchbucket.storage import Future, ObjectInfo, Reader, Store
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -59,7 +59,7 @@ class LargeItem(Item, Reader):
     def _read_into(self, view: memoryview) -> int:
         return super().readinto(view)
 
-    def _fetch(self, start: int, into: memoryview) -> Job[bytes]:
+    def _fetch(self, start: int, into: memoryview) -> Future[bytes]:
         return super()._fetch(self._offset + start, into)
 
 

@@ -26,7 +26,7 @@ from torchbucket._util.ranks import Ranks, find_ranks, given_ranks
 from torchbucket._util.seeds import derive, generators_restored, seed_generators
 from torchbucket.data._concatenation import clashing_classes
 from torchbucket.data.loading._bad_samples import report_bad_samples
-from torchbucket.data.loading._batch_pickle import Parcel
+from torchbucket.data.loading._batch_pickle import PickledBatch
 from torchbucket.data.loading._read_ahead import samples_ahead
 from torchbucket.data.loading._samples import SampleReader
 from torchbucket.data.loading._workers import stop_workers
@@ -34,8 +34,8 @@ from torchbucket.data.order._fingerprint import fingerprint
 from torchbucket.data.order._order import (
     ORDER_VERSION,
     TAILS,
-    Batch,
     GivenOrder,
+    IndexBatch,
     Order,
     Tail,
     count_steps,
@@ -134,7 +134,7 @@ class Loader:
             self._worker,
             batch_size=None,
             sampler=self._tickets,
-            collate_fn=Parcel if num_workers else _unchanged,
+            collate_fn=PickledBatch if num_workers else _unchanged,
             generator=self._generator,
             num_workers=num_workers,
             pin_memory=pin_memory,
@@ -208,7 +208,7 @@ class Loader:
             raise ConfigError(f"a global batch of {size} is too small for {ranks.world_size} ranks")
         return size
 
-    def _batches(self, epoch: int, position: int) -> Callable[[], Iterable[Batch]]:
+    def _batches(self, epoch: int, position: int) -> Callable[[], Iterable[IndexBatch]]:
         # Nothing here may refer back to us, or workers would outlive the loader until a collection.
         ranks = self._ranks
         if self._batch_order:
@@ -281,8 +281,8 @@ def read_again(loader: Loader, epoch: int, position: int, collate: Callable[...,
 class _Ticket(NamedTuple):
     number: int  # of the pass
     epoch: int
-    batch: Batch
-    later: list[Batch]  # that the same worker will get, and has not been told of
+    batch: IndexBatch
+    later: list[IndexBatch]  # that the same worker will get, and has not been told of
 
 
 class _Tickets:
@@ -291,7 +291,7 @@ class _Tickets:
     def __init__(self, num_workers: int, ahead: int) -> None:
         self._workers, self._ahead = max(1, num_workers), ahead
 
-    def plan(self, number: int, epoch: int, batches: Callable[[], Iterable[Batch]]) -> None:
+    def plan(self, number: int, epoch: int, batches: Callable[[], Iterable[IndexBatch]]) -> None:
         self._plan = number, epoch, batches
 
     def __iter__(self) -> Iterator[_Ticket]:

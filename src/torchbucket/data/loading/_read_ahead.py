@@ -24,7 +24,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from torchbucket._counters import local as counts
 from torchbucket._counters import publish
-from torchbucket.storage import Job, Lane
+from torchbucket.storage import Future, PrefetchWindow
 
 _SAMPLES_AHEAD = 2048  # for a whole loader; the byte budget may allow fewer
 
@@ -87,18 +87,18 @@ def by_leaf(resolved: Sequence[tuple[Any, int]]) -> Iterable[tuple[Any, list[int
 class _Download:
     """It serves one or more keys, and lives until each has been taken as often as expected."""
 
-    __slots__ = ("job", "keys", "last_announcement", "wanted")
+    __slots__ = ("future", "keys", "last_announcement", "wanted")
     last_announcement: list[_Download] | None
 
-    def __init__(self, job: Job[Any], keys: Sequence[Hashable]) -> None:
-        self.job, self.keys, self.wanted = job, keys, len(keys)
+    def __init__(self, future: Future[Any], keys: Sequence[Hashable]) -> None:
+        self.future, self.keys, self.wanted = future, keys, len(keys)
 
 
 class ReadAhead:
     """One reader's downloads. Inside `with`, datasets read from it."""
 
     def __init__(self) -> None:
-        self._lane = Lane()
+        self._window = PrefetchWindow()
         self._downloads: dict[Hashable, _Download] = {}
         self._announcement: list[_Download] = []
         self._outer: list[ReadAhead | None] = []
@@ -128,11 +128,11 @@ class ReadAhead:
         finally:
             self._announcement = outer
 
-    def expect(self, keys: Sequence[Hashable], job: Job[Any], size: int, budget: int) -> None:
-        """For leaves: start `job`, which fetches all of `keys`, when the budget allows."""
-        download = _Download(job, keys)
+    def expect(self, keys: Sequence[Hashable], future: Future[Any], size: int, budget: int) -> None:
+        """For leaves: start `future`, which fetches all of `keys`, when the budget allows."""
+        download = _Download(future, keys)
         self._downloads.update(dict.fromkeys(keys, download))
-        self._lane.add(job, size, budget)
+        self._window.add(future, size, budget)
         self._note(download)
 
     def expect_again(self, key: Hashable) -> bool:
@@ -148,10 +148,10 @@ class ReadAhead:
     def take(self, key: Hashable) -> Any:
         """For leaves: wait for what was expected under `key`."""
         download = self._downloads[key]
-        job = download.job
-        started_at = 0.0 if job.is_done else time.perf_counter()
+        future = download.future
+        started_at = 0.0 if future.is_done else time.perf_counter()
         try:
-            return job.result()
+            return future.result()
         finally:
             if started_at:
                 counts.store_wait_s += time.perf_counter() - started_at
@@ -178,7 +178,7 @@ class ReadAhead:
         for download in self._downloads.values():
             download.last_announcement = None
         self._downloads.clear()
-        self._lane.clear()
+        self._window.clear()
 
     def _note(self, download: _Download) -> None:
         download.last_announcement = self._announcement
@@ -189,9 +189,9 @@ class ReadAhead:
         for key in download.keys:
             if self._downloads.get(key) is download:
                 del self._downloads[key]
-        self._lane.remove(download.job)
+        self._window.remove(download.future)
         download.last_announcement = None
-        del download.job  # or its bytes would live as long as the announcement
+        del download.future  # or its bytes would live as long as the announcement
 
 
 class Announced:

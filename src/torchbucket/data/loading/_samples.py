@@ -22,7 +22,7 @@ from torchbucket.data.loading._read_ahead import (
     samples_ahead,
 )
 from torchbucket.data.loading._workers import settle_worker
-from torchbucket.data.order._order import Batch, Order, even_batches
+from torchbucket.data.order._order import IndexBatch, Order, even_batches
 
 Reasons = dict[int, str]  # why samples were replaced, by their place in the batch
 
@@ -50,12 +50,12 @@ class SampleReader:
         self._announced: dict[int, Announced] = {}
         settle_worker()
 
-    def announce(self, batch: Batch) -> None:
+    def announce(self, batch: IndexBatch) -> None:
         if batch.next_position not in self._announced:
             announced = self._read_ahead.announce(self._dataset, batch.indices)
             self._announced[batch.next_position] = announced
 
-    def read(self, batch: Batch, collate: Callable[[list[Any]], Any]) -> tuple[Any, Reasons]:
+    def read(self, batch: IndexBatch, collate: Callable[[list[Any]], Any]) -> tuple[Any, Reasons]:
         """Return the collated batch, and what was wrong with each sample that was replaced."""
         self.announce(batch)
         bad: Reasons = {}
@@ -77,9 +77,11 @@ class SampleReader:
                 return collate([samples[place] for place in range(len(resolved))]), bad
         return self.read(batch, collate)
 
-    def read_all(self, batches: Iterable[Batch], ahead: int) -> Iterator[tuple[list[Any], Reasons]]:
+    def read_all(
+        self, batches: Iterable[IndexBatch], ahead: int
+    ) -> Iterator[tuple[list[Any], Reasons]]:
         """Read batches in turn, with about `ahead` samples announced beyond the current one."""
-        waiting: deque[Batch] = deque()
+        waiting: deque[IndexBatch] = deque()
         announced = 0
         with contextlib.closing(self):
             for batch in batches:
@@ -119,7 +121,7 @@ class SampleReader:
         self._draws = True
         return {}
 
-    def _read_natively(self, batch: Batch, resolved: list[tuple[Any, int]]) -> dict[int, Any]:
+    def _read_natively(self, batch: IndexBatch, resolved: list[tuple[Any, int]]) -> dict[int, Any]:
         """Use the `__getitems__` of leaves that have no other way to read many samples fast."""
         samples: dict[int, Any] = {}
         for leaf, places in by_leaf(resolved):
@@ -156,7 +158,7 @@ class SampleReader:
             leaf, index = self._dataset, choice % len(self._dataset)
 
 
-def read_in_order(dataset: Any, batches: Iterable[Batch] | None = None) -> Iterator[Any]:
+def read_in_order(dataset: Any, batches: Iterable[IndexBatch] | None = None) -> Iterator[Any]:
     """A map-style dataset's `__iter__`, with reading ahead."""
     if batches is None:
         batches = even_batches(Order(len(dataset), False, 0, 0), 0, 16, Ranks(0, 1), "exact")

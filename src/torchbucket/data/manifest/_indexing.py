@@ -19,12 +19,12 @@ from torchbucket._errors import (
     NotFoundError,
     StoreError,
 )
-from torchbucket._util.collectives import Team
+from torchbucket._util.collectives import RankGroup
 from torchbucket._util.progress import Progress
 from torchbucket._util.shared_memory import SharedMemory
 from torchbucket.data.manifest._columns import Piece, pack
 from torchbucket.data.manifest._manifest import Manifest, compact
-from torchbucket.storage import Job, Location, ObjectInfo, Page, Store, StoreConfig, Uri
+from torchbucket.storage import Future, Location, ObjectInfo, Page, Store, StoreConfig, Uri
 from torchbucket.storage._selection import Selection, is_folder_marker
 
 MANIFEST_NAME = ".torchbucket-manifest"
@@ -145,7 +145,7 @@ def from_first_rank(make: Callable[[], Manifest], group: dist.ProcessGroup | Non
         made.append(make())
         return len(made[0].view)
 
-    size = Team(group=group).first(make_and_measure)
+    size = RankGroup(group=group).first(make_and_measure)
     memory = None if made else SharedMemory.allocate(size)
     for at in range(0, size, _BROADCAST_BYTES):
         piece = slice(at, at + _BROADCAST_BYTES)
@@ -177,7 +177,7 @@ def _find_in(store: Store, keys: dict[str, None]) -> Iterator[ObjectInfo]:
                     break
             else:
                 return
-    yield from filter(None, storage.run_all(Job(head, key) for key in left))
+    yield from filter(None, storage.run_all(Future(head, key) for key in left))
 
 
 def _common_folder(keys: list[str]) -> str:

@@ -85,7 +85,7 @@ class Order(NamedTuple):
         return kind if self.block_size == 1 else f"{kind} in blocks of {self.block_size}"
 
 
-class Batch(NamedTuple):
+class IndexBatch(NamedTuple):
     """One rank's part of a step."""
 
     positions: Sequence[int]
@@ -135,7 +135,7 @@ def count_steps(size: int, global_size: int, ranks: Ranks, tail: Tail) -> int:
 
 def even_batches(
     order: Order, position: int, global_size: int, ranks: Ranks, tail: Tail
-) -> Iterator[Batch]:
+) -> Iterator[IndexBatch]:
     """This rank's batches from `position` to the end of the epoch."""
     indices = order.at(range(position, order.size + ranks.world_size)) if order.size else iter(())
     steps = count_steps(order.size - position, global_size, ranks, tail)
@@ -164,7 +164,7 @@ class GivenOrder:
         self.digest = digest.hexdigest()[:16]
         self.size = sum(map(len, self._batches))
 
-    def batches(self, position: int, ranks: Ranks, tail: Tail) -> list[Batch]:
+    def batches(self, position: int, ranks: Ranks, tail: Tail) -> list[IndexBatch]:
         parts, start = [], 0
         for batch in self._batches:
             if start >= position:
@@ -175,8 +175,8 @@ class GivenOrder:
         return [*parts[:-1], *(last._replace(next_position=self.size) for last in parts[-1:])]
 
 
-def _part_of(whole: list[int], start: int, next_position: int, ranks: Ranks) -> Batch:
+def _part_of(whole: list[int], start: int, next_position: int, ranks: Ranks) -> IndexBatch:
     share, extra = divmod(len(whole), ranks.world_size)
     first = ranks.rank * share + min(ranks.rank, extra)
     stop = first + share + (ranks.rank < extra)
-    return Batch(range(start + first, start + stop), whole[first:stop], next_position)
+    return IndexBatch(range(start + first, start + stop), whole[first:stop], next_position)

@@ -12,7 +12,12 @@ from torchmetrics import Metric
 
 from torchbucket.recipes._recipe import Head
 from torchbucket.recipes.language._formats import Block
-from torchbucket.recipes.language._sentences import Batch, Sentence, Sentences, read_unlabelled
+from torchbucket.recipes.language._sentences import (
+    Sentence,
+    SentenceBatch,
+    Sentences,
+    read_unlabelled,
+)
 from torchbucket.recipes.language._words import characters, split_words
 from torchbucket.storage import StoreConfig
 
@@ -42,7 +47,7 @@ class Share(Metric):
 class LanguageHead(Head):
     """Its tokens are words or characters, as `unit` says."""
 
-    collate_fn = Batch
+    collate_fn = SentenceBatch
     metrics: ClassVar[tuple[str, ...]]
     reads_text: ClassVar[bool] = False  # whether a sentence on each line can be training data
 
@@ -70,16 +75,16 @@ class LanguageHead(Head):
         return {"labels": len(self.classes)}
 
     @abstractmethod
-    def label_loss(self, outputs: Any, batch: Batch) -> Tensor:
+    def label_loss(self, outputs: Any, batch: SentenceBatch) -> Tensor:
         """The sum over all tokens; so is `soft_loss`."""
 
     @abstractmethod
     def soft_loss(
-        self, outputs: Any, teachers: Any, batch: Batch, temperature: float
+        self, outputs: Any, teachers: Any, batch: SentenceBatch, temperature: float
     ) -> Tensor: ...
 
     @abstractmethod
-    def decode(self, outputs: Any, batch: Batch) -> list[Sentence]:
+    def decode(self, outputs: Any, batch: SentenceBatch) -> list[Sentence]:
         """The batch's sentences with the model's answers in place of their own."""
 
     @abstractmethod
@@ -97,7 +102,7 @@ class LanguageHead(Head):
             source, encoding, self.facts.get("word_column"), self.classes, config
         )
 
-    def loss(self, mean_length: float, model: Any, batch: Batch) -> tuple[Tensor, float]:
+    def loss(self, mean_length: float, model: Any, batch: SentenceBatch) -> tuple[Tensor, float]:
         total = self.label_loss(self.outputs(model, batch), batch)
         return total, _count(mean_length, model, batch)
 
@@ -108,19 +113,19 @@ class LanguageHead(Head):
         other: Head,
         model: Any,
         teacher: Any,
-        batch: Batch,
+        batch: SentenceBatch,
     ) -> tuple[tuple[Tensor, float], tuple[Tensor, float]]:
         outputs, count = self.forward(model, batch), _count(mean_length, model, batch)
         soft = self.soft_loss(outputs, other.forward(teacher, batch), batch, temperature)
         return (soft, count), (self.label_loss(outputs, batch), count)
 
-    def metric_inputs(self, model: Any, batch: Batch) -> tuple[Tallies]:
+    def metric_inputs(self, model: Any, batch: SentenceBatch) -> tuple[Tallies]:
         return (self.tally(self.decode(self.outputs(model, batch), batch), batch.sentences),)
 
-    def predict(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
+    def predict(self, model: Any, batch: SentenceBatch) -> list[dict[str, Any]]:
         sentences = self._tokenized(model, batch.sentences)
         # An empty sentence has a stand-in, so that under FSDP every rank still calls the model.
-        filled = Batch([s if s.tokens else Sentence(["."]) for s in sentences])
+        filled = SentenceBatch([s if s.tokens else Sentence(["."]) for s in sentences])
         found = self.decode(self.forward(model, filled), filled)
         return [self.result(f if s.tokens else s) for s, f in zip(sentences, found, strict=True)]
 
@@ -131,7 +136,7 @@ class LanguageHead(Head):
             spaces = self.facts.get("spaces", False)
             return [Sentence(characters(text, spaces), text) for text in texts]
         if self._segmenter:
-            raw = Batch([Sentence(text=sentence.text) for sentence in sentences])
+            raw = SentenceBatch([Sentence(text=sentence.text) for sentence in sentences])
             split = [result["words"] for result in self._segmenter.predict(model, raw)]
         else:
             split = [split_words(sentence.text, self._punctuated) for sentence in sentences]
@@ -141,10 +146,10 @@ class LanguageHead(Head):
         ]
 
 
-def label_numbers(batch: Batch, device: torch.device) -> Tensor:
+def label_numbers(batch: SentenceBatch, device: torch.device) -> Tensor:
     return torch.tensor([n for sentence in batch.sentences for n in sentence.labels], device=device)
 
 
-def _count(mean_length: float, model: Any, batch: Batch) -> float:
+def _count(mean_length: float, model: Any, batch: SentenceBatch) -> float:
     """Training batches are by length: their own counts would favour words of short sentences."""
     return mean_length * len(batch.sentences) if model.training else sum(map(len, batch.tokens))

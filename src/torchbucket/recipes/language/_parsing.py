@@ -15,7 +15,7 @@ from torchbucket.recipes.config._sections import LanguageSection
 from torchbucket.recipes.language._formats import Block
 from torchbucket.recipes.language._head import LanguageHead, Tallies, label_numbers
 from torchbucket.recipes.language._padding import Group, groups_of
-from torchbucket.recipes.language._sentences import Batch, Sentence
+from torchbucket.recipes.language._sentences import Sentence, SentenceBatch
 from torchbucket.recipes.language._trees import best_tree, word_in_cycle
 
 _HEAD, _RELATION = 7, 8  # columns
@@ -60,7 +60,7 @@ class ParsingHead(LanguageHead):
     def scorer_sizes(self) -> dict[str, int]:
         return {"labels": len(self.classes), "arc_size": 192, "label_size": 48}
 
-    def forward(self, model: Any, batch: Batch) -> Scores:
+    def forward(self, model: Any, batch: SentenceBatch) -> Scores:
         scorer, states = model.scorer(self.name), model(batch.tokens)
         lengths = [len(tokens) for tokens in batch.tokens]
         groups = groups_of(lengths, states.device)
@@ -73,7 +73,7 @@ class ParsingHead(LanguageHead):
 
         return Scores(groups, arcs, relations)
 
-    def label_loss(self, outputs: Scores, batch: Batch) -> Tensor:
+    def label_loss(self, outputs: Scores, batch: SentenceBatch) -> Tensor:
         relations = outputs.relations(batch.sentences)
         wanted = label_numbers(batch, relations.device)
         heads = wanted.new_tensor([head for tree in batch.sentences for head in tree.heads])
@@ -84,13 +84,13 @@ class ParsingHead(LanguageHead):
         return total
 
     def soft_loss(
-        self, outputs: Scores, teachers: Scores, batch: Batch, temperature: float
+        self, outputs: Scores, teachers: Scores, batch: SentenceBatch, temperature: float
     ) -> Tensor:
         ours, theirs = ([*s.word_arcs(), s.relations(batch.sentences)] for s in (outputs, teachers))
         parts = zip(ours, theirs, strict=True)
         return torch.stack([soft_target_loss(a, b, temperature) for a, b in parts]).sum()
 
-    def decode(self, outputs: Scores, batch: Batch) -> list[Sentence]:
+    def decode(self, outputs: Scores, batch: SentenceBatch) -> list[Sentence]:
         trees = list(batch.sentences)
         for group, arcs in zip(outputs.groups, outputs.arcs, strict=True):
             scores = arcs.detach().cpu().numpy()

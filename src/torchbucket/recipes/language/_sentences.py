@@ -39,7 +39,7 @@ class Sentence(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class SentenceBatch:
     """It stays text: a teacher and its student each have their own vocabulary."""
 
     sentences: list[Sentence]

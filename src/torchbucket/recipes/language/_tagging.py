@@ -16,7 +16,7 @@ from torchbucket.recipes.config._sections import TaggingSection
 from torchbucket.recipes.language._formats import Block
 from torchbucket.recipes.language._head import LanguageHead, Tallies, label_numbers
 from torchbucket.recipes.language._padding import groups_of
-from torchbucket.recipes.language._sentences import Batch, Sentence
+from torchbucket.recipes.language._sentences import Sentence, SentenceBatch
 from torchbucket.recipes.language._spans import (
     Span,
     all_tags,
@@ -38,19 +38,19 @@ class TaggingHead(LanguageHead):
     def annotate(cls, section: TaggingSection, unit: str, block: Block) -> Sentence:
         return Sentence(block.words(section.word_column), tags=block.tags(section.tag_column))
 
-    def forward(self, model: Any, batch: Batch) -> Tensor:
+    def forward(self, model: Any, batch: SentenceBatch) -> Tensor:
         return model.scorer(self.name)(model(batch.tokens)).float()  # type: ignore[no-any-return]
 
-    def label_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def label_loss(self, outputs: Tensor, batch: SentenceBatch) -> Tensor:
         wanted = label_numbers(batch, outputs.device)
         return functional.cross_entropy(outputs, wanted, reduction="sum")
 
     def soft_loss(
-        self, outputs: Tensor, teachers: Tensor, batch: Batch, temperature: float
+        self, outputs: Tensor, teachers: Tensor, batch: SentenceBatch, temperature: float
     ) -> Tensor:
         return soft_target_loss(outputs, teachers, temperature)
 
-    def decode(self, outputs: Tensor, batch: Batch) -> list[Sentence]:
+    def decode(self, outputs: Tensor, batch: SentenceBatch) -> list[Sentence]:
         tags = (self.classes[number] for number in outputs.argmax(1).tolist())
         return [s._replace(tags=list(islice(tags, len(s.tokens)))) for s in batch.sentences]
 
@@ -66,7 +66,7 @@ class TaggingHead(LanguageHead):
 class _SpanHead(TaggingHead):
     metrics = ("f1", "precision", "recall")
 
-    def decode(self, outputs: Tensor, batch: Batch) -> list[Sentence]:
+    def decode(self, outputs: Tensor, batch: SentenceBatch) -> list[Sentence]:
         scores, found = outputs.detach().cpu(), list(batch.sentences)
         for group in groups_of([len(tokens) for tokens in batch.tokens], scores.device):
             paths = best_tags(scores[group.rows].numpy(), group.lengths, self.classes)
@@ -142,7 +142,7 @@ class SegmentationHead(_SpanHead):
         spans = spans_of(sentence.tags)
         return {"words": [text[places[start][0] : places[end - 1][1]] for start, end, _ in spans]}
 
-    def decode(self, outputs: Tensor, batch: Batch) -> list[Sentence]:
+    def decode(self, outputs: Tensor, batch: SentenceBatch) -> list[Sentence]:
         """The model sees no spaces, so those of raw text are put in here, as rules.
 
         A word ends at a space, unless training had it go on there. Where most spaces may be inside

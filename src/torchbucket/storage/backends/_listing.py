@@ -18,7 +18,7 @@ from urllib.parse import unquote
 from torchbucket._errors import StoreError
 from torchbucket.storage._store import Page
 from torchbucket.storage.backends._dialect import Listed
-from torchbucket.storage.http._futures import Job, wait_for_any
+from torchbucket.storage.http._futures import Future, wait_for_any
 from torchbucket.storage.http._messages import Op
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class _Span:
     last: str | None = None  # None: to the end
     token: str = ""
     is_finished: bool = False
-    probes: dict[Job[Listed], str] = field(default_factory=dict)
+    probes: dict[Future[Listed], str] = field(default_factory=dict)
 
     def holds(self, key: str) -> bool:
         return key > self.after and (self.last is None or key <= self.last)
@@ -49,14 +49,14 @@ def scan_in_parallel(
     try:
         scan.request_page(_Span())
         while scan.pages or scan.probes:
-            for job in wait_for_any([*scan.pages, *scan.probes]):
-                if job in scan.pages:
-                    yield scan.take_page(job)
-                elif job in scan.probes:
-                    scan.take_probe(job)
+            for future in wait_for_any([*scan.pages, *scan.probes]):
+                if future in scan.pages:
+                    yield scan.take_page(future)
+                elif future in scan.probes:
+                    scan.take_probe(future)
     finally:
-        for job in [*scan.pages, *scan.probes]:
-            job.cancel()
+        for future in [*scan.pages, *scan.probes]:
+            future.cancel()
 
 
 def split_points(prefix: str, first: str, last: str) -> list[str]:
@@ -85,14 +85,14 @@ class _Scan:
         self._most_spans = 1 if delimiter else store.config.max_list_requests
         self._has_split = False
         self._first_name = ""
-        self.pages: dict[Job[Listed], _Span] = {}
-        self.probes: dict[Job[Listed], _Span] = {}
+        self.pages: dict[Future[Listed], _Span] = {}
+        self.probes: dict[Future[Listed], _Span] = {}
 
     def request_page(self, span: _Span) -> None:
-        self.pages[Job(self._page_after, span.after, span.token, _PAGE).start()] = span
+        self.pages[Future(self._page_after, span.after, span.token, _PAGE).start()] = span
 
-    def take_page(self, job: Job[Listed]) -> Page:
-        span, listed = self.pages.pop(job), job.result()
+    def take_page(self, future: Future[Listed]) -> Page:
+        span, listed = self.pages.pop(future), future.result()
         page, keys = listed.page, listed.page.keys
         self._first_name = self._first_name or next(iter(keys + page.folders), "")
         if any(a >= b for a, b in pairwise(keys)):
@@ -117,12 +117,12 @@ class _Scan:
         probing = len(set(self.probes.values()))
         if keys and not span.probes and len(self.pages) + probing < self._most_spans:
             for point in filter(span.holds, split_points(self._prefix, keys[0], keys[-1])):
-                probe = Job(self._page_after, point, "", 1).start()
+                probe = Future(self._page_after, point, "", 1).start()
                 span.probes[probe], self.probes[probe] = point, span
         return page
 
-    def take_probe(self, job: Job[Listed]) -> None:
-        span = self.probes.pop(job)
+    def take_probe(self, future: Future[Listed]) -> None:
+        span = self.probes.pop(future)
         if span in self.probes.values():
             return
         # Probes that found the same key have nothing between them; the nearest stands for all.

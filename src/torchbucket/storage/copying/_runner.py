@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from torchbucket.storage._budget import Share
-from torchbucket.storage.http._futures import Job, settle
+from torchbucket.storage.http._futures import Future, settle
 from torchbucket.storage.http._messages import Op
 
 T = TypeVar("T")
@@ -57,24 +57,24 @@ def run_plans(
     plans: Iterable[Plan[None]], *, most: int, budget: int
 ) -> Generator[None, None, None]:
     """Yields now and then. The next plan begins only when no step of an earlier one is waiting."""
-    crowd, plans = _Crowd(most, budget), iter(plans)
+    runner, plans = _Runner(most, budget), iter(plans)
     try:
         while True:
-            while crowd.start_waiting_steps() and (plan := next(plans, None)):
-                crowd.begin(plan)
-            if not crowd.advance():
+            while runner.start_waiting_steps() and (plan := next(plans, None)):
+                runner.begin(plan)
+            if not runner.advance():
                 return
             yield
     finally:
-        crowd.close()
+        runner.close()
 
 
-class _Crowd:
+class _Runner:
     def __init__(self, most: int, budget: int) -> None:
         self._most, self._budget, self._share = most, budget, Share()
         self._running: set[_Running] = set()
         self._waiting: deque[tuple[_Slot, Step]] = deque()
-        self._jobs: dict[_Slot, Job[None]] = {}
+        self._futures: dict[_Slot, Future[None]] = {}
         self._returned: deque[tuple[_Slot, Callable[[], Op[Any]] | None]] = deque()
         self._aside: queue.SimpleQueue[tuple[_Slot, Aside] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -86,7 +86,7 @@ class _Crowd:
 
     def start_waiting_steps(self) -> bool:
         """Tell whether there is room for more."""
-        while self._waiting and len(self._jobs) < self._most:
+        while self._waiting and len(self._futures) < self._most:
             slot, step = self._waiting[0]
             if not (slot.running.error or self._share.admits(slot.size, self._budget)):
                 break
@@ -95,29 +95,29 @@ class _Crowd:
                 self._count_down(slot.running)
             else:
                 self._share.add(slot.size)
-                self._jobs[slot] = Job(self._work, slot, step.operation).start()
-        return not self._waiting and len(self._jobs) < self._most
+                self._futures[slot] = Future(self._work, slot, step.operation).start()
+        return not self._waiting and len(self._futures) < self._most
 
     def advance(self) -> bool:
         """Tell whether anything was under way."""
-        if not self._jobs:
+        if not self._futures:
             return False
-        next(iter(self._jobs.values())).advance(0.0 if self._returned else 0.002)
+        next(iter(self._futures.values())).advance(0.0 if self._returned else 0.002)
         while self._returned:
             slot, operation = self._returned.popleft()
             if operation:
-                self._jobs[slot] = Job(self._work, slot, operation).start()
+                self._futures[slot] = Future(self._work, slot, operation).start()
             else:
-                del self._jobs[slot]
+                del self._futures[slot]
                 self._share.add(-slot.size)
                 self._count_down(slot.running)
         return True
 
     def close(self) -> None:
-        for job in self._jobs.values():
-            job.cancel()
+        for future in self._futures.values():
+            future.cancel()
         # Nothing may write to a file that its plan has closed.
-        if self._jobs:
+        if self._futures:
             settle()
         self._is_closed = True
         if self._thread:

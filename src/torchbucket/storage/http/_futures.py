@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from torchbucket.storage.http._messages import Op
-from torchbucket.storage.http._transport import Task, Transport
+from torchbucket.storage.http._transport import RunningOp, Transport
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _transports: set[weakref.ref[Transport]] = set()
 _held_over_fork: list[Transport] = []
 
 
-class Job(Generic[T]):
+class Future(Generic[T]):
     """The call `operation(*arguments)`, which must be safe to make again from the beginning."""
 
     __slots__ = ("_arguments", "_operation", "_task", "_transport")
@@ -32,16 +32,16 @@ class Job(Generic[T]):
 
     def __init__(self, operation: Callable[..., Op[T]], *arguments: Any) -> None:
         self._operation, self._arguments = operation, arguments
-        self._task: Task | None = None
+        self._task: RunningOp | None = None
 
     @property
     def is_done(self) -> bool:
         return self._task is not None and self._task.done
 
-    def start(self) -> Job[T]:
-        """Queue it on this thread's transport. It moves when any job there is waited for."""
+    def start(self) -> Future[T]:
+        """Queue it on this thread's transport. It moves when any future there is waited for."""
         self._transport = _current_transport()
-        task = Task(self._operation(*self._arguments))
+        task = RunningOp(self._operation(*self._arguments))
         self._transport.submit(task)
         self._task = task
         return self
@@ -60,7 +60,7 @@ class Job(Generic[T]):
         value: T = task.value
         return value
 
-    def advance(self, timeout_s: float) -> Task:
+    def advance(self, timeout_s: float) -> RunningOp:
         if self._task is None or (self._transport.is_dead and not self._task.done):
             self.start()
         assert self._task
@@ -74,19 +74,19 @@ class Job(Generic[T]):
 
 
 def run(operation: Callable[..., Op[T]], *arguments: Any) -> T:
-    job = Job(operation, *arguments)
+    future = Future(operation, *arguments)
     try:
-        return job.result()
+        return future.result()
     finally:
-        job.cancel()
+        future.cancel()
 
 
-def run_all(jobs: Iterable[Job[T]], *, ahead: int = 1024) -> Iterator[T]:
-    """Run jobs concurrently and yield their results in order. The first failure ends them all."""
-    started: deque[Job[T]] = deque()
+def run_all(futures: Iterable[Future[T]], *, ahead: int = 1024) -> Iterator[T]:
+    """Run futures concurrently and yield their results in order. One failure ends them all."""
+    started: deque[Future[T]] = deque()
     try:
-        for job in jobs:
-            started.append(job.start())
+        for future in futures:
+            started.append(future.start())
             if len(started) >= ahead:
                 yield started[0].result()
                 started.popleft()
@@ -94,22 +94,26 @@ def run_all(jobs: Iterable[Job[T]], *, ahead: int = 1024) -> Iterator[T]:
             yield started[0].result()
             started.popleft()
     finally:
-        for job in started:
-            job.cancel()
+        for future in started:
+            future.cancel()
 
 
-def wait_for_any(jobs: Collection[Job[T]], *, timeout_s: float | None = None) -> list[Job[T]]:
-    """Return those of the started `jobs` that are done. With a time-out there may be none."""
-    while jobs:
-        next(iter(jobs)).advance(0.0 if any(job.is_done for job in jobs) else timeout_s or _WAIT_S)
-        done = [job for job in jobs if job.is_done]
+def wait_for_any(
+    futures: Collection[Future[T]], *, timeout_s: float | None = None
+) -> list[Future[T]]:
+    """Return those of the started `futures` that are done. With a time-out there may be none."""
+    while futures:
+        next(iter(futures)).advance(
+            0.0 if any(future.is_done for future in futures) else timeout_s or _WAIT_S
+        )
+        done = [future for future in futures if future.is_done]
         if done or timeout_s is not None:
             return done
     return []
 
 
 def settle() -> None:
-    """Close the connections of this thread's cancelled jobs now, not at the next wait."""
+    """Close the connections of this thread's cancelled futures now, not at the next wait."""
     if getattr(_thread, "transports", None):
         _current_transport().step(0.0)
 

@@ -51,7 +51,7 @@ _POLL_FOR = {
 }
 
 
-class Task:
+class RunningOp:
     """An operation on its way through a transport."""
 
     __slots__ = ("branches", "done", "error", "handles", "op", "pool", "value")
@@ -63,7 +63,7 @@ class Task:
         self.value: Any = None
         self.error: Exception | None = None
         self.handles: list[Handle] = []  # more than one once it is duplicated
-        self.branches: Sequence[Task] = ()  # while it waits for `Together`
+        self.branches: Sequence[RunningOp] = ()  # while it waits for `Together`
 
 
 class _Pool:
@@ -71,7 +71,7 @@ class _Pool:
 
     def __init__(self, route: Route) -> None:
         self.route = route
-        self.waiting: deque[Task] = deque()
+        self.waiting: deque[RunningOp] = deque()
         # Those without a body, and those with: libcurl keeps an upload's buffer with its handle,
         # so in one list each handle would in time come to hold one.
         self.idle: tuple[list[Handle], list[Handle]] = [], []
@@ -88,11 +88,11 @@ class Transport:
         self.stepped_at = time.monotonic()
         self._clock = self._watched_at = 0.0
         self._lock = threading.Lock()
-        self._submitted: deque[Task] = deque()
-        self._cancelled: deque[Task] = deque()
+        self._submitted: deque[RunningOp] = deque()
+        self._cancelled: deque[RunningOp] = deque()
         self._pools: dict[Route, _Pool] = {}
-        self._active: dict[pycurl.Curl, tuple[Handle, Task]] = {}
-        self._paused: list[tuple[float, int, Task]] = []
+        self._active: dict[pycurl.Curl, tuple[Handle, RunningOp]] = {}
+        self._paused: list[tuple[float, int, RunningOp]] = []
         self._tickets = itertools.count()
         self._has_news = False
         self._ready: list[tuple[int, int]] = []
@@ -105,10 +105,10 @@ class Transport:
         self._multi.setopt(pycurl.M_SOCKETFUNCTION, _socket_watcher(self._poller))
         self._fit_descriptors()
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: RunningOp) -> None:
         self._submitted.append(task)
 
-    def cancel(self, task: Task) -> None:
+    def cancel(self, task: RunningOp) -> None:
         """Drop a task. From the next step on, nothing is written to its buffer."""
         self._cancelled.append(task)
 
@@ -168,7 +168,7 @@ class Transport:
         self._clock += min(now - self.stepped_at, _LONGEST_TICK_S)
         self.stepped_at = now
 
-    def _resume(self, task: Task, reply: Response | None, *, is_retry: bool = False) -> None:
+    def _resume(self, task: RunningOp, reply: Response | None, *, is_retry: bool = False) -> None:
         if task.done:
             return
         try:
@@ -196,10 +196,10 @@ class Transport:
             due = time.monotonic() + wish.duration_s
             heapq.heappush(self._paused, (due, next(self._tickets), task))
         elif type(wish) is Together:
-            task.branches = [Task(self._branch(task, op)) for op in wish.operations]
+            task.branches = [RunningOp(self._branch(task, op)) for op in wish.operations]
             self._submitted.extend(task.branches or [task])
 
-    def _branch(self, parent: Task, op: Op[None]) -> Op[None]:
+    def _branch(self, parent: RunningOp, op: Op[None]) -> Op[None]:
         yield from op
         if sum(not branch.done for branch in parent.branches) == 1:  # all but this one
             parent.branches = ()
@@ -214,7 +214,7 @@ class Transport:
             self._multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
             self._collect()
 
-    def _send(self, task: Task, request: Request) -> None:
+    def _send(self, task: RunningOp, request: Request) -> None:
         pool = task.pool
         idle = pool.idle[request.body is not None]
         handle = idle.pop() if idle else Handle(pool.route)
@@ -288,20 +288,20 @@ class Transport:
                 counts.duplicate_requests += 1
                 self._send(task, request)
 
-    def _retire(self, handle: Handle, task: Task) -> None:
+    def _retire(self, handle: Handle, task: RunningOp) -> None:
         self._multi.remove_handle(handle.curl)
         del self._active[handle.curl]
         task.handles.remove(handle)
         task.pool.in_flight -= 1
         task.pool.idle[handle.request.body is not None].append(handle)
 
-    def _abort(self, task: Task) -> None:
+    def _abort(self, task: RunningOp) -> None:
         while task.handles:
             handle = task.handles[0]
             self._retire(handle, task)
             handle.clear()
 
-    def _drop(self, task: Task) -> None:
+    def _drop(self, task: RunningOp) -> None:
         self._abort(task)
         task.done = True
         for branch in task.branches:

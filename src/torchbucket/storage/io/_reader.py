@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torchbucket.storage._budget import Share
 from torchbucket.storage._buffers import allocate
 from torchbucket.storage._store import ObjectInfo, Store
-from torchbucket.storage.http._futures import Job
+from torchbucket.storage.http._futures import Future
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -35,7 +35,7 @@ class _Segment(NamedTuple):
     start: int
     stop: int
     buffer: memoryview
-    job: Job[bytes]
+    future: Future[bytes]
 
 
 class _Result(io.BytesIO):
@@ -127,9 +127,9 @@ class Reader(io.BufferedIOBase):
         self._failure = None
         return stop - start
 
-    def _fetch(self, start: int, into: memoryview) -> Job[bytes]:
-        """A job, not yet started, that fills `into` with whole blocks from `start` on."""
-        return Job(self._store.read, self._info, start, start + len(into), into)
+    def _fetch(self, start: int, into: memoryview) -> Future[bytes]:
+        """A future, not yet started, that fills `into` with whole blocks from `start` on."""
+        return Future(self._store.read, self._info, start, start + len(into), into)
 
     def close(self) -> None:
         self._drop_segments()
@@ -161,7 +161,7 @@ class Reader(io.BufferedIOBase):
         self._sequence_stop = stop
 
         first, last = max(self._run_stop, start + -start % BLOCK), stop - stop % BLOCK
-        direct: list[Job[bytes]] = []
+        direct: list[Future[bytes]] = []
         try:
             if last - first >= _SMALLEST_DIRECT_READ:
                 self._extend_to(first)
@@ -174,18 +174,18 @@ class Reader(io.BufferedIOBase):
             self._extend_to(stop)
             self._read_ahead(stop)
             self._copy_out(view, start, stop)
-            for job in direct:
-                job.result()
+            for future in direct:
+                future.result()
         finally:
-            for job in direct:
-                job.cancel()
+            for future in direct:
+                future.cancel()
 
     def _copy_out(self, view: memoryview, start: int, stop: int) -> None:
         """Copy what the segments have of a read, passing each used one on to reading ahead."""
         for segment in [segment for segment in self._segments if segment.start < stop]:
             first, last = max(start, segment.start), min(stop, segment.stop)
             if first < last:
-                segment.job.result()
+                segment.future.result()
                 piece = segment.buffer[first - segment.start : last - segment.start]
                 view[first - start : last - start] = piece
                 self._at_hand = segment[:3]
@@ -210,19 +210,23 @@ class Reader(io.BufferedIOBase):
         is_reusable = size == _LARGEST_SEGMENT and self._spare
         buffer = self._spare.pop() if is_reusable else allocate(size, will_be_filled=size > BLOCK)
         start, stop = self._run_stop, min(self.size, self._run_stop + size)
-        job = self._fetch(start, buffer[: stop - start])
+        future = self._fetch(start, buffer[: stop - start])
         self._share.add(size)
-        self._segments.append(_Segment(start, stop, buffer, job))
+        self._segments.append(_Segment(start, stop, buffer, future))
         self._run_stop = stop
-        job.start()
+        future.start()
 
     def _release(self, segment: _Segment) -> None:
         if self._at_hand[2] is segment.buffer:
             self._at_hand = _NOTHING
         # An unfinished one may still be written to by another thread's step.
-        if segment.job.is_done and len(segment.buffer) == _LARGEST_SEGMENT and len(self._spare) < 2:
+        if (
+            segment.future.is_done
+            and len(segment.buffer) == _LARGEST_SEGMENT
+            and len(self._spare) < 2
+        ):
             self._spare.append(segment.buffer)
-        segment.job.cancel()
+        segment.future.cancel()
         self._share.add(-len(segment.buffer))
 
     def _drop_segments(self) -> None:

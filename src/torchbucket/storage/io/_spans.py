@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from torchbucket.storage._budget import Share
 from torchbucket.storage._buffers import allocate
-from torchbucket.storage.http._futures import Job
+from torchbucket.storage.http._futures import Future
 from torchbucket.storage.io._reader import BLOCK, Reader
 
 if TYPE_CHECKING:
@@ -27,10 +27,10 @@ class Span(io.RawIOBase):
         stop = min(reader.size, stop + -stop % BLOCK)
         self._buffer = allocate(max(1, stop - self._start))[: max(0, stop - self._start)]
         self.size = len(self._buffer)
-        self.jobs: list[Job[bytes]] = []
+        self.futures: list[Future[bytes]] = []
         for at in range(0, self.size, _PIECE):
             piece = self._buffer[at : at + _PIECE]
-            self.jobs.append(reader._fetch(self._start + at, piece))
+            self.futures.append(reader._fetch(self._start + at, piece))
 
     def readable(self) -> bool:
         return True
@@ -57,10 +57,10 @@ def read_spans(ranges: Iterable[tuple[Reader, int, int]]) -> Generator[Span, Non
     share, started = Share(), deque[Span]()
 
     def finish_oldest() -> Span:
-        for job in started[0].jobs:
-            job.result()
+        for future in started[0].futures:
+            future.result()
         share.add(-started[0].size)
-        started[0].jobs.clear()
+        started[0].futures.clear()
         return started.popleft()
 
     try:
@@ -69,11 +69,11 @@ def read_spans(ranges: Iterable[tuple[Reader, int, int]]) -> Generator[Span, Non
                 yield finish_oldest()
             started.append(Span(reader, start, stop))
             share.add(started[-1].size)
-            for job in started[-1].jobs:
-                job.start()
+            for future in started[-1].futures:
+                future.start()
         while started:
             yield finish_oldest()
     finally:
         for span in started:
-            for job in span.jobs:
-                job.cancel()
+            for future in span.futures:
+                future.cancel()

@@ -18,7 +18,7 @@ from torchbucket._errors import Error
 from torchbucket.storage._budget import Share
 from torchbucket.storage._buffers import allocate
 from torchbucket.storage._store import Part, Store, Upload
-from torchbucket.storage.http._futures import Job, run, settle, wait_for_any
+from torchbucket.storage.http._futures import Future, run, settle, wait_for_any
 
 MOST_PARTS = 10_000
 _ABORT_TIMEOUT_S = 10.0
@@ -38,7 +38,7 @@ class Uploader:
         self._emptied: queue.SimpleQueue[memoryview | BaseException] = queue.SimpleQueue()
         self._in_flight = 0
         self._is_stopped = False
-        self._jobs: dict[Job[Part], memoryview] = {}
+        self._futures: dict[Future[Part], memoryview] = {}
         self._thread = threading.Thread(target=self._work, name="torchbucket-upload", daemon=True)
         # None can be started while the interpreter exits; the caller then drives as it waits.
         with contextlib.suppress(RuntimeError):
@@ -106,18 +106,18 @@ class Uploader:
             self._cancel()
 
     def _advance(self) -> None:
-        jobs = self._jobs
-        if (not jobs or not self._filled.empty()) and (filled := self._filled.get()):
+        futures = self._futures
+        if (not futures or not self._filled.empty()) and (filled := self._filled.get()):
             number, offset, buffer, size = filled
-            job = Job(self._store.put_part, self._upload, number, offset, buffer[:size])
-            jobs[job.start()] = buffer
-        for job in wait_for_any(jobs, timeout_s=0.002):
-            self._parts.append(job.result())
-            self._emptied.put(jobs.pop(job))
+            future = Future(self._store.put_part, self._upload, number, offset, buffer[:size])
+            futures[future.start()] = buffer
+        for future in wait_for_any(futures, timeout_s=0.002):
+            self._parts.append(future.result())
+            self._emptied.put(futures.pop(future))
 
     def _cancel(self) -> None:
-        for job in self._jobs:
-            job.cancel()
+        for future in self._futures:
+            future.cancel()
         settle()
 
 
@@ -132,13 +132,13 @@ def aborting_on_failure(store: Store, upload: Upload) -> Iterator[None]:
 
 def abort_upload(store: Store, upload: Upload) -> None:
     """Abort while another error is on its way up: briefly, and without hiding that error."""
-    job = Job(store.abort_upload, upload).start()
+    future = Future(store.abort_upload, upload).start()
     deadline = time.monotonic() + _ABORT_TIMEOUT_S
     try:
-        while not wait_for_any([job], timeout_s=0.01):
+        while not wait_for_any([future], timeout_s=0.01):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"no answer in {_ABORT_TIMEOUT_S:g} s")
-        job.result()
+        future.result()
     except OSError as error:
         warnings.warn(
             f"could not abort the upload to {store.uri(upload.key)} ({error}). The object is "
@@ -146,4 +146,4 @@ def abort_upload(store: Store, upload: Upload) -> None:
             stacklevel=2,
         )
     finally:
-        job.cancel()
+        future.cancel()

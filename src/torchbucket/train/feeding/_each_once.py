@@ -16,26 +16,26 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from torchbucket._util.collectives import Team
+from torchbucket._util.collectives import RankGroup
 from torchbucket._util.ranks import Ranks
 from torchbucket._util.seeds import generators_restored, seed_generators
 from torchbucket.data import Loader, ObjectStream
 
 
-def each_sample_once(loader: Any, team: Team) -> Any:
+def each_sample_once(loader: Any, ranks: RankGroup) -> Any:
     """A copy of `loader` without the samples that another rank reads. Every rank must call this."""
-    if team.size == 1:
+    if ranks.size == 1:
         return loader
     if isinstance(loader, Loader):
-        return _unpadded(loader, team)
+        return _unpadded(loader, ranks)
     result = copy.copy(loader)
     result._iterator = None
     # Through `vars`, because a DataLoader refuses to have these set.
     if isinstance(loader.dataset, ObjectStream):
-        vars(result)["dataset"] = _unpadded(loader.dataset, team)
-    elif not isinstance(loader.dataset, IterableDataset) and _is_shared(loader, team):
+        vars(result)["dataset"] = _unpadded(loader.dataset, ranks)
+    elif not isinstance(loader.dataset, IterableDataset) and _is_shared(loader, ranks):
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        vars(result)[name] = own_batches(team.each(lambda: _indices(loader, name)), team.rank)
+        vars(result)[name] = own_batches(ranks.each(lambda: _indices(loader, name)), ranks.rank)
     return result
 
 
@@ -56,14 +56,14 @@ def own_batches(batches_by_rank: Sequence[Sequence[Any]], rank: int) -> list[Any
     return kept
 
 
-def _unpadded(source: Any, team: Team) -> Any:
+def _unpadded(source: Any, ranks: RankGroup) -> Any:
     """A `Loader` or a stream."""
     result = copy.copy(source)
-    is_whole = all(team.each(lambda: source._ranks.world_size == 1))
-    if is_whole and _has_same_samples(source.dataset, team):
-        result._given_ranks = Ranks(team.rank, team.size)
+    is_whole = all(ranks.each(lambda: source._ranks.world_size == 1))
+    if is_whole and _has_same_samples(source.dataset, ranks):
+        result._given_ranks = Ranks(ranks.rank, ranks.size)
         if getattr(source, "_global_batch_size", 0):
-            result._global_batch_size *= team.size
+            result._global_batch_size *= ranks.size
     if source._tail == "pad":
         result._tail = "exact"
     return result
@@ -79,16 +79,16 @@ def _indices(loader: Any, name: str) -> list[Any]:
         return [list(batch) for batch in loader.batch_sampler]
 
 
-def _is_shared(loader: Any, team: Team) -> bool:
+def _is_shared(loader: Any, ranks: RankGroup) -> bool:
     """Whether an index means the same sample on every rank; each may have a dataset of its own."""
     samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
-    if all(team.each(lambda: any(isinstance(s, DistributedSampler) for s in samplers))):
+    if all(ranks.each(lambda: any(isinstance(s, DistributedSampler) for s in samplers))):
         return True
-    return _has_same_samples(loader.dataset, team)
+    return _has_same_samples(loader.dataset, ranks)
 
 
-def _has_same_samples(dataset: Any, team: Team) -> bool:
-    digests = team.each(lambda: _digest(dataset))
+def _has_same_samples(dataset: Any, ranks: RankGroup) -> bool:
+    digests = ranks.each(lambda: _digest(dataset))
     return None not in digests and len(set(digests)) == 1
 
 

@@ -19,7 +19,7 @@ from torch import Generator, default_generator
 from torch.utils.data import RandomSampler, SequentialSampler
 
 from torchbucket._errors import ConfigError, DataError
-from torchbucket._util.collectives import Team
+from torchbucket._util.collectives import RankGroup
 from torchbucket._util.progress import say
 from torchbucket._util.seeds import derive, generators_restored, seed_generators
 from torchbucket.data import Loader
@@ -37,7 +37,7 @@ from torchbucket.train.step._batches import NO_BATCH, Batch, InPieces, Piece, jo
 class Reading:
     """How to read a split. The defaults are for evaluation."""
 
-    team: Team
+    ranks: RankGroup
     batch_size: int
     micro_batch_size: int | None = None
     num_workers: int = 0
@@ -135,7 +135,7 @@ class _DatasetFeed(Feed):
     def __init__(self, dataset: Any, collate: Callable[..., Any] | None, how: Reading) -> None:
         end = len(dataset) - (how.batch_size - 1 if how.drop_last else 0)
         super().__init__([max(0, math.ceil(end / how.batch_size))], how.batch_size, end)
-        self._collate, self._rank = collate, how.team.rank
+        self._collate, self._rank = collate, how.ranks.rank
         self._is_by_length = how.sample_lengths is not None
         self._skips_bad_samples = how.max_bad_samples > 0
         self._loader = _Loader(
@@ -143,8 +143,8 @@ class _DatasetFeed(Feed):
             **_order(how),
             seed=how.seed,
             max_bad_samples=how.max_bad_samples,
-            rank=how.team.rank,
-            world_size=how.team.size,
+            rank=how.ranks.rank,
+            world_size=how.ranks.size,
             num_workers=how.num_workers,
             collate_fn=InPieces(collate, how.micro_batch_size),
             pin_memory=how.pin_memory,
@@ -197,8 +197,8 @@ def _order(how: Reading) -> dict[str, Any]:
         tail = "drop" if how.drop_last else "exact"
         shuffling = {"shuffle": how.shuffle, "block_size": how.block_size}
         return {"global_batch_size": size, "tail": tail, **shuffling}
-    if size < how.team.size:
-        raise ConfigError(f"a global batch of {size} is too small for {how.team.size} ranks")
+    if size < how.ranks.size:
+        raise ConfigError(f"a global batch of {size} is too small for {how.ranks.size} ranks")
     order = partial(batches_by_length, np.asarray(how.sample_lengths), size, how.drop_last)
     return {"batch_order": order, "tail": "exact"}
 
@@ -209,11 +209,11 @@ class _LoaderFeed(Feed):
     def __init__(self, loader: Any, how: Reading) -> None:
         self._given = loader
         if not how.shuffle:
-            loader = each_sample_once(loader, how.team)
-        lengths = how.team.each(lambda: len(loader))
+            loader = each_sample_once(loader, how.ranks)
+        lengths = how.ranks.each(lambda: len(loader))
         super().__init__(lengths, 1, max(lengths))
         is_whole = isinstance(getattr(loader, "sampler", None), SequentialSampler | RandomSampler)
-        if how.shuffle and is_whole and how.team.size > 1 and getattr(loader, "batch_size", None):
+        if how.shuffle and is_whole and how.ranks.size > 1 and getattr(loader, "batch_size", None):
             say("A DataLoader has no DistributedSampler, so every rank reads all of its dataset")
         self._loader, self._how = loader, how
         parts = [loader, getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
@@ -252,7 +252,7 @@ class _LoaderFeed(Feed):
         if self._how.shuffle and not isinstance(loader, Loader):
             self._forget_earlier_epochs()
         with generators_restored(), workers_shielded():
-            seed_generators(derive(self._how.seed, self.epoch, self._how.team.rank))
+            seed_generators(derive(self._how.seed, self.epoch, self._how.ranks.rank))
             self._workers = iter(loader)
         return islice(self._seeded(self._workers), self.position, None)
 
@@ -267,21 +267,21 @@ class _LoaderFeed(Feed):
         """So that a sampler, and transforms outside workers, draw the same after a resume."""
         for number in count():
             with generators_restored():
-                seed_generators(derive(self._how.seed, self.epoch, self._how.team.rank, number))
+                seed_generators(derive(self._how.seed, self.epoch, self._how.ranks.rank, number))
                 data = next(batches, NO_BATCH)
             if data is NO_BATCH:
                 return
             yield data
 
     def _next(self, batches: Iterator[Any]) -> Batch:
-        if self.position >= self.lengths[self._how.team.rank]:
+        if self.position >= self.lengths[self._how.ranks.rank]:
             return NO_BATCH
         data = next(batches, NO_BATCH)
         if data is NO_BATCH:
             raise DataError(f"a loader of length {self.length} ended after {self.position} batches")
         batch = ready_made(data, self._how.micro_batch_size, self._count())
         self._last = batch.pieces[0]
-        if not self._how.shuffle and self.position == self.lengths[self._how.team.rank] - 1:
+        if not self._how.shuffle and self.position == self.lengths[self._how.ranks.rank] - 1:
             # Each worker of a stream ends with a short batch, which a loader's length leaves out.
             rest = [ready_made(data, self._how.micro_batch_size, None) for data in batches]
             return joined([batch, *rest])

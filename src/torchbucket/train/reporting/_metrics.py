@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchbucket._util.collectives import Team
+from torchbucket._util.collectives import RankGroup
 
 
-def compute(name: str, metric: Any, team: Team) -> dict[str, float]:
+def compute(name: str, metric: Any, ranks: RankGroup) -> dict[str, float]:
     """A metric may give a dict, or a value for each class; they are named `name/key`."""
     parts = [part for part in metric.modules() if hasattr(part, "metric_state")]
     checks = [part.distributed_available_fn for part in parts]
     try:
         for part in parts:
             part.distributed_available_fn = bool
-            if team.size > 1:
-                _merge(part, team)
+            if ranks.size > 1:
+                _merge(part, ranks)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method")  # on a rank without samples
             return _numbers(name, metric.compute())
@@ -37,10 +37,10 @@ def plain(value: Any) -> Any:
     return [plain(part) for part in value] if isinstance(value, list | tuple) else value
 
 
-def _merge(metric: Any, team: Team) -> None:
+def _merge(metric: Any, ranks: RankGroup) -> None:
     """torchmetrics' own exchange aborts or hangs unless all ranks made equally many updates."""
     own = _moved(metric.metric_state, "cpu") if metric.update_called else None
-    states = [_moved(state, metric.device) for state in team.each(lambda: own) if state]
+    states = [_moved(state, metric.device) for state in ranks.each(lambda: own) if state]
     for key, reduce in metric._reductions.items() if states else ():
         values = [state[key] for state in states]
         if isinstance(values[0], list):

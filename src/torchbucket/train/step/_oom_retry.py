@@ -40,21 +40,21 @@ class Passes:
         length: int,
     ) -> Sequence[Any]:
         """Do `work` on each rank's batch, and add up the `length` numbers that it returns."""
-        team, self._own_retries = self.replica.team, 0
+        ranks, self._own_retries = self.replica.ranks, 0
         if self.replica.is_lockstep:
             # A rank that fails in `work` cannot tell the others, who wait inside the model's own
             # collectives. It raises, and they fail when it has gone.
             taken: list[Batch] = []
-            counts = team.each(lambda: taken.append(take()) or len(taken[0].pieces))  # type: ignore[func-returns-value]
-            lacking = max(counts) - counts[team.rank]
+            counts = ranks.each(lambda: taken.append(take()) or len(taken[0].pieces))  # type: ignore[func-returns-value]
+            lacking = max(counts) - counts[ranks.rank]
             fillers = [feed.filler._replace(size=0) for _ in range(lacking)]
             try:
                 numbers = work(taken[0]._replace(pieces=taken[0].pieces + fillers))
             except BaseException:
                 abandon_ranks()
                 raise
-            return team.add_up(lambda: numbers, length)
-        *numbers, retries = team.add_up(lambda: [*work(take()), self._own_retries], length + 1)
+            return ranks.add_up(lambda: numbers, length)
+        *numbers, retries = ranks.add_up(lambda: [*work(take()), self._own_retries], length + 1)
         self.retries += int(retries)
         return numbers
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchbucket._errors import ConfigError, require_one_of
-from torchbucket._util.collectives import Team, connecting_ranks
+from torchbucket._util.collectives import RankGroup, connecting_ranks
 from torchbucket._util.ranks import find_ranks
 from torchbucket._util.seeds import seed_generators
 from torchbucket._util.versions import require_torch_for
@@ -26,17 +26,17 @@ T = TypeVar("T")
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def join_ranks(device: Device) -> Team:
+def join_ranks(device: Device) -> RankGroup:
     """Start torch.distributed under torchrun, unless the script has."""
     if find_ranks().world_size == 1:
-        return Team(alone=True)
+        return RankGroup(alone=True)
     if not dist.is_initialized():
         if not device.backend:
             raise ConfigError(f"the device {device.place} trains in one process only")
         with connecting_ranks() if device.backend == "gloo" else contextlib.nullcontext():
             dist.init_process_group(device.backend)
         atexit.register(_leave_ranks)
-    return Team()
+    return RankGroup()
 
 
 def abandon_ranks() -> None:
@@ -62,7 +62,7 @@ class Replica:
         self,
         model: nn.Module,
         device: Device,
-        team: Team,
+        ranks: RankGroup,
         *,
         precision: str = "fp32",
         fsdp: bool = False,
@@ -71,24 +71,24 @@ class Replica:
         if isinstance(model, DistributedDataParallel) or not isinstance(model, nn.Module):
             raise ConfigError(f"model must be a plain nn.Module, not {type(model).__name__}")
         self.model: nn.Module = getattr(model, "_orig_mod", model)
-        self.device, self.team = device, team
+        self.device, self.ranks = device, ranks
         self.dtype = _PRECISIONS[precision]
         self._root: Callable[..., Any] = lambda function, *inputs: function(model, *inputs)
         self._averager: Any = None
         self._watched: dict[str, bool] = {}
         before = dict(model.named_parameters())
         if not any(map(is_sharded, before.values())):
-            if team.size > 1:
+            if ranks.size > 1:
                 _take_first_ranks_weights(model, device)
-            if fsdp and team.size > 1:
-                self._root = _shard(model, device, team)
+            if fsdp and ranks.size > 1:
+                self._root = _shard(model, device, ranks)
             else:
                 model.to(device.place)
         after = dict(model.named_parameters())
         self.replaced = {id(p): after[name] for name, p in before.items() if after[name] is not p}
         self.is_sharded = any(map(is_sharded, after.values()))
         has_collectives = any(isinstance(part, nn.SyncBatchNorm) for part in model.modules())
-        self.is_lockstep = team.size > 1 and (self.is_sharded or has_collectives)
+        self.is_lockstep = ranks.size > 1 and (self.is_sharded or has_collectives)
         self._has_rnn_dropout = any(
             isinstance(part, nn.RNNBase) and part.num_layers > 1 and part.dropout > 0
             for part in model.modules()
@@ -137,7 +137,7 @@ class Replica:
 
     def watch_gradients(self) -> None:
         """Call this before training, and whenever parameters may have been frozen or thawed."""
-        if self.team.size > 1 and not self.is_sharded and self.trainable() != self._watched:
+        if self.ranks.size > 1 and not self.is_sharded and self.trainable() != self._watched:
             if self._averager:
                 require_torch_for("freezing or thawing under DDP")
                 self._averager._remove_autograd_hooks()
@@ -168,13 +168,13 @@ class Replica:
         for name, value in weights.items():
             if isinstance(value, Tensor) and is_sharded(value):
                 value = value.full_tensor()  # type: ignore[attr-defined]
-                weights[name] = None if self.team.rank else value.cpu()
-            elif isinstance(value, Tensor) and not self.team.rank:
+                weights[name] = None if self.ranks.rank else value.cpu()
+            elif isinstance(value, Tensor) and not self.ranks.rank:
                 key = value.data_ptr() or name, value.shape, value.stride()  # ties stay ties
                 weights[name] = (
                     copies[key] if key in copies else copies.setdefault(key, value.cpu())
                 )
-        return {} if self.team.rank else weights
+        return {} if self.ranks.rank else weights
 
     def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
         if self.is_sharded:
@@ -228,12 +228,12 @@ def _take_first_ranks_weights(model: nn.Module, device: Device) -> None:
             value.copy_(shared)
 
 
-def _shard(model: nn.Module, device: Device, team: Team) -> nn.Module:
+def _shard(model: nn.Module, device: Device, ranks: RankGroup) -> nn.Module:
     require_torch_for("fsdp")
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh(device.place.type, (team.size,))
+    mesh = init_device_mesh(device.place.type, (ranks.size,))
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     for block in _blocks(model):
         if all(uses[id(parameter)] == 1 for parameter in block.parameters()):  # none is tied

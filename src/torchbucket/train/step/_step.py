@@ -52,7 +52,7 @@ class Stepper:
             nonlocal is_whole
             pieces = batch.pieces
             while True:
-                is_whole = len(pieces) == 1 and self._replica.team.size == 1
+                is_whole = len(pieces) == 1 and self._replica.ranks.size == 1
                 self._replica.seed_step(seed)
                 self._optimization.optimizer.zero_grad(set_to_none=True)
                 try:
@@ -67,7 +67,7 @@ class Stepper:
 
         total, count, samples, waited_s, stops = self._passes.together(feed, take, work, 5)
         self._replica.average_gradients()
-        world_size, factor, loss = self._replica.team.size, 1.0, total
+        world_size, factor, loss = self._replica.ranks.size, 1.0, total
         if not is_whole:
             count = float(count) or 1.0
             factor, loss = self._batch_size * world_size / count, total / count
