@@ -1,6 +1,31 @@
 """Saving and finding checkpoints."""
 
+from torchbucket.checkpoint._background import Background
 from torchbucket.checkpoint._checkpoints import Checkpoint, Checkpoints
+from torchbucket.checkpoint._health import check_health
+from torchbucket.checkpoint._owner import claim_on
+from torchbucket.checkpoint._retention import best_step
+from torchbucket.checkpoint._snapshot import ShardsLike, Snapshots, is_sharded
+from torchbucket.checkpoint.layouts._safetensors import (
+    read_metadata,
+    read_safetensors,
+    write_safetensors,
+)
 from torchbucket.checkpoint.layouts._torch_file import load, save
 
-__all__ = ["Checkpoint", "Checkpoints", "load", "save"]
+__all__ = [
+    "Background",
+    "Checkpoint",
+    "Checkpoints",
+    "ShardsLike",
+    "Snapshots",
+    "best_step",
+    "check_health",
+    "claim_on",
+    "is_sharded",
+    "load",
+    "read_metadata",
+    "read_safetensors",
+    "save",
+    "write_safetensors",
+]

@@ -25,8 +25,7 @@ from typing import NamedTuple
 
 from torchbucket._errors import AccessError, DataError, NotFoundError
 from torchbucket.checkpoint._folder import CheckpointFolder
-from torchbucket.storage import run
-from torchbucket.storage.backends._remote import RemoteStore
+from torchbucket.storage import RemoteStore, run
 
 VERSION = 1
 _FORMAT = "torchbucket.owner"

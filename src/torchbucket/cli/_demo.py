@@ -12,8 +12,7 @@ from PIL import Image
 import torchbucket as tb
 from torchbucket import storage
 from torchbucket._util.progress import say
-from torchbucket.recipes import Project, read_config
-from torchbucket.recipes.vision._idx import read_idx_pair
+from torchbucket.recipes import Project, read_config, read_idx_pair
 from torchbucket.testing import Server
 
 _SAMPLE = Path(__file__).parent / "fashion_mnist"

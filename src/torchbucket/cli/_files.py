@@ -24,9 +24,7 @@ def ls(
     anonymous: Anonymous = False,
 ) -> None:
     """List a folder, one name on each line."""
-    from torchbucket.storage import Page, as_folder, connect
-    from torchbucket.storage._store import seconds_of
-    from torchbucket.storage._trees import file_at
+    from torchbucket.storage import Page, as_folder, connect, file_at, seconds_of
 
     def text_of(page: Page, start: int) -> str:
         rows = [(key, f"{'':>14}  {'':>19}  " * long) for key in page.folders]
@@ -92,9 +90,7 @@ def rm(
     endpoint: Endpoint = None,
 ) -> None:
     """Remove a file, or a folder's files."""
-    from torchbucket.storage import as_folder, connect, run
-    from torchbucket.storage._selection import Selection
-    from torchbucket.storage._trees import file_at, remove_tree
+    from torchbucket.storage import Selection, as_folder, connect, file_at, remove_tree, run
 
     store, key = connect(uri, tb.StoreConfig(endpoint=endpoint))
     selection = Selection(include, exclude, hidden=True)
@@ -144,7 +140,7 @@ def doctor(
 
     It writes 64 MiB of test objects under URI, and removes them.
     """
-    from torchbucket.storage._doctor import examine
+    from torchbucket.storage import examine
 
     has_failed = False
     config = tb.StoreConfig(endpoint=endpoint, anonymous=anonymous)

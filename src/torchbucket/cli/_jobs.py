@@ -48,9 +48,8 @@ def run(
     {dataset_path}, {pretrain_model_path} and {output_path} stand for them.
     """
     from torchbucket._util.text import require_encoding
-    from torchbucket.compat import _redirect
-    from torchbucket.job._inputs import Staging
-    from torchbucket.job._run import run_script
+    from torchbucket.compat import redirect_variables
+    from torchbucket.job import Staging, run_script
 
     if restore_only and not restore:
         raise ConfigError("give --restore-only or --no-restore, not both")
@@ -64,6 +63,6 @@ def run(
         keep_rotated=keep_rotated,
         upload_every_s=upload_every_s,
         staging=Staging(None, unpack, max_expansion, encoding and require_encoding(encoding)),
-        more_variables=_redirect.variables(redirect=redirect),
+        more_variables=redirect_variables(redirect=redirect),
     )
     raise typer.Exit(code)

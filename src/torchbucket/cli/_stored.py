@@ -35,7 +35,7 @@ def index(
     anonymous: Anonymous = False,
 ) -> None:
     """Find a dataset's samples once and save its manifest, so that jobs start at once."""
-    from torchbucket.data.manifest._indexing import MANIFEST_NAME
+    from torchbucket.data import MANIFEST_NAME
 
     config = tb.StoreConfig(endpoint=endpoint, anonymous=anonymous)
     if lines and (archives or include or exclude or hidden):
@@ -85,7 +85,7 @@ def checkpoints(
 
     A folder without checkpoints is an error too.
     """
-    from torchbucket.checkpoint._health import check_health
+    from torchbucket.checkpoint import check_health
 
     config = tb.StoreConfig(endpoint=endpoint, anonymous=anonymous)
     rows = list(check_health(uri, config, verify=verify))

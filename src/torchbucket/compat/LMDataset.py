@@ -11,10 +11,8 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from torchbucket._errors import DataError, NotFoundError
-from torchbucket.data.cache import CachedDataset
-from torchbucket.data.cache._environment import Environment, open_environment
-from torchbucket.data.cache._randomness import content_of
-from torchbucket.data.loading._read_ahead import ReadTogether, prefetch
+from torchbucket.data import ReadTogether, prefetch
+from torchbucket.data.cache import CachedDataset, Environment, content_of, open_environment
 from torchbucket.storage import Uri
 
 __all__ = ["LMDataset"]

@@ -11,10 +11,14 @@ from torch.utils.data import Dataset, IterableDataset
 from torchbucket import storage
 from torchbucket._errors import ConfigError, StoreError
 from torchbucket.compat._connector_files import ObjectReader, Unreadable
-from torchbucket.data import ObjectDataset, ObjectStream
-from torchbucket.data.loading._read_ahead import ReadTogether
-from torchbucket.data.loading._samples import read_in_order
-from torchbucket.data.manifest._indexing import index_objects, index_string_prefix
+from torchbucket.data import (
+    ObjectDataset,
+    ObjectStream,
+    ReadTogether,
+    index_objects,
+    index_string_prefix,
+    read_in_order,
+)
 from torchbucket.storage import Reader, StoreConfig, Writer
 
 Transform = Callable[[Any], Any]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 
-from torchbucket.job import Job, prepare
-from torchbucket.job._places import (
+from torchbucket.job import (
     AS_OPENI,
     CODE,
     DATASET,
     ENCODING_VARIABLE,
     PRETRAINED,
+    Job,
+    prepare,
     unpack_only_if_told,
 )
 

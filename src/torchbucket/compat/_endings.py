@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable
 
 from torchbucket._util.progress import warn
-from torchbucket.job._witness import IN_ORDER, notice_exits
+from torchbucket.job import IN_ORDER, notice_exits
 
 
 def is_failure(error: BaseException | None) -> bool:

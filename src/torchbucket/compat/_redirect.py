@@ -43,7 +43,7 @@ _lock = threading.RLock()
 _real_moxing: dict[str, ModuleType | None] = {}  # its modules; None while it is being imported
 
 
-def variables(*, redirect: bool) -> dict[str, str]:
+def redirect_variables(*, redirect: bool) -> dict[str, str]:
     """For a process and all that it starts."""
     folders = [f for f in os.environ.get("PYTHONPATH", "").split(os.pathsep) if f != _STARTUP]
     return {"PYTHONPATH": os.pathsep.join([_STARTUP] * redirect + folders * any(folders))}

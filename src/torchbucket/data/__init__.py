@@ -1,10 +1,52 @@
 """Manifest, order, datasets and loader."""
 
+from torchbucket.data._classes import look_alikes
 from torchbucket.data._dataset import ObjectDataset
 from torchbucket.data._item import Item
 from torchbucket.data.formats._images import open_image
-from torchbucket.data.loading._loader import Loader
-from torchbucket.data.loading._read_ahead import prefetch
+from torchbucket.data.loading._bad_samples import BAD_SAMPLE
+from torchbucket.data.loading._loader import Loader, read_again
+from torchbucket.data.loading._read_ahead import ReadTogether, prefetch, resolve
+from torchbucket.data.loading._samples import read_in_order, read_sample
 from torchbucket.data.loading._stream import ObjectStream
+from torchbucket.data.loading._workers import stop_workers
+from torchbucket.data.manifest._finding import find_objects
+from torchbucket.data.manifest._indexing import MANIFEST_NAME, index_objects, index_string_prefix
+from torchbucket.data.order._fingerprint import fingerprint
+from torchbucket.data.order._order import permute
+from torchbucket.data.order._position_splits import parts_in, redraw_by_position, was_redrawn
+from torchbucket.data.order._sample_names import Named, named_samples
+from torchbucket.data.order._splits import Digests, Rows, draws_of, name_digests, rows_by_position
 
-__all__ = ["Item", "Loader", "ObjectDataset", "ObjectStream", "open_image", "prefetch"]
+__all__ = [
+    "BAD_SAMPLE",
+    "MANIFEST_NAME",
+    "Digests",
+    "Item",
+    "Loader",
+    "Named",
+    "ObjectDataset",
+    "ObjectStream",
+    "ReadTogether",
+    "Rows",
+    "draws_of",
+    "find_objects",
+    "fingerprint",
+    "index_objects",
+    "index_string_prefix",
+    "look_alikes",
+    "name_digests",
+    "named_samples",
+    "open_image",
+    "parts_in",
+    "permute",
+    "prefetch",
+    "read_again",
+    "read_in_order",
+    "read_sample",
+    "redraw_by_position",
+    "resolve",
+    "rows_by_position",
+    "stop_workers",
+    "was_redrawn",
+]

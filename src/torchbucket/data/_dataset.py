@@ -46,8 +46,7 @@ from torchbucket.data.order._order import IndexBatch, Order, in_arrays
 from torchbucket.data.order._position_splits import Lineage, follow, note_lineage
 from torchbucket.data.order._sample_names import names_in
 from torchbucket.data.order._splits import folders_below, rows_by_name, rows_by_position
-from torchbucket.storage import StoreConfig, Uri
-from torchbucket.storage._selection import Patterns, Selection
+from torchbucket.storage import Patterns, Selection, StoreConfig, Uri
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

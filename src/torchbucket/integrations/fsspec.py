@@ -21,10 +21,16 @@ from fsspec.core import get_compression
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, NotFoundError, StoreError, require_one_of
-from torchbucket.storage import Store, StoreConfig, Writer, as_folder
-from torchbucket.storage._selection import Selection
-from torchbucket.storage._store import seconds_of
-from torchbucket.storage._trees import file_at, remove_tree
+from torchbucket.storage import (
+    Selection,
+    Store,
+    StoreConfig,
+    Writer,
+    as_folder,
+    file_at,
+    remove_tree,
+    seconds_of,
+)
 
 __all__ = ["register"]
 

@@ -1,5 +1,35 @@
 """A platform job's inputs and outputs. Nothing here imports torch."""
 
+from torchbucket.job._failures import remembered
+from torchbucket.job._inputs import Staging
+from torchbucket.job._places import (
+    AS_OPENI,
+    CODE,
+    DATASET,
+    ENCODING_VARIABLE,
+    OUTPUT,
+    PRETRAINED,
+    as_spelt,
+    unpack_only_if_told,
+)
 from torchbucket.job._prepare import Job, prepare
+from torchbucket.job._run import run_script
+from torchbucket.job._witness import IN_ORDER, notice_exits
 
-__all__ = ["Job", "prepare"]
+__all__ = [
+    "AS_OPENI",
+    "CODE",
+    "DATASET",
+    "ENCODING_VARIABLE",
+    "IN_ORDER",
+    "OUTPUT",
+    "PRETRAINED",
+    "Job",
+    "Staging",
+    "as_spelt",
+    "notice_exits",
+    "prepare",
+    "remembered",
+    "run_script",
+    "unpack_only_if_told",
+]

@@ -17,8 +17,7 @@ from torchbucket._errors import DataError, Error, StoreError
 from torchbucket._util.archive_formats import DAMAGE, ZIP_STARTS, tar_entries, zip_entries, zip_mode
 from torchbucket._util.progress import Progress, format_bytes
 from torchbucket.job._places import AS_OPENI
-from torchbucket.storage.backends._local import translated
-from torchbucket.storage.copying._atomic_file import Destination, safe_name
+from torchbucket.storage import Destination, safe_name, translated
 
 _SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 _LEAST_LIMIT = 1 << 30

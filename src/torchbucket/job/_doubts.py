@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torchbucket.job import _witness
 from torchbucket.job._witness import FINISHED, LOOK_EVERY_S, identity_of, version_of
-from torchbucket.storage.copying._stamps import CLOCK_TICK_S
+from torchbucket.storage import CLOCK_TICK_S
 
 _STARTUP = os.path.join(os.path.dirname(__file__), "_startup")
 _STALLED_S = 5  # a process that has not looked for so long is in native code, not in a handler

@@ -17,14 +17,23 @@ from torchbucket.job._archives import archive_stem, is_saved_by_torch, unpack
 from torchbucket.job._machine import Board
 from torchbucket.job._places import CODE, WORK_FOLDER, Place, Source
 from torchbucket.job._staged import Part, Staged, has_a_given_time, staged_in
-from torchbucket.storage import ObjectInfo, Store, StoreConfig, as_folder, connect, copy
-from torchbucket.storage._selection import is_folder_marker
-from torchbucket.storage._trees import file_at
-from torchbucket.storage.copying._atomic_file import Destination, safe_name
-from torchbucket.storage.copying._copy import Copying
-from torchbucket.storage.copying._moxing import connect_to_copy
-from torchbucket.storage.copying._stamps import stamp_of, stamped_time_ns
-from torchbucket.storage.copying._transfer import File
+from torchbucket.storage import (
+    Copying,
+    Destination,
+    File,
+    ObjectInfo,
+    Store,
+    StoreConfig,
+    as_folder,
+    connect,
+    connect_to_copy,
+    copy,
+    file_at,
+    is_folder_marker,
+    safe_name,
+    stamp_of,
+    stamped_time_ns,
+)
 
 _GONE = "which the source no longer has"
 

@@ -28,12 +28,16 @@ from torchbucket.job._ledger import Ledger
 from torchbucket.job._machine import Board
 from torchbucket.job._places import WORK_FOLDER
 from torchbucket.job._writing import is_log, is_whole, open_for_writing
-from torchbucket.storage import ObjectInfo, StoreConfig, as_folder
-from torchbucket.storage._selection import Selection
-from torchbucket.storage._store import seconds_of
-from torchbucket.storage.copying._copy import Copying
-from torchbucket.storage.copying._moxing import connect_to_copy
-from torchbucket.storage.copying._transfer import File
+from torchbucket.storage import (
+    Copying,
+    File,
+    ObjectInfo,
+    Selection,
+    StoreConfig,
+    as_folder,
+    connect_to_copy,
+    seconds_of,
+)
 
 Torn = Callable[[str], bool]
 

@@ -10,8 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torchbucket._errors import ConfigError
-from torchbucket.storage import Uri, parse_uri
-from torchbucket.storage.copying._moxing import is_platform_job
+from torchbucket.storage import Uri, is_platform_job, parse_uri
 
 OUTPUT_VARIABLE = "TORCHBUCKET_OUTPUT"  # how `torchbucket run` tells its script
 ENCODING_VARIABLE = "TORCHBUCKET_ARCHIVE_ENCODING"  # likewise

@@ -23,9 +23,7 @@ from torchbucket.job._places import (
     work_folder,
 )
 from torchbucket.job._watching import OwnWatch
-from torchbucket.storage import StoreConfig, Uri
-from torchbucket.storage._selection import Selection
-from torchbucket.storage.backends._local import translated
+from torchbucket.storage import Selection, StoreConfig, Uri, translated
 
 Inputs = Uri | Mapping[str, Uri] | None
 

@@ -19,8 +19,7 @@ from typing import IO, Any
 from torchbucket._errors import DataError
 from torchbucket._util.progress import count_of, say, warn
 from torchbucket.job._machine import Board
-from torchbucket.storage.backends._local import partial_path
-from torchbucket.storage.copying._atomic_file import Destination
+from torchbucket.storage import Destination, partial_path
 
 _FORMAT, _VERSION = "torchbucket.staged", 1
 _BEGUN = ""  # in place of a size and time

@@ -24,8 +24,7 @@ from torchbucket.recipes.config._sections import (
 from torchbucket.recipes.language._recipes import LanguageRecipes
 from torchbucket.recipes.vision._classification import ImageRecipes
 from torchbucket.storage import StoreConfig, as_folder
-from torchbucket.train import Executor, Task
-from torchbucket.train._task import SPLITS, choose_task
+from torchbucket.train import SPLITS, Executor, Task, choose_task
 
 
 class Project:

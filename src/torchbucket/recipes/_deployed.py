@@ -19,13 +19,18 @@ from torchbucket.recipes._recipe import Head, Teacher
 from torchbucket.recipes.language._recipes import LANGUAGE_HEADS
 from torchbucket.recipes.vision._classification import ImageHead
 from torchbucket.storage import StoreConfig, Uri
-from torchbucket.train._evaluation import predict, rows_of_output
-from torchbucket.train._task import choose_task, first_field, require_samples
-from torchbucket.train.export._deployment import read_deployment
-from torchbucket.train.feeding._feeds import Reading
-from torchbucket.train.step._devices import choose_device
-from torchbucket.train.step._oom_retry import Passes
-from torchbucket.train.step._parallel import Replica
+from torchbucket.train import (
+    Passes,
+    Reading,
+    Replica,
+    choose_device,
+    choose_task,
+    first_field,
+    predict,
+    read_deployment,
+    require_samples,
+    rows_of_output,
+)
 
 _HEADS: dict[str, type[Head]] = {"image-classification": ImageHead, **LANGUAGE_HEADS}
 _TORCHVISION = re.compile(r"torchvision\.models[:.]([a-z0-9_]+)")

@@ -13,8 +13,7 @@ from torch.nn import functional
 
 from torchbucket.recipes.config._sections import TrainingConfig
 from torchbucket.storage import StoreConfig, as_folder, parse_uri
-from torchbucket.train import Task
-from torchbucket.train.feeding._sample_record import SampleRecord
+from torchbucket.train import SampleRecord, Task
 
 
 class Head(ABC):

@@ -10,10 +10,8 @@ from numpy.typing import NDArray
 
 from torchbucket._errors import ConfigError
 from torchbucket._util.progress import say
-from torchbucket.data.order._fingerprint import fingerprint
-from torchbucket.data.order._sample_names import named_samples
-from torchbucket.data.order._splits import Rows, draws_of, rows_by_position
-from torchbucket.train.feeding._sample_record import SampleRecord, Samples
+from torchbucket.data import Rows, draws_of, fingerprint, named_samples, rows_by_position
+from torchbucket.train import SampleRecord, Samples
 
 
 def split_rows(

@@ -3,38 +3,77 @@
 from torchbucket.storage._budget import PrefetchWindow
 from torchbucket.storage._config import Credentials, StoreConfig
 from torchbucket.storage._connect import connect
-from torchbucket.storage._store import ObjectInfo, Page, Store
+from torchbucket.storage._doctor import examine
+from torchbucket.storage._selection import (
+    Patterns,
+    Selection,
+    alternatives,
+    glob_expression,
+    is_folder_marker,
+)
+from torchbucket.storage._store import ObjectInfo, Page, Store, seconds_of
+from torchbucket.storage._trees import file_at, is_folder, remove_tree
 from torchbucket.storage._uri import Location, Uri, as_folder, parse_uri
-from torchbucket.storage.copying._copy import CopyResult, copy
+from torchbucket.storage.backends._local import partial_path, translated
+from torchbucket.storage.backends._remote import RemoteStore
+from torchbucket.storage.copying._atomic_file import Destination, safe_name
+from torchbucket.storage.copying._copy import Copying, CopyResult, copy
+from torchbucket.storage.copying._moxing import MoxingStore, connect_to_copy, is_platform_job
+from torchbucket.storage.copying._stamps import CLOCK_TICK_S, stamp_of, stamped_time_ns
+from torchbucket.storage.copying._transfer import File
 from torchbucket.storage.http._futures import Future, run, run_all
 from torchbucket.storage.http._messages import Op
 from torchbucket.storage.io._open import open
 from torchbucket.storage.io._reader import BLOCK, Reader
 from torchbucket.storage.io._spans import Span, read_spans
-from torchbucket.storage.io._writer import Writer
+from torchbucket.storage.io._writer import Writer, errors_under_way
 
 __all__ = [
     "BLOCK",
+    "CLOCK_TICK_S",
     "CopyResult",
+    "Copying",
     "Credentials",
+    "Destination",
+    "File",
     "Future",
     "Location",
+    "MoxingStore",
     "ObjectInfo",
     "Op",
     "Page",
+    "Patterns",
     "PrefetchWindow",
     "Reader",
+    "RemoteStore",
+    "Selection",
     "Span",
     "Store",
     "StoreConfig",
     "Uri",
     "Writer",
+    "alternatives",
     "as_folder",
     "connect",
+    "connect_to_copy",
     "copy",
+    "errors_under_way",
+    "examine",
+    "file_at",
+    "glob_expression",
+    "is_folder",
+    "is_folder_marker",
+    "is_platform_job",
     "open",
     "parse_uri",
+    "partial_path",
     "read_spans",
+    "remove_tree",
     "run",
     "run_all",
+    "safe_name",
+    "seconds_of",
+    "stamp_of",
+    "stamped_time_ns",
+    "translated",
 ]

@@ -1,7 +1,42 @@
 """The training loop."""
 
 from torchbucket.train._check import CheckReport
+from torchbucket.train._evaluation import predict, rows_of_output
 from torchbucket.train._executor import Executor
-from torchbucket.train._task import Callback, Task
+from torchbucket.train._task import (
+    SPLITS,
+    Callback,
+    Task,
+    choose_task,
+    first_field,
+    require_samples,
+)
+from torchbucket.train.export._deployment import read_deployment
+from torchbucket.train.feeding._feeds import Reading
+from torchbucket.train.feeding._sample_record import SampleRecord, Samples
+from torchbucket.train.step._devices import choose_device
+from torchbucket.train.step._oom_retry import Passes
+from torchbucket.train.step._optimization import DECAYS, MakeScheduler
+from torchbucket.train.step._parallel import Replica
 
-__all__ = ["Callback", "CheckReport", "Executor", "Task"]
+__all__ = [
+    "DECAYS",
+    "SPLITS",
+    "Callback",
+    "CheckReport",
+    "Executor",
+    "MakeScheduler",
+    "Passes",
+    "Reading",
+    "Replica",
+    "SampleRecord",
+    "Samples",
+    "Task",
+    "choose_device",
+    "choose_task",
+    "first_field",
+    "predict",
+    "read_deployment",
+    "require_samples",
+    "rows_of_output",
+]

@@ -10,10 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchbucket._util.progress import Progress
-from torchbucket.checkpoint._snapshot import Snapshots
-from torchbucket.data.loading._bad_samples import BAD_SAMPLE
-from torchbucket.data.loading._read_ahead import prefetch, resolve
-from torchbucket.data.loading._samples import read_sample
+from torchbucket.checkpoint import Snapshots
+from torchbucket.data import BAD_SAMPLE, prefetch, read_sample, resolve
 from torchbucket.train._evaluation import score
 from torchbucket.train._task import Task, is_loader
 from torchbucket.train.feeding._feeds import Reading

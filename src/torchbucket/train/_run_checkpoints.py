@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from torchbucket.checkpoint import Checkpoints
-from torchbucket.checkpoint._owner import claim_on
+from torchbucket.checkpoint import Checkpoints, claim_on
 from torchbucket.storage import StoreConfig
 from torchbucket.train.reporting._history import Goal
 

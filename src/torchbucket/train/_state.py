@@ -19,8 +19,7 @@ from zlib_ng import zlib_ng
 from torchbucket import storage
 from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
 from torchbucket._util.progress import say
-from torchbucket.checkpoint import Checkpoint
-from torchbucket.checkpoint._snapshot import ShardsLike, is_sharded
+from torchbucket.checkpoint import Checkpoint, ShardsLike, is_sharded
 from torchbucket.storage import StoreConfig
 from torchbucket.train._changes import allowed_changes, flattened
 from torchbucket.train._run_checkpoints import CheckpointsWithGoal

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torchbucket.compat._contexts import prepare_job
 from torchbucket.compat.moxing import file as mox_file
 from torchbucket.compat.openi.context import upload_output
-from torchbucket.job._places import CODE, DATASET, OUTPUT, PRETRAINED, as_spelt
+from torchbucket.job import CODE, DATASET, OUTPUT, PRETRAINED, as_spelt
 
 __all__ = [
     "C2netContext",

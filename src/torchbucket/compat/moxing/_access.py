@@ -11,8 +11,7 @@ from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 from torchbucket._errors import CopyError, NotFoundError, StoreError, UnavailableError
-from torchbucket.storage import Store, StoreConfig, Uri
-from torchbucket.storage.copying._moxing import MoxingStore, connect_to_copy
+from torchbucket.storage import MoxingStore, Store, StoreConfig, Uri, connect_to_copy
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -21,8 +21,7 @@ from torchbucket.compat._endings import (
 )
 from torchbucket.compat.moxing._access import config, is_remote, or_by_the_platform, uri_of
 from torchbucket.compat.moxing._folders import exists
-from torchbucket.storage.backends._local import translated
-from torchbucket.storage.io._writer import _errors_under_way
+from torchbucket.storage import errors_under_way, translated
 
 _PIECE = 8 << 20
 
@@ -133,7 +132,7 @@ class OpenFile:
 class _Upload:
     def __init__(self, uri: str, kind: str) -> None:
         self.uri, self._is_appending, self._is_spoilt = uri, kind == "a", False
-        self._errors_at_opening = _errors_under_way()
+        self._errors_at_opening = errors_under_way()
         if kind == "x" and exists(uri):
             raise FileExistsError(errno.EEXIST, "exists already", uri)
         self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -149,7 +148,7 @@ class _Upload:
 
     def may_be_cut_short(self) -> bool:
         """Whether an exception is under way that was raised after the file was opened."""
-        new = [error for error in _errors_under_way()[:1] if error not in self._errors_at_opening]
+        new = [error for error in errors_under_way()[:1] if error not in self._errors_at_opening]
         return bool(new) and is_failure(new[0][0]) and not self._is_appending
 
     def spoil(self) -> None:

@@ -13,10 +13,7 @@ from typing import NamedTuple
 from torchbucket import storage
 from torchbucket._errors import NotFoundError, StoreError
 from torchbucket.compat.moxing._access import connect, is_remote, or_by_the_platform
-from torchbucket.storage import as_folder
-from torchbucket.storage._selection import glob_expression
-from torchbucket.storage._store import seconds_of
-from torchbucket.storage._trees import file_at, is_folder
+from torchbucket.storage import as_folder, file_at, glob_expression, is_folder, seconds_of
 
 Level = tuple[str, list[str], list[str]]
 

@@ -10,11 +10,8 @@ from torchbucket import storage
 from torchbucket._errors import ConfigError, NotFoundError
 from torchbucket.compat.moxing._access import config, connect, is_remote, or_by_the_platform, uri_of
 from torchbucket.compat.moxing._folders import exists, is_directory, list_directory, make_dirs
-from torchbucket.job._failures import remembered
-from torchbucket.storage import as_folder
-from torchbucket.storage._selection import Selection
-from torchbucket.storage._trees import file_at, remove_tree
-from torchbucket.storage.copying._copy import Copying
+from torchbucket.job import remembered
+from torchbucket.storage import Copying, Selection, as_folder, file_at, remove_tree
 
 
 @remembered

@@ -17,7 +17,7 @@ from torchbucket._errors import ConfigError, StoreError
 from torchbucket.compat.moxing import _folders, _moving
 from torchbucket.compat.moxing._access import connect, is_remote
 from torchbucket.compat.moxing._contents import OpenFile
-from torchbucket.storage.copying._moxing import MoxingStore
+from torchbucket.storage import MoxingStore
 
 
 def shift(source: str, target: str) -> None:

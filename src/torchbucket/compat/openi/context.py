@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from torchbucket.compat._contexts import prepare_job, upload
-from torchbucket.job._places import DATASET, OUTPUT, PRETRAINED, as_spelt
+from torchbucket.job import DATASET, OUTPUT, PRETRAINED, as_spelt
 
 __all__ = ["OpeniContext", "prepare", "upload_openi", "upload_output"]
 

@@ -12,7 +12,7 @@ from torchbucket.data.cache._digest import short_digest
 from torchbucket.data.cache._filler import Filler
 from torchbucket.data.cache._sources import Source, content_digest
 from torchbucket.data.loading._read_ahead import resolve
-from torchbucket.storage.backends._local import translated
+from torchbucket.storage import translated
 
 _STATUS = struct.Struct("<Qqq")
 _LONGEST_KEY = 511  # LMDB's

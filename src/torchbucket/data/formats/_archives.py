@@ -26,8 +26,7 @@ from torchbucket.data.manifest._scanning import (
     refuse_compressed,
     scan_objects,
 )
-from torchbucket.storage import BLOCK, Reader, StoreConfig, Uri
-from torchbucket.storage._selection import Selection
+from torchbucket.storage import BLOCK, Reader, Selection, StoreConfig, Uri
 
 _ARCHIVES = Selection(["*.zip", "*.tar", "*.tgz", "*.tar.*z", "*.tar.bz2", "*.tar.zst"])
 _WEBDATASET_NOTES = re.compile(r"__[^/]*__(/|$)")

@@ -22,8 +22,7 @@ from torchbucket.data.manifest._scanning import (
     refuse_compressed,
     scan_objects,
 )
-from torchbucket.storage import Reader, StoreConfig, Uri
-from torchbucket.storage._selection import Selection
+from torchbucket.storage import Reader, Selection, StoreConfig, Uri
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",

@@ -14,8 +14,7 @@ from torchbucket._errors import ConfigError, DataError
 from torchbucket.data.manifest._columns import pack
 from torchbucket.data.manifest._indexing import index_folder
 from torchbucket.data.manifest._manifest import Manifest
-from torchbucket.storage import StoreConfig, Uri
-from torchbucket.storage._selection import Selection
+from torchbucket.storage import Selection, StoreConfig, Uri
 
 
 def index_pairs(uri: Uri, patterns: Mapping[str, str], config: StoreConfig | None) -> Manifest:

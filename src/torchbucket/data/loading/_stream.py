@@ -26,8 +26,7 @@ from torchbucket.data.order._order import (
 )
 from torchbucket.data.order._position_splits import redraw_by_position
 from torchbucket.data.order._state import check_state, describe_data, is_of_a_split_by_position
-from torchbucket.storage import StoreConfig, Uri
-from torchbucket.storage._selection import Patterns
+from torchbucket.storage import Patterns, StoreConfig, Uri
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

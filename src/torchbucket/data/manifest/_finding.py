@@ -17,9 +17,16 @@ from torchbucket.data.manifest._indexing import (
     unlabelled,
 )
 from torchbucket.data.manifest._manifest import Manifest
-from torchbucket.storage import Location, ObjectInfo, StoreConfig, Uri
-from torchbucket.storage._selection import Selection, alternatives, glob_expression
-from torchbucket.storage._trees import file_at
+from torchbucket.storage import (
+    Location,
+    ObjectInfo,
+    Selection,
+    StoreConfig,
+    Uri,
+    alternatives,
+    file_at,
+    glob_expression,
+)
 
 _NUMBERS = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 _MOST_NUMBERED = 1_000_000

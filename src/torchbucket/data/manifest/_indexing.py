@@ -24,8 +24,17 @@ from torchbucket._util.progress import Progress
 from torchbucket._util.shared_memory import SharedMemory
 from torchbucket.data.manifest._columns import Piece, pack
 from torchbucket.data.manifest._manifest import Manifest, compact
-from torchbucket.storage import Future, Location, ObjectInfo, Page, Store, StoreConfig, Uri
-from torchbucket.storage._selection import Selection, is_folder_marker
+from torchbucket.storage import (
+    Future,
+    Location,
+    ObjectInfo,
+    Page,
+    Selection,
+    Store,
+    StoreConfig,
+    Uri,
+    is_folder_marker,
+)
 
 MANIFEST_NAME = ".torchbucket-manifest"
 _BROADCAST_BYTES = 64 << 20

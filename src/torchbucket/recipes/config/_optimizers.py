@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torchbucket._errors import ConfigError
 from torchbucket.recipes.config._plugins import call, classes_in, find, taken_by
 from torchbucket.recipes.config._sections import OptimizerSection, SchedulerSection
-from torchbucket.train.step._optimization import DECAYS, MakeScheduler
+from torchbucket.train import DECAYS, MakeScheduler
 
 
 def build_optimizer(section: OptimizerSection, model: nn.Module) -> Optimizer:

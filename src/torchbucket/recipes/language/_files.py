@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 from torchbucket._util.progress import Progress, say
 from torchbucket._util.text import decode_text
-from torchbucket.data import Item, ObjectDataset
-from torchbucket.data.manifest._finding import find_objects
-from torchbucket.storage import StoreConfig
-from torchbucket.storage._selection import Selection
+from torchbucket.data import Item, ObjectDataset, find_objects
+from torchbucket.storage import Selection, StoreConfig
 
 _NOTES = [f"{folder}{name}" for folder in ("", "*/") for name in ("readme*", "licen[cs]e*", "*.md")]
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError
-from torchbucket.checkpoint._snapshot import is_sharded
+from torchbucket.checkpoint import is_sharded
 from torchbucket.recipes.language._padding import groups_of, unpadded
 from torchbucket.storage import StoreConfig
 

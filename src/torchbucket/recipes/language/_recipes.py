@@ -32,8 +32,7 @@ from torchbucket.recipes.language._sentences import UNKNOWN, Sentence, Sentences
 from torchbucket.recipes.language._tagging import EntityHead, SegmentationHead, TaggingHead
 from torchbucket.recipes.language._words import punctuated
 from torchbucket.storage import StoreConfig
-from torchbucket.train import Task
-from torchbucket.train._task import SPLITS
+from torchbucket.train import SPLITS, Task
 
 LANGUAGE_HEADS: dict[str, type[LanguageHead]] = {
     "tagging": TaggingHead,

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from torchbucket._errors import ConfigError
-from torchbucket.data.loading._read_ahead import prefetch
-from torchbucket.data.order._fingerprint import fingerprint
+from torchbucket.data import fingerprint, prefetch
 from torchbucket.recipes.config._plugins import call, classes_in, find
 from torchbucket.recipes.config._sections import AugmentSection
 

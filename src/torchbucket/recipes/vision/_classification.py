@@ -15,10 +15,8 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from torchbucket._errors import ConfigError, DataError
 from torchbucket._util.progress import say
-from torchbucket.data import ObjectDataset
-from torchbucket.data._classes import look_alikes
+from torchbucket.data import ObjectDataset, Rows, look_alikes
 from torchbucket.data.cache import CachedDataset
-from torchbucket.data.order._splits import Rows
 from torchbucket.recipes._models import describe_model, find_model, plain_name
 from torchbucket.recipes._recipe import Head, Recipes, Teacher, soft_target_loss, some
 from torchbucket.recipes._valid_fraction import split_rows

@@ -58,7 +58,7 @@ class Writer(io.BufferedIOBase):
         self._filled = 0
         self._failure: BaseException | None = None
         self._pid = os.getpid()
-        self._errors_at_opening = _errors_under_way()
+        self._errors_at_opening = errors_under_way()
         self._is_wrapper_dropped = False
 
     @property
@@ -104,7 +104,7 @@ class Writer(io.BufferedIOBase):
             self._is_wrapper_dropped = False
             return
         # `except StopIteration` is how a loop ends well.
-        errors = [each for each in _errors_under_way() if type(each[0]) is not StopIteration][:1]
+        errors = [each for each in errors_under_way() if type(each[0]) is not StopIteration][:1]
         if errors and errors[0] not in self._errors_at_opening and not self.closed:
             self.abort()
             warn(
@@ -218,7 +218,7 @@ class TextWriter(io.TextIOWrapper):
         """See `Writer.__del__`."""
 
 
-def _errors_under_way() -> list[tuple[BaseException, TracebackType | None]]:
+def errors_under_way() -> list[tuple[BaseException, TracebackType | None]]:
     """The exception being handled, then those during which it was raised.
 
     The traceback tells apart two raisings of one exception object.

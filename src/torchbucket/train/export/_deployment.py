@@ -17,7 +17,7 @@ from torch import Tensor
 from torchbucket import storage
 from torchbucket._errors import DataError, NotFoundError
 from torchbucket._util.progress import say
-from torchbucket.checkpoint.layouts._safetensors import (
+from torchbucket.checkpoint import (
     read_metadata,
     read_safetensors,
     write_safetensors,

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchbucket._util.seeds import derive
-from torchbucket.data.order._order import permute
+from torchbucket.data import permute
 
 _POOL = 32  # batches that are sorted together; more would give the same batches every epoch
 

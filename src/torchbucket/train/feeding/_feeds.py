@@ -22,10 +22,7 @@ from torchbucket._errors import ConfigError, DataError
 from torchbucket._util.collectives import RankGroup
 from torchbucket._util.progress import say
 from torchbucket._util.seeds import derive, generators_restored, seed_generators
-from torchbucket.data import Loader
-from torchbucket.data.loading._loader import read_again
-from torchbucket.data.loading._workers import stop_workers
-from torchbucket.data.order._fingerprint import fingerprint
+from torchbucket.data import Loader, fingerprint, read_again, stop_workers
 from torchbucket.train._preemption import ignore_signals, workers_shielded
 from torchbucket.train._task import Task, is_loader
 from torchbucket.train.feeding._by_length import batches_by_length

@@ -11,7 +11,7 @@ import numpy as np
 
 from torchbucket._errors import ConfigError, DataError
 from torchbucket._util.progress import count_of, say
-from torchbucket.data.order._position_splits import parts_in, redraw_by_position, was_redrawn
+from torchbucket.data import parts_in, redraw_by_position, was_redrawn
 from torchbucket.storage import StoreConfig
 from torchbucket.train._task import SPLITS, Task, is_loader
 from torchbucket.train.feeding._feeds import identify

@@ -23,15 +23,13 @@ from torch.utils.data import (
 
 from torchbucket import storage
 from torchbucket._errors import DataError, NotFoundError
-from torchbucket.checkpoint import Checkpoints
-from torchbucket.checkpoint.layouts._safetensors import (
+from torchbucket.checkpoint import (
+    Checkpoints,
     read_metadata,
     read_safetensors,
     write_safetensors,
 )
-from torchbucket.data import Loader
-from torchbucket.data.order._sample_names import Named, named_samples
-from torchbucket.data.order._splits import Digests, name_digests
+from torchbucket.data import Digests, Loader, Named, name_digests, named_samples
 from torchbucket.storage import StoreConfig
 from torchbucket.train._task import is_loader
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchbucket._errors import ConfigError, Error, require_at_least, require_one_of
 from torchbucket._util.progress import say_table
-from torchbucket.checkpoint._retention import best_step
+from torchbucket.checkpoint import best_step
 from torchbucket.train._task import Task
 from torchbucket.train.step._step import Outcome
 

@@ -14,7 +14,7 @@ from functools import partial
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, require_one_of
-from torchbucket.checkpoint._background import Background
+from torchbucket.checkpoint import Background
 from torchbucket.storage import StoreConfig
 from torchbucket.train.reporting._tables import Table
 

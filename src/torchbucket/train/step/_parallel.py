@@ -18,7 +18,7 @@ from torchbucket._util.collectives import RankGroup, connecting_ranks
 from torchbucket._util.ranks import find_ranks
 from torchbucket._util.seeds import seed_generators
 from torchbucket._util.versions import require_torch_for
-from torchbucket.checkpoint._snapshot import is_sharded
+from torchbucket.checkpoint import is_sharded
 from torchbucket.train.step._devices import Device
 
 T = TypeVar("T")
