@@ -81,7 +81,8 @@ def compare(title, rows, rounds, columns):
     if other := os.environ.get(OTHER_VERSION):
         rows = _beside(other, rows)
     for number in range(rounds):
-        for contestant, _ in rows.values():
+        # The second of two versions finds the disk's own cache warm, so they take turns.
+        for contestant, _ in reversed(rows.values()) if other and number % 2 else rows.values():
             contestant.run()
             print(
                 f"  {number + 1}/{rounds} {contestant.title}: {contestant.results[-1]}",
@@ -117,11 +118,16 @@ def compare(title, rows, rounds, columns):
 def _beside(python, rows):
     """In place of the peers, each of our contestants runs in both versions."""
     paired = {}
+    # These two import private modules, which the other version may keep elsewhere.
+    rows = {
+        title: row
+        for title, row in rows.items()
+        if not row[0].is_peer and not row[0].function.startswith(("bare.", "manifests."))
+    }
     for title, (ours, rivals) in rows.items():
-        if not ours.is_peer:
-            other = replace(ours, title=f"{title}, other version", python=python, results=[])
-            paired[title] = ours, [other.title, *(r for r in rivals if not rows[r][0].is_peer)]
-            paired[other.title] = other, []
+        other = replace(ours, title=f"{title}, other version", python=python, results=[])
+        paired[title] = ours, [other.title, *(r for r in rivals if r in rows)]
+        paired[other.title] = other, []
     return paired
 
 

@@ -1,9 +1,11 @@
 import ast
+import re
 from pathlib import Path
 
 import pytest
 
 import torchbucket
+from support import TESTS
 
 SOURCE = Path(torchbucket.__file__).parent
 
@@ -45,3 +47,10 @@ def test_no_package_imports_the_private_names_of_another():
 def test_the_check_finds_a_private_import(code):
     assert len(private_imports(code, "train")) == 1
     assert private_imports(code, "data") == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    page = (TESTS.parent / "docs/architecture.md").read_text()
+    names = re.findall(r"`((?!tests/|torchbucket/)\w+/[\w/]+\.py)`", page)
+    assert len(names) > 20
+    assert [name for name in names if not (SOURCE / name).exists()] == []

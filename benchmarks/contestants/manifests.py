@@ -6,12 +6,13 @@ import re
 import time
 from pathlib import Path
 
+import numpy as np
 from timing import read_all
 
 import torchbucket as tb
 from torchbucket import storage
 from torchbucket.data.manifest._indexing import _Builder
-from torchbucket.data.order._order import Order
+from torchbucket.data.order._plans import FullShuffle
 from torchbucket.storage._selection import Selection
 
 CONTENT = b"content"
@@ -43,8 +44,8 @@ def summed_pss(count):
 
     position = count * 9 // 10
     store, _ = storage.connect("s3://bucket")
-    rows = Order(count, True, 0, 0).at(range(position, min(count, position + 6000)))
-    list(storage.run_all(storage.Job(store.put, key_of(row), CONTENT) for row in rows))
+    rows = FullShuffle(count).at(np.arange(position, min(count, position + 6000)))
+    list(storage.run_all(storage.Future(store.put, key_of(row), CONTENT) for row in rows))
     loader = tb.Loader(dataset, batch_size=64, shuffle=True, num_workers=2)
     start = time.perf_counter()
     loader.load_state_dict(loader.state_dict() | {"position": position})

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader
+from torch.utils.data import ChainDataset, DataLoader
 
 import torchbucket as tb
 import training
@@ -206,6 +206,29 @@ def test_a_loader_of_the_users_own(tmp_path, kind):
     with pytest.raises(Crash):
         run(tmp_path / "broken", callbacks=crash_at(11))
     assert run(tmp_path / "broken") == run(tmp_path / "unbroken")
+    assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_a_stream_inside_another_dataset_is_told_the_epoch(tmp_path):
+    (tmp_path / "numbers.txt").write_text("".join(f"{n}\n" for n in range(12)))
+
+    def run(output, **options):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(1, 1)
+        numbers = tb.ObjectDataset.from_lines(
+            tmp_path / "numbers.txt", transform=lambda item: torch.tensor([float(item.read())])
+        )
+        chain = ChainDataset([tb.ObjectStream(numbers, shuffle=True)])
+        task = tb.Task("t", train=DataLoader(chain, 4), loss=lambda m, b: m(b).square().mean())
+        options |= {"output": output, "batch_size": 4, "epochs": 3, "checkpoint_every_steps": 1}
+        tb.Executor(
+            model, [task], optimizer=torch.optim.Adam(model.parameters()), **options
+        ).train()
+
+    with pytest.raises(Crash):
+        run(tmp_path / "broken", callbacks=crash_at(6))
+    run(tmp_path / "broken")
+    run(tmp_path / "unbroken")
     assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
 
 

@@ -5,15 +5,16 @@ from torchbucket.data._dataset import ObjectDataset
 from torchbucket.data._item import Item
 from torchbucket.data.formats._images import open_image
 from torchbucket.data.loading._bad_samples import BAD_SAMPLE
-from torchbucket.data.loading._loader import Loader, read_again
+from torchbucket.data.loading._loader import Loader, cursor_of, place_cursor, read_again
 from torchbucket.data.loading._read_ahead import ReadTogether, prefetch, resolve
 from torchbucket.data.loading._samples import read_in_order, read_sample
 from torchbucket.data.loading._stream import ObjectStream
 from torchbucket.data.loading._workers import stop_workers
 from torchbucket.data.manifest._finding import find_objects
 from torchbucket.data.manifest._indexing import MANIFEST_NAME, index_objects, index_string_prefix
+from torchbucket.data.order._cursor import Cursor
 from torchbucket.data.order._fingerprint import fingerprint
-from torchbucket.data.order._order import permute
+from torchbucket.data.order._permutation import permute
 from torchbucket.data.order._position_splits import parts_in, redraw_by_position, was_redrawn
 from torchbucket.data.order._sample_names import Named, named_samples
 from torchbucket.data.order._splits import Digests, Rows, draws_of, name_digests, rows_by_position
@@ -21,6 +22,7 @@ from torchbucket.data.order._splits import Digests, Rows, draws_of, name_digests
 __all__ = [
     "BAD_SAMPLE",
     "MANIFEST_NAME",
+    "Cursor",
     "Digests",
     "Item",
     "Loader",
@@ -29,6 +31,7 @@ __all__ = [
     "ObjectStream",
     "ReadTogether",
     "Rows",
+    "cursor_of",
     "draws_of",
     "find_objects",
     "fingerprint",
@@ -40,6 +43,7 @@ __all__ = [
     "open_image",
     "parts_in",
     "permute",
+    "place_cursor",
     "prefetch",
     "read_again",
     "read_in_order",

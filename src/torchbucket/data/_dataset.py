@@ -42,9 +42,10 @@ from torchbucket.data.manifest._indexing import (
     save_manifest,
 )
 from torchbucket.data.manifest._manifest import Manifest
-from torchbucket.data.order._order import IndexBatch, Order, in_arrays
+from torchbucket.data.order._plans import IndexBatch, InOrder, Plan
 from torchbucket.data.order._position_splits import Lineage, follow, note_lineage
 from torchbucket.data.order._sample_names import names_in
+from torchbucket.data.order._shards import in_arrays
 from torchbucket.data.order._splits import folders_below, rows_by_name, rows_by_position
 from torchbucket.storage import Patterns, Selection, StoreConfig, Uri
 
@@ -335,8 +336,8 @@ class ObjectDataset(Dataset[Any]):
     __getitems__ = ReadTogether()
 
     def __iter__(self) -> Iterator[Any]:
-        order = Order(len(self), False, 0, 0, _NEIGHBOURS if self._files.are_ranges else 1)
-        return read_in_order(self, self._in_small_batches(order, in_arrays(range(len(self)))))
+        plan = InOrder(len(self), block_size=_NEIGHBOURS if self._files.are_ranges else 1)
+        return read_in_order(self, self._in_small_batches(plan, in_arrays(range(len(self)))))
 
     def __add__(self, other: Dataset[Any]) -> Concatenation:
         return concatenate(self, other)
@@ -393,13 +394,13 @@ class ObjectDataset(Dataset[Any]):
         return other
 
     def _in_small_batches(
-        self, order: Order, positions: Iterable[NDArray[np.int64]]
+        self, plan: Plan, positions: Iterable[NDArray[np.int64]]
     ) -> Iterator[IndexBatch]:
         """For streaming. A batch's upkeep costs as much as a GET, so small samples share it."""
-        most = _SMALL_BATCH + -_SMALL_BATCH % order.block_size
+        most = _SMALL_BATCH + -_SMALL_BATCH % plan.block_size
         files_of, size_of, count = self._manifest.files_of, self._files.size, 0
         for some in positions:
-            places, rows, first, weight = some.tolist(), order.of(some).tolist(), 0, 0
+            places, rows, first, weight = some.tolist(), plan.at(some), 0, 0
             for stop, row in enumerate(rows, start=1):
                 for file in files_of(row):
                     weight += size_of(file)

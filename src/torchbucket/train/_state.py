@@ -20,6 +20,7 @@ from torchbucket import storage
 from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
 from torchbucket._util.progress import say
 from torchbucket.checkpoint import Checkpoint, ShardsLike, is_sharded
+from torchbucket.data import Cursor
 from torchbucket.storage import StoreConfig
 from torchbucket.train._changes import allowed_changes, flattened
 from torchbucket.train._run_checkpoints import CheckpointsWithGoal
@@ -114,7 +115,8 @@ class Run:
             ) from error
         for name, feed in self.feeds.items():
             epoch, position = run["feeds"].get(name, (0, 0))
-            feed.place(epoch, position, self._own_count(run.get("bad_samples", {}).get(name, ())))
+            bad_samples = self._own_count(run.get("bad_samples", {}).get(name, ()))
+            feed.place(Cursor(epoch, position, bad_samples))
         for name, action in self._stateful_actions().items():
             if name in run["callbacks"]:
                 action.load_state_dict(run["callbacks"][name])
@@ -172,7 +174,8 @@ class Run:
         return by_rank[rank] if len(by_rank) == size else len(range(rank, sum(by_rank), size))
 
     def _state(self) -> dict[str, Any]:
-        counts = self._ranks.each(lambda: {name: f.bad_samples for name, f in self.feeds.items()})
+        cursors = {name: feed.cursor for name, feed in self.feeds.items()}
+        counts = self._ranks.each(lambda: {name: at.bad_samples for name, at in cursors.items()})
         moments, optimization = self.optimization.state_dicts()
         model, run = self._replica.model.state_dict(), dict[str, Any]()
 
@@ -184,7 +187,7 @@ class Run:
                 retries=self.passes.retries,
                 trainable=dict(sorted(self._replica.trainable().items() - self._at_first.items())),
                 in_evaluation_mode=self._replica.in_evaluation_mode(),
-                feeds={name: (feed.epoch, feed.position) for name, feed in self.feeds.items()},
+                feeds={name: (at.epoch, at.position) for name, at in cursors.items()},
                 bad_samples={name: [count[name] for count in counts] for name in self.feeds},
                 optimization=optimization,
                 callbacks={name: a.state_dict() for name, a in self._stateful_actions().items()},

@@ -125,7 +125,7 @@ def test_epochs():
     loader.set_epoch(0)
     assert next(iter(loader)) == first[0]
     state = loader.state_dict()
-    assert list(loader) == second  # a loop that was left early is not continued
+    assert (list(loader), list(loader)) == (first[1:], second)
     loader.load_state_dict(state)
     loader.set_epoch(0)
     assert list(loader) == first[1:]

@@ -1,7 +1,9 @@
 import json
+import time
 from itertools import islice
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -79,6 +81,85 @@ def test_resume_under_stateful_dataloader(make, num_workers, stop):
         stream.set_epoch(epoch)
         found += loader
     assert found == expected
+
+
+def epochs_of(make, count):
+    """As the loader has them, which with two workers and single samples is the stream's order."""
+    loader = tb.Loader(make(number_with_draws).dataset, 23, shuffle=True, collate_fn=list)
+    return [batch for _ in range(count) for batch in loader]
+
+
+def one_pass(loader):
+    return list(map(tuple, loader))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_workers": 2},
+        {"num_workers": 2, "persistent_workers": True},
+        {"num_workers": 2, "multiprocessing_context": "spawn"},
+    ],
+    ids=["no workers", "new workers", "persistent", "spawned"],
+)
+def test_each_pass_is_the_next_epoch(make, options):
+    stream, epochs = make(number_with_draws, shuffle=True), epochs_of(make, 7)
+    loader = DataLoader(stream, None, **options)
+    assert [one_pass(loader), one_pass(loader)] == epochs[:2]
+    if "multiprocessing_context" not in options:  # each pass takes seconds
+        assert one_pass(islice(loader, 3)) == epochs[2][:3]
+        assert one_pass(loader) == epochs[3]
+        stream.set_epoch(5)
+        assert [one_pass(loader), one_pass(loader)] == epochs[5:]
+
+
+def test_passes_are_counted_through_other_loaders_and_equal_seeds(make):
+    stream, passes = make(number_with_draws, shuffle=True), []
+    for num_workers in (2, 2, 0, 1, 2):
+        torch.manual_seed(0)
+        passes.append(one_pass(DataLoader(stream, None, num_workers=num_workers)))
+    assert passes == epochs_of(make, 5)
+
+
+def start_late(worker):
+    time.sleep(0.5 * worker)
+
+
+def test_a_worker_that_starts_after_a_peek_agrees_with_the_others(make):
+    stream = make(number_with_draws, shuffle=True)
+    options = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": start_late}
+    loader = DataLoader(stream, None, **options)
+    next(iter(loader))
+    stream.set_epoch(0)
+    assert [one_pass(loader), one_pass(loader)] == epochs_of(make, 2)
+
+
+def test_ranks_that_share_a_stream_count_their_own_passes(make, monkeypatch):
+    stream = make(shuffle=True, tail="exact")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    epochs = [[], []]
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        for samples in epochs:
+            samples += stream
+    assert epochs[0] != epochs[1]
+    assert list(map(sorted, epochs)) == [list(range(23))] * 2
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize("stop", [2, 99])
+def test_a_resumed_stream_goes_on_to_later_epochs_by_itself(make, num_workers, stop):
+    def start():
+        stream = make(number_with_draws, shuffle=True)
+        return StatefulDataLoader(stream, None, num_workers=num_workers)
+
+    first, second = start(), start()
+    found = one_pass(first) + one_pass(islice(first, stop))
+    second.load_state_dict(first.state_dict())
+    while len(found) < 4 * 23:
+        found += one_pass(second)
+    assert found == [sample for epoch in epochs_of(make, 4) for sample in epoch]
 
 
 def test_resume_skips_without_fetching_and_refuses_other_ranks(make, server):

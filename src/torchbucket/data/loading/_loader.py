@@ -23,33 +23,28 @@ from torchbucket._counters import FamilyTie
 from torchbucket._counters import local as counts
 from torchbucket._errors import ConfigError, require_at_least, require_one_of
 from torchbucket._util.ranks import Ranks, find_ranks, given_ranks
-from torchbucket._util.seeds import derive, generators_restored, seed_generators
+from torchbucket._util.seeds import derive
 from torchbucket.data._concatenation import clashing_classes
 from torchbucket.data.loading._bad_samples import report_bad_samples
 from torchbucket.data.loading._batch_pickle import PickledBatch
 from torchbucket.data.loading._read_ahead import samples_ahead
 from torchbucket.data.loading._samples import SampleReader
 from torchbucket.data.loading._workers import stop_workers
+from torchbucket.data.order._cursor import Cursor
 from torchbucket.data.order._fingerprint import fingerprint
-from torchbucket.data.order._order import (
-    ORDER_VERSION,
-    TAILS,
-    GivenOrder,
-    IndexBatch,
-    Order,
-    Tail,
-    count_steps,
-    even_batches,
-)
-from torchbucket.data.order._position_splits import redraw_by_position
-from torchbucket.data.order._state import check_state, describe_data, is_of_a_split_by_position
+from torchbucket.data.order._loops import Loops
+from torchbucket.data.order._plans import BatchOrder, IndexBatch, Plan, choose_planner
+from torchbucket.data.order._shards import TAILS, Tail
+from torchbucket.data.order._state import make_state, read_state
 
 
 class Loader:
     """Batches of any map-style dataset: shuffled globally, read ahead, sharded and resumable.
 
     Each `for` loop over it is the next epoch, unless `set_epoch` or `load_state_dict` has said
-    where to start. Samples and their random transforms depend only on seed, epoch and position.
+    where to start. A shuffled loop that is left early is continued by the next one, and a peek
+    with `next(iter(loader))` takes nothing away. Samples and their random transforms depend only
+    on seed, epoch and position.
 
     Args:
         batch_size: This rank's. Give either this, `global_batch_size` or `batch_order`.
@@ -73,7 +68,7 @@ class Loader:
         batch_size: int | None = None,
         *,
         global_batch_size: int | None = None,
-        batch_order: Callable[[int, int], Iterable[Iterable[int]]] | None = None,
+        batch_order: BatchOrder | None = None,
         shuffle: bool = False,
         block_size: int = 1,
         seed: int = 0,
@@ -97,11 +92,10 @@ class Loader:
         sizes = {name: size for name, size in sizes.items() if size is not None}
         if len(sizes) + (batch_order is not None) != 1:
             raise ConfigError("give exactly one of batch_size, global_batch_size and batch_order")
-        if batch_order and shuffle:
-            raise ConfigError("batch_order makes the order itself; leave shuffle out")
-        require_at_least(1, block_size=block_size, **sizes)
-        if block_size > 1 and not shuffle:
-            raise ConfigError("block_size is a way to shuffle; pass shuffle=True too")
+        require_at_least(1, **sizes)
+        self._planner = choose_planner(
+            shuffle=shuffle, block_size=block_size, batch_order=batch_order
+        )
         require_at_least(0, seed=seed, max_bad_samples=max_bad_samples, num_workers=num_workers)
         require_one_of(TAILS, tail=tail)
 
@@ -115,13 +109,12 @@ class Loader:
         self.dataset = dataset
         self._batch_size = int(batch_size or 1)
         self._global_batch_size = int(global_batch_size or 0)
-        self._batch_order, self._shuffle, self._seed = batch_order, bool(shuffle), int(seed)
-        self._tail, self._max_bad_samples, self._block_size = tail, max_bad_samples, int(block_size)
+        self._seed, self._tail, self._max_bad_samples = int(seed), tail, max_bad_samples
         self._given_ranks = given_ranks(rank, world_size)
-        self._given_order: tuple[int, GivenOrder] | None = None
+        self._last_plan: tuple[tuple[int, int], Plan] | None = None
+        self._batch_order, self._is_in_order = batch_order, not (shuffle or batch_order)
         self._fingerprint = ""
-        self._epoch = self._position = self._bad_samples = self._passes = 0
-        self._is_finished = self._is_placed = self._has_begun = False
+        self._loops, self._passes = Loops(), 0  # a loop ends once `_passes` has moved on
         size = self._global_size(self._ranks)
         if tail == "drop" and not batch_order and len(dataset) < size:
             warnings.warn(f"{len(dataset)} samples fill no batch of {size}", stacklevel=2)
@@ -147,30 +140,24 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that the next batch belongs to."""
-        return self._epoch + self._is_finished
+        return self._loops.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop that epoch. A position just loaded for the same epoch is kept."""
         require_at_least(0, epoch=epoch)
-        if self._has_begun or epoch != self._epoch:
-            self._place(int(epoch), 0, 0)
-        self._is_placed = True
+        self._restart(self._loops.choose(int(epoch)))
 
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
         ranks = self._ranks
-        if self._batch_order:
-            return len(self._order_of(self.epoch).batches(0, ranks, self._tail))
-        return count_steps(len(self.dataset), self._global_size(ranks), ranks, self._tail)
+        return self._plan(self.epoch).count_steps(self._global_size(ranks), ranks, self._tail)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._has_begun or (self._is_finished and not self._is_placed):
-            self._place(self._epoch + 1, 0, 0)
-        self._has_begun, self._is_placed = True, False
-        self._passes += 1
-        self._tickets.plan(self._passes, self._epoch, self._batches(self._epoch, self._position))
+        self._restart(self._loops.begin(is_in_order=self._is_in_order))
+        cursor = self._loops.cursor
+        self._tickets.plan(self._passes, cursor.epoch, self._batches(cursor))
         if self._loader.num_workers or self._loader.pin_memory:
-            self._generator.manual_seed(derive(self._seed, self._epoch, self._ranks.rank))
+            self._generator.manual_seed(derive(self._seed, cursor.epoch, self._ranks.rank))
             return self._consume(self._passes, iter(self._loader))
         return self._consume(self._passes, map(self._worker.__getitem__, self._tickets))
 
@@ -180,10 +167,15 @@ class Loader:
         self._loader._iterator = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the consumer is. Ranks that are in step have the same position."""
-        place = {"epoch": self._epoch, "position": self._position, "bad_samples": self._bad_samples}
-        place |= describe_data(self.dataset)
-        return {"version": ORDER_VERSION, **place, **self._identity(self._epoch)}
+        """Where the consumer is, which is also where a loop goes on if this one is left now.
+
+        Ranks that are in step have the same position.
+        """
+        loops = self._loops = self._loops.save()
+        state = make_state(
+            loops.cursor, "position", self.dataset, self._identity(loops.cursor.epoch)
+        )
+        return state | {"peeking": 1} if loops.is_peeking else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with any number of workers and ranks.
@@ -191,12 +183,9 @@ class Loader:
         Raises:
             DataError: It was saved with another dataset, seed or order.
         """
-        check_state(state, {}, ["epoch", "position", "bad_samples"])
-        if is_of_a_split_by_position(state):
-            redraw_by_position(self.dataset)
-            self._fingerprint = ""
-        check_state(state, self._identity(state["epoch"]), [], len(self.dataset))
-        self._place(state["epoch"], state["position"], state["bad_samples"])
+        self._fingerprint = ""  # the state may draw a split again
+        place_cursor(self, read_state(state, "position", self.dataset, self._identity))
+        self._loops = self._loops._replace(has_peeked=bool(state.get("peeking")))
 
     @property
     def _ranks(self) -> Ranks:
@@ -208,74 +197,70 @@ class Loader:
             raise ConfigError(f"a global batch of {size} is too small for {ranks.world_size} ranks")
         return size
 
-    def _batches(self, epoch: int, position: int) -> Callable[[], Iterable[IndexBatch]]:
+    def _plan(self, epoch: int) -> Plan:
+        key = len(self.dataset), epoch
+        if self._last_plan is None or self._last_plan[0] != key:  # `batch_order` may be slow
+            self._last_plan = key, self._planner(key[0], self._seed, epoch)
+        return self._last_plan[1]
+
+    def _batches(self, cursor: Cursor) -> Callable[[], Iterator[IndexBatch]]:
         # Nothing here may refer back to us, or workers would outlive the loader until a collection.
-        ranks = self._ranks
-        if self._batch_order:
-            return partial(self._order_of(epoch).batches, position, ranks, self._tail)
-        size = self._global_size(ranks)
-        return partial(even_batches, self._order(epoch), position, size, ranks, self._tail)
-
-    def _order(self, epoch: int) -> Order:
-        return Order(len(self.dataset), self._shuffle, self._seed, epoch, self._block_size)
-
-    def _order_of(self, epoch: int) -> GivenOrder:
-        assert self._batch_order
-        if self._given_order is None or self._given_order[0] != epoch:
-            with generators_restored():  # seeded, in case the function draws from them
-                seed_generators(derive(self._seed, epoch))
-                order = GivenOrder(self._batch_order(self._seed, epoch), len(self.dataset))
-            self._given_order = epoch, order
-        return self._given_order[1]
-
-    def _size_of(self, epoch: int) -> int:
-        return self._order_of(epoch).size if self._batch_order else len(self.dataset)
+        ranks, plan = self._ranks, self._plan(cursor.epoch)
+        return partial(plan.batches, self._global_size(ranks), ranks, self._tail, cursor.position)
 
     def _identity(self, epoch: int) -> dict[str, Any]:
         self._fingerprint = self._fingerprint or fingerprint(self.dataset)
-        order = self._order(epoch).name
-        if self._batch_order:
-            order = f"batch_order {self._order_of(epoch).digest}"
-        return {"fingerprint": self._fingerprint, "seed": self._seed, "order": order}
+        return {
+            "fingerprint": self._fingerprint,
+            "seed": self._seed,
+            "order": self._plan(epoch).name,
+        }
 
-    def _place(self, epoch: int, position: int, bad_samples: int) -> None:
-        self._epoch, self._position, self._bad_samples = epoch, position, bad_samples
-        self._is_finished = position > 0 and position >= self._size_of(epoch)
-        self._has_begun = self._is_placed = False
+    def _restart(self, loops: Loops) -> None:
+        self._loops = loops
         self._passes += 1
 
     def _consume(self, number: int, results: Iterator[Any]) -> Iterator[Any]:
-        size = self._size_of(self._epoch)
         try:
-            while True:
-                if number != self._passes:
-                    if self._is_finished or not self._has_begun:
-                        return
-                    raise ConfigError("a Loader serves one loop at a time, and another has begun")
+            size = self._plan(self._loops.cursor.epoch).size
+            while number == self._passes:
+                self._loops = self._loops.ask()
                 started_at = time.perf_counter()
                 result = next(results, None)
                 counts.loader_wait_s += time.perf_counter() - started_at
                 if result is None:
-                    self._position, self._is_finished = size, True
+                    self._loops = self._loops.exhaust(size)
                     return
                 batch, bad, position = result
-                self._bad_samples = report_bad_samples(
-                    bad, self._bad_samples, self._max_bad_samples
-                )
-                self._position, self._is_finished = position, position >= size
+                cursor = self._loops.cursor
+                bad_samples = report_bad_samples(bad, cursor.bad_samples, self._max_bad_samples)
+                self._loops = self._loops.receive(cursor.moved_to(position, bad_samples), size)
                 yield batch
+            if self._loops.before is not None and not self._loops.is_at_end:
+                raise ConfigError("a Loader serves one loop at a time, and another has begun")
         finally:
+            if number == self._passes:
+                self._loops = self._loops.leave()
             self._worker.end(number)
             if not self._loader.persistent_workers:
                 stop_workers(results)
 
 
-def read_again(loader: Loader, epoch: int, position: int, collate: Callable[..., Any]) -> Any:
-    """This rank's batch at a position, read in this process and collated in another way."""
-    batch = next(iter(loader._batches(epoch, position)()))
-    reader = SampleReader(loader.dataset, loader._seed, epoch, **loader._worker.options)
+def cursor_of(loader: Loader) -> Cursor:
+    return loader._loops.cursor
+
+
+def place_cursor(loader: Loader, cursor: Cursor) -> None:
+    """Make the next loop go on from `cursor`."""
+    is_at_end = cursor.position > 0 and cursor.position >= loader._plan(cursor.epoch).size
+    loader._restart(Loops(cursor, is_at_end))
+
+
+def read_again(loader: Loader, cursor: Cursor, collate: Callable[..., Any]) -> Any:
+    """This rank's batch at `cursor`, read in this process and collated in another way."""
+    reader = SampleReader(loader.dataset, loader._seed, cursor.epoch, **loader._worker.options)
     with contextlib.closing(reader):
-        return reader.read(batch, collate)[0]
+        return reader.read(next(loader._batches(cursor)()), collate)[0]
 
 
 class _Ticket(NamedTuple):

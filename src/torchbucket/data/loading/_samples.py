@@ -22,7 +22,7 @@ from torchbucket.data.loading._read_ahead import (
     samples_ahead,
 )
 from torchbucket.data.loading._workers import settle_worker
-from torchbucket.data.order._order import IndexBatch, Order, even_batches
+from torchbucket.data.order._plans import IndexBatch, InOrder
 
 Reasons = dict[int, str]  # why samples were replaced, by their place in the batch
 
@@ -161,7 +161,7 @@ class SampleReader:
 def read_in_order(dataset: Any, batches: Iterable[IndexBatch] | None = None) -> Iterator[Any]:
     """A map-style dataset's `__iter__`, with reading ahead."""
     if batches is None:
-        batches = even_batches(Order(len(dataset), False, 0, 0), 0, 16, Ranks(0, 1), "exact")
+        batches = InOrder(len(dataset)).batches(16, Ranks(0, 1), "exact")
     reader = SampleReader(dataset, None, 0, replace_bad=False)
     for samples, _ in reader.read_all(batches, samples_ahead(0)):
         yield from samples

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError
-from torchbucket.data.order._order import permute
+from torchbucket.data.order._permutation import permute
 from torchbucket.storage import Uri
 
 Rows = NDArray[np.int64]

@@ -1,48 +1,59 @@
-"""Checking a saved position against what it is being loaded into."""
+"""The saved state of a loader or a stream. Its format is in docs/formats.md."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchbucket._errors import DataError
-from torchbucket.data.order._order import ORDER_VERSION
-from torchbucket.data.order._position_splits import was_redrawn
+from torchbucket.data.order._cursor import Cursor
+from torchbucket.data.order._position_splits import redraw_by_position, was_redrawn
+
+VERSION = 1  # also stands for the permutation and the seeding
 
 
-def describe_data(dataset: Any) -> dict[str, int]:
-    """What a state notes of its data, beside the fingerprint."""
-    return {"samples": len(dataset), "by_position": int(was_redrawn(dataset))}
+def make_state(
+    cursor: Cursor, position_key: str, dataset: Any, identity: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`identity` is what must be the same when it is loaded."""
+    return {
+        "version": VERSION,
+        "epoch": cursor.epoch,
+        position_key: cursor.position,
+        "bad_samples": cursor.bad_samples,
+        "samples": len(dataset),
+        "by_position": int(was_redrawn(dataset)),
+        **identity,
+    }
 
 
-def is_of_a_split_by_position(state: Mapping[str, Any]) -> bool:
-    """If its data was split at all. States of version 0.1 do not say, and always were."""
-    return bool(state.get("by_position", True))
-
-
-def check_state(
-    state: Mapping[str, Any], expected: Mapping[str, Any], counts: list[str], length: int = 0
-) -> None:
-    """Refuse a state that differs in any of `expected`, or whose `counts` are not counts.
-
-    `length` is that of the dataset, for the message.
-    """
+def read_state(
+    state: Mapping[str, Any],
+    position_key: str,
+    dataset: Any,
+    identity_of: Callable[[int], Mapping[str, Any]],
+) -> Cursor:
+    """Refuse a state that is damaged, or that differs from the identity of its epoch."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise DataError("this is not the state of a torchbucket loader or stream")
-    if state["version"] != ORDER_VERSION:
+    if state["version"] != VERSION:
         raise DataError(f"the state has version {state['version']!r}; upgrade torchbucket")
-    for name, value in expected.items():
+    keys = "epoch", position_key, "bad_samples"
+    for key in keys:
+        if type(state.get(key)) is not int or state[key] < 0:
+            raise DataError(f"the state is damaged: {key} is {state.get(key)!r}")
+    if state.get("by_position", True):  # version 0.1 does not say, and split in no other way
+        redraw_by_position(dataset)
+    for name, value in identity_of(state["epoch"]).items():
         if state.get(name) != value:
             what = f"{name}: {state.get(name)!r} then, {value!r} now"
             if name == "fingerprint":
-                what = f"dataset: {_data_change(state.get('samples'), length)}"
+                what = f"dataset: {_data_change(state.get('samples'), len(dataset))}"
             raise DataError(
                 f"the state was saved with another {what}. Resuming would repeat some samples and "
                 "skip others"
             )
-    for name in counts:
-        if type(state.get(name)) is not int or state[name] < 0:
-            raise DataError(f"the state is damaged: {name} is {state.get(name)!r}")
+    return Cursor(*(state[key] for key in keys))
 
 
 def _data_change(saved_length: object, length: int) -> str:

@@ -16,13 +16,22 @@ from typing import Any
 
 import numpy as np
 from torch import Generator, default_generator
-from torch.utils.data import RandomSampler, SequentialSampler
+from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
 from torchbucket._errors import ConfigError, DataError
 from torchbucket._util.collectives import RankGroup
 from torchbucket._util.progress import say
 from torchbucket._util.seeds import derive, generators_restored, seed_generators
-from torchbucket.data import Loader, fingerprint, read_again, stop_workers
+from torchbucket.data import (
+    Cursor,
+    Loader,
+    ObjectStream,
+    cursor_of,
+    fingerprint,
+    place_cursor,
+    read_again,
+    stop_workers,
+)
 from torchbucket.train._preemption import ignore_signals, workers_shielded
 from torchbucket.train._task import Task, is_loader
 from torchbucket.train.feeding._by_length import batches_by_length
@@ -64,15 +73,11 @@ class Reading:
 
 
 class Feed(ABC):
-    """
-    Attributes:
-        length: The batches in an epoch; the same on every rank.
-        bad_samples: How many this rank has replaced in this epoch, up to `position`.
-    """
+    """`length` is the number of batches in an epoch, and the same on every rank."""
 
     def __init__(self, lengths: list[int], stride: int, end: int) -> None:
         self.lengths, self.length = lengths, max(lengths)
-        self.epoch = self.position = self.bad_samples = 0
+        self.cursor = Cursor()
         self._stride, self._end = stride, end
         self._batches: Iterator[Any] | None = None
 
@@ -82,16 +87,14 @@ class Feed(ABC):
         return self._next(self._batches)
 
     def advance(self) -> None:
-        self.position += self._stride
-        if self.position >= self._end:
+        self.cursor = self.cursor.moved_to(self.cursor.position + self._stride)
+        if self.cursor.position >= self._end:
             self._finish()
-            self.epoch, self.position, self._batches = self.epoch + 1, 0, None
-            self.bad_samples = 0
+            self.cursor, self._batches = self.cursor.next_epoch(), None
 
-    def place(self, epoch: int, position: int, bad_samples: int) -> None:
+    def place(self, cursor: Cursor) -> None:
         self.close()
-        place = (epoch, position, bad_samples) if position < self._end else (epoch + 1, 0, 0)
-        self.epoch, self.position, self.bad_samples = place
+        self.cursor = cursor.within(self._end)
 
     @abstractmethod
     def close(self) -> None:
@@ -134,7 +137,6 @@ class _DatasetFeed(Feed):
         super().__init__([max(0, math.ceil(end / how.batch_size))], how.batch_size, end)
         self._collate, self._rank = collate, how.ranks.rank
         self._is_by_length = how.sample_lengths is not None
-        self._skips_bad_samples = how.max_bad_samples > 0
         self._loader = _Loader(
             dataset,
             **_order(how),
@@ -150,13 +152,15 @@ class _DatasetFeed(Feed):
         )
 
     def advance(self) -> None:
-        if self._skips_bad_samples:
-            self.bad_samples = self._loader.state_dict()["bad_samples"]
+        self.cursor = self.cursor.moved_to(
+            self.cursor.position, cursor_of(self._loader).bad_samples
+        )
         super().advance()
 
-    def place(self, epoch: int, position: int, bad_samples: int) -> None:
+    def place(self, cursor: Cursor) -> None:
         # After a change of batch_size, it may lie inside one of the ready-made batches.
-        super().place(epoch, position - position % self._stride * self._is_by_length, bad_samples)
+        inside = cursor.position % self._stride if self._is_by_length else 0
+        super().place(cursor.moved_to(cursor.position - inside))
 
     def close(self) -> None:
         self._batches = None
@@ -169,20 +173,18 @@ class _DatasetFeed(Feed):
             return InPieces(self._collate, None)([dataset[0], dataset[len(dataset) - 1]])[0]
 
     def _start(self) -> Iterator[Any]:
-        place = {"epoch": self.epoch, "position": self.position, "bad_samples": self.bad_samples}
-        self._loader.set_epoch(self.epoch)  # the state names the order, which may be that epoch's
-        self._loader.load_state_dict(self._loader.state_dict() | place)
+        place_cursor(self._loader, self.cursor)
         with workers_shielded():
             return iter(self._loader)
 
     def _next(self, batches: Iterator[Any]) -> Batch:
-        epoch, position = self.epoch, self.position
-        if len(self._loader.dataset) - position <= self._rank:
+        cursor = self.cursor
+        if len(self._loader.dataset) - cursor.position <= self._rank:
             return NO_BATCH
 
         def cut(size: int, start: int) -> list[Piece]:
             collate = InPieces(self._collate, size, start)
-            return read_again(self._loader, epoch, position, collate)  # type: ignore[no-any-return]
+            return read_again(self._loader, cursor, collate)  # type: ignore[no-any-return]
 
         return Batch(next(batches), cut)
 
@@ -198,6 +200,25 @@ def _order(how: Reading) -> dict[str, Any]:
         raise ConfigError(f"a global batch of {size} is too small for {how.ranks.size} ranks")
     order = partial(batches_by_length, np.asarray(how.sample_lengths), size, how.drop_last)
     return {"batch_order": order, "tail": "exact"}
+
+
+def _epoch_takers(dataset: Any) -> list[Any]:
+    """The dataset, or if it has no `set_epoch`, the streams that it wraps.
+
+    Left alone they would count their own passes, which a resumed run has not made.
+    """
+    found, waiting, seen = [dataset], [dataset], set()
+    while waiting:
+        if id(part := waiting.pop()) in seen:
+            continue
+        seen.add(id(part))
+        if isinstance(part, ObjectStream) and part is not dataset:
+            found.append(part)
+        elif isinstance(part, IterableDataset) and not hasattr(part, "set_epoch"):
+            for value in getattr(part, "__dict__", {}).values():
+                values = value.values() if isinstance(value, dict) else [value]
+                waiting += value if isinstance(value, list | tuple) else values
+    return found
 
 
 class _LoaderFeed(Feed):
@@ -243,42 +264,48 @@ class _LoaderFeed(Feed):
     def _start(self) -> Iterator[Any]:
         loader = self._loader
         samplers = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
-        for part in (loader, *samplers, loader.dataset):
+        for part in (loader, *samplers, *_epoch_takers(loader.dataset)):
             if set_epoch := getattr(part, "set_epoch", None):
-                set_epoch(self.epoch)
+                set_epoch(self.cursor.epoch)
         if self._how.shuffle and not isinstance(loader, Loader):
             self._forget_earlier_epochs()
         with generators_restored(), workers_shielded():
-            seed_generators(derive(self._how.seed, self.epoch, self._how.ranks.rank))
+            seed_generators(derive(self._how.seed, self.cursor.epoch, self._how.ranks.rank))
             self._workers = iter(loader)
-        return islice(self._seeded(self._workers), self.position, None)
+        return islice(self._seeded(self._workers), self.cursor.position, None)
 
     def _forget_earlier_epochs(self) -> None:
         """A resumed run has not read them, so no random state may carry over from them."""
         stop_workers(self._loader._iterator)
         self._loader._iterator = None
         for generator, seed in self._generators:
-            generator.manual_seed(derive(seed, self.epoch) >> 1 if self.epoch else seed)
+            generator.manual_seed(
+                derive(seed, self.cursor.epoch) >> 1 if self.cursor.epoch else seed
+            )
 
     def _seeded(self, batches: Any) -> Iterator[Any]:
         """So that a sampler, and transforms outside workers, draw the same after a resume."""
         for number in count():
             with generators_restored():
-                seed_generators(derive(self._how.seed, self.epoch, self._how.ranks.rank, number))
+                seed_generators(
+                    derive(self._how.seed, self.cursor.epoch, self._how.ranks.rank, number)
+                )
                 data = next(batches, NO_BATCH)
             if data is NO_BATCH:
                 return
             yield data
 
     def _next(self, batches: Iterator[Any]) -> Batch:
-        if self.position >= self.lengths[self._how.ranks.rank]:
+        if self.cursor.position >= self.lengths[self._how.ranks.rank]:
             return NO_BATCH
         data = next(batches, NO_BATCH)
         if data is NO_BATCH:
-            raise DataError(f"a loader of length {self.length} ended after {self.position} batches")
+            raise DataError(
+                f"a loader of length {self.length} ended after {self.cursor.position} batches"
+            )
         batch = ready_made(data, self._how.micro_batch_size, self._count())
         self._last = batch.pieces[0]
-        if not self._how.shuffle and self.position == self.lengths[self._how.ranks.rank] - 1:
+        if not self._how.shuffle and self.cursor.position == self.lengths[self._how.ranks.rank] - 1:
             # Each worker of a stream ends with a short batch, which a loader's length leaves out.
             rest = [ready_made(data, self._how.micro_batch_size, None) for data in batches]
             return joined([batch, *rest])
@@ -287,8 +314,8 @@ class _LoaderFeed(Feed):
     def _count(self) -> int | None:
         """The samples in this batch, where the loader tells; the first axis may be time."""
         if isinstance(batches := getattr(self._loader, "batch_sampler", None), list):
-            return len(batches[self.position])
+            return len(batches[self.cursor.position])
         size, sampler = (getattr(self._loader, name, None) for name in ("batch_size", "sampler"))
         if not size or not isinstance(sampler, Sized):
             return None
-        return int(min(size, len(sampler) - self.position * size))
+        return int(min(size, len(sampler) - self.cursor.position * size))

@@ -115,7 +115,7 @@ class Passes:
         """Go through a split once, in evaluation mode, yielding after each batch."""
 
         def work_and_look(batch: Batch) -> list[bool]:
-            self.replica.device.seed(derive(feed.position))
+            self.replica.device.seed(derive(feed.cursor.position))
             work(batch)
             return [should_stop()]
 

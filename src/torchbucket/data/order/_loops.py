@@ -1,0 +1,96 @@
+"""Where each loop over a `Loader` begins, as pure transitions.
+
+| The loader's last event | The next loop begins |
+|---|---|
+| It was made, or a state was loaded | At the cursor; from an epoch's end, with the next epoch |
+| `set_epoch` | At the cursor, even if nothing is left of that epoch |
+| A loop gave its epoch's last batch | With the next epoch |
+| A loop was left early | At the cursor |
+| The same, without a shuffle | With the next epoch, so that an evaluation is always whole |
+| A peek: a loop was left after one batch | As if there had been no peek |
+
+The last two rows hold only while no state has been taken at the cursor. After that the loader goes
+on from there, as the saved state would. Of several peeks in a row only the first is undone, or a
+loop that calls `next(iter(loader))` for each step would see one batch for ever.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torchbucket.data.order._cursor import Cursor
+
+
+class Loops(NamedTuple):
+    """
+    Attributes:
+        is_at_end: Nothing is left of the cursor's epoch.
+        is_chosen: `set_epoch` has named the cursor's epoch.
+        has_peeked: A peek was undone, and no longer loop has run since.
+        before: How things stood before the latest loop, or None if the cursor was placed since.
+        asked: How many batches that loop has asked for.
+        is_saved: A state was taken since it last asked.
+        is_left: Its iterator is closed.
+    """
+
+    cursor: Cursor = Cursor()
+    is_at_end: bool = False
+    is_chosen: bool = False
+    has_peeked: bool = False
+    before: Loops | None = None
+    asked: int = 0
+    is_saved: bool = False
+    is_left: bool = False
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        loops = self._without_peek() if self.is_left else self
+        return loops.cursor.epoch + loops.is_at_end
+
+    @property
+    def is_peeking(self) -> bool:
+        """Batches are being taken with one loop each."""
+        return self.has_peeked and (self.before is None or (self.is_left and self.asked == 1))
+
+    def choose(self, epoch: int) -> Loops:
+        """A position that was just loaded for the same epoch is kept."""
+        loops = self._without_peek()
+        if loops.before is None and epoch == loops.cursor.epoch:
+            return loops._replace(is_chosen=True)
+        return Loops(Cursor(epoch), is_chosen=True)
+
+    def begin(self, *, is_in_order: bool) -> Loops:
+        before = self._without_peek()
+        if before.before is not None:
+            starts_over = before.is_at_end or (is_in_order and not before.is_saved)
+            cursor = before.cursor.next_epoch() if starts_over else before.cursor
+            before = Loops(cursor, has_peeked=before.has_peeked and before.asked == 1)
+        if before.is_at_end and not before.is_chosen:
+            return Loops(before.cursor.next_epoch(), has_peeked=before.has_peeked, before=before)
+        return before._replace(is_chosen=False, before=before)
+
+    def ask(self) -> Loops:
+        return self._replace(asked=self.asked + 1, is_saved=False)
+
+    def receive(self, cursor: Cursor, size: int) -> Loops:
+        return self._replace(cursor=cursor, is_at_end=cursor.position >= size)
+
+    def exhaust(self, size: int) -> Loops:
+        """The loop has asked in vain. That is no peek, even in an epoch without batches."""
+        return self.ask().receive(self.cursor.moved_to(size), size)
+
+    def save(self) -> Loops:
+        return self._replace(is_saved=True)
+
+    def leave(self) -> Loops:
+        return self._replace(is_left=True)
+
+    def _without_peek(self) -> Loops:
+        if self.before is None or self.asked > 1:
+            return self
+        if not self.asked:
+            return self.before
+        if self.is_saved or self.has_peeked:
+            return self
+        return self.before._replace(has_peeked=True)

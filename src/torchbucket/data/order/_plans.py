@@ -1,0 +1,189 @@
+"""Plans: which sample stands at each position of an epoch, and who reads it.
+
+A plan is a pure function of the seed, the epoch and the position. A position counts the samples of
+an epoch over all ranks, so it means the same whatever the number of ranks or workers. A new order
+is a subclass of `Plan` with a `name` and `indices`, and a case in `choose_planner`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchbucket._errors import ConfigError, require_at_least
+from torchbucket._util.ranks import Ranks
+from torchbucket._util.seeds import derive, generators_restored, seed_generators
+from torchbucket.data.order._permutation import ROUNDS, permute
+from torchbucket.data.order._shards import Shard, Tail, in_arrays, padded_length
+
+BatchOrder = Callable[[int, int], Iterable[Iterable[int]]]
+
+
+class IndexBatch(NamedTuple):
+    """One rank's part of a step."""
+
+    positions: Sequence[int]
+    indices: list[int]
+    next_position: int  # where the epoch stands once every rank has had its part
+
+
+class Plan(ABC):
+    """One epoch of `size` positions. A stream's worker takes `block_size` of them in a row."""
+
+    def __init__(self, size: int, seed: int = 0, epoch: int = 0, *, block_size: int = 1) -> None:
+        self.size, self.seed, self.epoch, self.block_size = size, seed, epoch, block_size
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """A saved state holds it, and is refused by a plan of another name."""
+
+    @abstractmethod
+    def indices(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The samples at positions below `size`."""
+
+    def at(self, positions: NDArray[np.int64]) -> list[int]:
+        """Positions past the end, which pad the epoch, start over from its beginning."""
+        indices: list[int] = self.indices(positions % self.size).tolist()
+        return indices
+
+    def count_steps(self, global_size: int, ranks: Ranks, tail: Tail, position: int = 0) -> int:
+        steps, left = divmod(self.size - position, global_size)
+        return steps + {"pad": left > 0, "drop": False, "exact": left > ranks.rank}[tail]
+
+    def batches(
+        self, global_size: int, ranks: Ranks, tail: Tail, position: int = 0
+    ) -> Iterator[IndexBatch]:
+        """This rank's batches from `position` to the end of the epoch."""
+        arrays = in_arrays(range(position, self.size + ranks.world_size))
+        indices = (index for positions in arrays for index in self.at(positions))
+        steps = self.count_steps(global_size, ranks, tail, position)
+        for step in range(steps):
+            start = position + step * global_size
+            length = min(global_size, self.size - start)
+            if tail == "pad":
+                length = min(global_size, padded_length(length, ranks.world_size, tail))
+            whole = [next(indices) for _ in range(length)]
+            yield _part_of(whole, start, self.size if step == steps - 1 else start + length, ranks)
+
+    def shard(self, ranks: Ranks, tail: Tail) -> Shard:
+        """This rank's positions in a stream."""
+        return Shard(padded_length(self.size, ranks.world_size, tail), self.block_size, *ranks)
+
+    def stream(
+        self, ranks: Ranks, tail: Tail, worker: int, num_workers: int, skip: int = 0
+    ) -> Iterator[NDArray[np.int64]]:
+        """One worker's positions, without the first `skip` of them."""
+        of_rank = self.shard(ranks, tail)
+        of_worker = Shard(of_rank.size, self.block_size, worker, num_workers)
+        for places in in_arrays(range(skip, of_worker.size)):
+            yield of_rank.positions(of_worker.positions(places))
+
+
+Planner = Callable[[int, int, int], Plan]  # from the dataset's length, the seed and the epoch
+
+
+class InOrder(Plan):
+    @property
+    def name(self) -> str:
+        return "sequential" + f" in blocks of {self.block_size}" * (self.block_size > 1)
+
+    def indices(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return positions
+
+
+class FullShuffle(Plan):
+    name = "shuffled"
+
+    def indices(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return permute(positions, self.size, self.seed, self.epoch)
+
+
+class BlockShuffle(Plan):
+    """Runs of `block_size` neighbours, shuffled as wholes. Each epoch cuts them at other places."""
+
+    @property
+    def name(self) -> str:
+        return f"shuffled in blocks of {self.block_size}"
+
+    def indices(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        blocks, inside = np.divmod(positions, self.block_size)
+        count = self.size // self.block_size
+        is_whole = blocks < count  # a short one comes last
+        blocks[is_whole] = permute(blocks[is_whole], count, self.seed, self.epoch)
+        shift = derive(self.seed, self.epoch, ROUNDS) % self.size
+        return np.asarray((blocks * self.block_size + inside + shift) % self.size)
+
+
+class GivenBatches(Plan):
+    """The global batches that a function made, such as length buckets, of any sizes."""
+
+    def __init__(self, make: BatchOrder, dataset_size: int, seed: int, epoch: int) -> None:
+        with generators_restored():  # seeded, in case the function draws from them
+            seed_generators(derive(seed, epoch))
+            self._batches = [
+                np.fromiter(map(operator.index, batch), np.int64) for batch in make(seed, epoch)
+            ]
+        digest = hashlib.sha256()
+        for number, batch in enumerate(self._batches):
+            if not len(batch) or batch.min() < 0 or batch.max() >= dataset_size:
+                raise ConfigError(
+                    f"batch {number} from batch_order must hold one or more indices from 0 to "
+                    f"{dataset_size - 1}, not {batch.tolist()[:20]}"
+                )
+            digest.update(batch.astype("<i8").tobytes() + b"\xff" * 8)
+        self._digest = digest.hexdigest()[:16]
+        super().__init__(sum(map(len, self._batches)), seed, epoch)
+
+    @property
+    def name(self) -> str:
+        return f"batch_order {self._digest}"
+
+    def indices(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.concatenate(self._batches)[positions]
+
+    def count_steps(self, global_size: int, ranks: Ranks, tail: Tail, position: int = 0) -> int:
+        return sum(1 for _ in self.batches(global_size, ranks, tail, position))
+
+    def batches(
+        self, global_size: int, ranks: Ranks, tail: Tail, position: int = 0
+    ) -> Iterator[IndexBatch]:
+        parts, start = [], 0
+        for batch in self._batches:
+            if start >= position:
+                whole = np.resize(batch, padded_length(len(batch), ranks.world_size, tail))
+                parts.append(_part_of(whole.tolist(), start, start + len(batch), ranks))
+            start += len(batch)
+        parts = [part for part in parts if part.indices]
+        yield from parts[:-1]
+        yield from (last._replace(next_position=self.size) for last in parts[-1:])
+
+
+def choose_planner(
+    *, shuffle: bool, block_size: int, batch_order: BatchOrder | None = None, run: int = 1
+) -> Planner:
+    """From the arguments of a loader or a stream. `run` is the block size without a shuffle."""
+    require_at_least(1, block_size=block_size)
+    if batch_order and shuffle:
+        raise ConfigError("batch_order makes the order itself; leave shuffle out")
+    if block_size > 1 and not shuffle:
+        raise ConfigError("block_size is a way to shuffle; pass shuffle=True too")
+    if batch_order:
+        return partial(GivenBatches, batch_order)
+    if not shuffle:
+        return partial(InOrder, block_size=run)
+    return partial(BlockShuffle, block_size=int(block_size)) if block_size > 1 else FullShuffle
+
+
+def _part_of(whole: list[int], start: int, next_position: int, ranks: Ranks) -> IndexBatch:
+    share, extra = divmod(len(whole), ranks.world_size)
+    first = ranks.rank * share + min(ranks.rank, extra)
+    stop = first + share + (ranks.rank < extra)
+    return IndexBatch(range(start + first, start + stop), whole[first:stop], next_position)
