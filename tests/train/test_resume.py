@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler
-from torch.utils.data import ChainDataset, DataLoader
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 
 import torchbucket as tb
 import training
@@ -209,7 +209,22 @@ def test_a_loader_of_the_users_own(tmp_path, kind):
     assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
 
 
-def test_a_stream_inside_another_dataset_is_told_the_epoch(tmp_path):
+class InClosure(IterableDataset):
+    def __init__(self, streams):
+        self.samples = lambda: iter(streams[0])
+
+    def __iter__(self):
+        return self.samples()
+
+    def __len__(self):
+        return 12
+
+    def set_epoch(self, epoch):
+        """It does not reach the stream."""
+
+
+@pytest.mark.parametrize("wrap", [ChainDataset, InClosure])
+def test_a_stream_inside_another_dataset_is_told_the_epoch(tmp_path, wrap):
     (tmp_path / "numbers.txt").write_text("".join(f"{n}\n" for n in range(12)))
 
     def run(output, **options):
@@ -218,7 +233,7 @@ def test_a_stream_inside_another_dataset_is_told_the_epoch(tmp_path):
         numbers = tb.ObjectDataset.from_lines(
             tmp_path / "numbers.txt", transform=lambda item: torch.tensor([float(item.read())])
         )
-        chain = ChainDataset([tb.ObjectStream(numbers, shuffle=True)])
+        chain = wrap([tb.ObjectStream(numbers, shuffle=True)])
         task = tb.Task("t", train=DataLoader(chain, 4), loss=lambda m, b: m(b).square().mean())
         options |= {"output": output, "batch_size": 4, "epochs": 3, "checkpoint_every_steps": 1}
         tb.Executor(

@@ -4,7 +4,7 @@ from itertools import islice
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import ChainDataset, DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchbucket as tb
@@ -133,6 +133,30 @@ def test_a_worker_that_starts_after_a_peek_agrees_with_the_others(make):
     next(iter(loader))
     stream.set_epoch(0)
     assert [one_pass(loader), one_pass(loader)] == epochs_of(make, 2)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_workers_agree_after_only_some_have_reached_a_wrapped_stream(make, persistent, sets_epoch):
+    streams = [make(shuffle=True), make(shuffle=True)]
+    options = {"num_workers": 2, "prefetch_factor": 1, "persistent_workers": persistent}
+    loader, passes = DataLoader(ChainDataset(streams), None, **options), []
+    list(islice(loader, 22))  # the worker with 11 samples is asked for its 12th
+    for epoch in range(1, 4):
+        for stream in streams * sets_epoch:
+            stream.set_epoch(epoch)
+        passes.append(tuple(loader))
+        assert sorted(passes[-1]) == sorted([*range(23)] * 2)
+    assert len(set(passes)) == (3 if sets_epoch or not persistent else 1)
+
+
+def test_an_earlier_epoch_that_was_chosen_does_not_follow_a_resumed_one(make):
+    stream, resumed = (make(number_with_draws, shuffle=True) for _ in range(2))
+    list(stream), next(iter(stream))
+    resumed.set_epoch(0)
+    resumed.load_state_dict(stream.state_dict())
+    _, second, third = epochs_of(make, 3)
+    assert [list(resumed), list(resumed)] == [second[1:], third]
 
 
 def test_ranks_that_share_a_stream_count_their_own_passes(make, monkeypatch):

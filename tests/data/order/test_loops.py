@@ -81,6 +81,39 @@ def test_a_loop_for_each_step_moves_on_and_resumes(stop):
     assert found == [first[0], *first, *second]
 
 
+def test_a_loop_for_each_step_resumes_from_a_state_taken_inside_it():
+    loader = make()
+    next(iter(loader)), next(iter(loader))
+    for _ in loader:
+        other = resumed(loader)
+        break
+    assert [next(iter(other)) for _ in range(4)] == [next(iter(loader)) for _ in range(4)]
+
+
+def test_a_state_from_the_first_step_after_a_peek_allows_another():
+    next(iter(loader := make()))
+    for _ in loader:
+        other = resumed(loader)
+        break
+    next(iter(other))
+    assert list(other) == epochs(1)[0][1:]
+
+
+@pytest.mark.parametrize(("shuffle", "length"), [(True, 1), (True, 2), (False, 1), (False, 2)])
+def test_ranks_stay_in_step_when_only_one_takes_a_state(shuffle, length):
+    ranks = [make(20, shuffle, rank=rank, world_size=2) for rank in range(2)]
+    for loader in ranks:
+        list(islice(loader, length))
+    ranks[0].state_dict()
+    assert len(list(ranks[0])) == len(list(ranks[1]))
+
+
+def test_without_a_shuffle_no_peek_takes_anything_away():
+    loader, (epoch,) = make(shuffle=False), epochs(1, shuffle=False)
+    assert [next(iter(loader)) for _ in range(4)] == epoch[:1] * 4
+    assert (loader.epoch, list(loader)) == (0, epoch)
+
+
 def test_an_evaluation_is_whole_after_a_short_one():
     loader = make(shuffle=False)
     for length in (1, 1, 2, 4, 5, 3, 99):

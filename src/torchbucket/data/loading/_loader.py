@@ -167,11 +167,11 @@ class Loader:
         self._loader._iterator = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the consumer is, which is also where a loop goes on if this one is left now.
-
-        Ranks that are in step have the same position.
-        """
-        loops = self._loops = self._loops.save()
+        """Where the consumer is. Ranks that are in step have the same position."""
+        # Of several ranks only one may be asked, and that must not put it out of step.
+        if self._ranks.world_size == 1:
+            self._loops = self._loops.save()
+        loops = self._loops
         state = make_state(
             loops.cursor, "position", self.dataset, self._identity(loops.cursor.epoch)
         )
@@ -185,7 +185,7 @@ class Loader:
         """
         self._fingerprint = ""  # the state may draw a split again
         place_cursor(self, read_state(state, "position", self.dataset, self._identity))
-        self._loops = self._loops._replace(has_peeked=bool(state.get("peeking")))
+        self._loops = self._loops._replace(peeks=2 if state.get("peeking") else 0)
 
     @property
     def _ranks(self) -> Ranks:

@@ -144,7 +144,7 @@ class ObjectStream(IterableDataset[Any]):
                 "own. Resume through torchdata's StatefulDataLoader, or use tb.Loader"
             )
         resumed = None if self._resuming_in is None else self._pass.cursor
-        epoch = self._epochs.begin(self._ranks.rank, resumed.epoch if resumed else None)
+        epoch = self._epochs.begin(self, self._ranks.rank, resumed.epoch if resumed else None)
         self._pass, self._resuming_in = _Pass(resumed or Cursor(epoch)), None
         return self._samples(self._pass)
 

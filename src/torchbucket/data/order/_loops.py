@@ -9,8 +9,8 @@
 | The same, without a shuffle | With the next epoch, so that an evaluation is always whole |
 | A peek: a loop was left after one batch | As if there had been no peek |
 
-The last two rows hold only while no state has been taken at the cursor. After that the loader goes
-on from there, as the saved state would. Of several peeks in a row only the first is undone, or a
+The last two rows hold only while the cursor has not been saved. After that the loader goes on from
+there, as the saved state would. Of several shuffled peeks in a row only the first is undone, or a
 loop that calls `next(iter(loader))` for each step would see one batch for ever.
 """
 
@@ -26,7 +26,7 @@ class Loops(NamedTuple):
     Attributes:
         is_at_end: Nothing is left of the cursor's epoch.
         is_chosen: `set_epoch` has named the cursor's epoch.
-        has_peeked: A peek was undone, and no longer loop has run since.
+        peeks: The earlier loops of one batch in a row, counted from one that was undone.
         before: How things stood before the latest loop, or None if the cursor was placed since.
         asked: How many batches that loop has asked for.
         is_saved: A state was taken since it last asked.
@@ -36,7 +36,7 @@ class Loops(NamedTuple):
     cursor: Cursor = Cursor()
     is_at_end: bool = False
     is_chosen: bool = False
-    has_peeked: bool = False
+    peeks: int = 0
     before: Loops | None = None
     asked: int = 0
     is_saved: bool = False
@@ -51,7 +51,9 @@ class Loops(NamedTuple):
     @property
     def is_peeking(self) -> bool:
         """Batches are being taken with one loop each."""
-        return self.has_peeked and (self.before is None or (self.is_left and self.asked == 1))
+        if self.before is None:
+            return self.peeks > 0
+        return self.asked == 1 and self.peeks + self.is_left > 1
 
     def choose(self, epoch: int) -> Loops:
         """A position that was just loaded for the same epoch is kept."""
@@ -65,9 +67,13 @@ class Loops(NamedTuple):
         if before.before is not None:
             starts_over = before.is_at_end or (is_in_order and not before.is_saved)
             cursor = before.cursor.next_epoch() if starts_over else before.cursor
-            before = Loops(cursor, has_peeked=before.has_peeked and before.asked == 1)
+            before = Loops(
+                cursor, peeks=before.peeks + 1 if before.peeks and before.asked == 1 else 0
+            )
+        if is_in_order:
+            before = before._replace(peeks=0)
         if before.is_at_end and not before.is_chosen:
-            return Loops(before.cursor.next_epoch(), has_peeked=before.has_peeked, before=before)
+            return Loops(before.cursor.next_epoch(), peeks=before.peeks, before=before)
         return before._replace(is_chosen=False, before=before)
 
     def ask(self) -> Loops:
@@ -91,6 +97,6 @@ class Loops(NamedTuple):
             return self
         if not self.asked:
             return self.before
-        if self.is_saved or self.has_peeked:
+        if self.is_saved or self.peeks:
             return self
-        return self.before._replace(has_peeked=True)
+        return self.before._replace(peeks=1)

@@ -5,6 +5,7 @@ A feed moves on only at `advance`, so a step that failed gets the same batch aga
 
 from __future__ import annotations
 
+import gc
 import math
 import zlib
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count, islice
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -202,22 +204,20 @@ def _order(how: Reading) -> dict[str, Any]:
     return {"batch_order": order, "tail": "exact"}
 
 
-def _epoch_takers(dataset: Any) -> list[Any]:
-    """The dataset, or if it has no `set_epoch`, the streams that it wraps.
-
-    Left alone they would count their own passes, which a resumed run has not made.
-    """
-    found, waiting, seen = [dataset], [dataset], set()
+def _streams_in(dataset: Any) -> list[ObjectStream]:
+    """Left alone, these would count their own passes, which a resumed run has not made."""
+    found, seen = [], set()
+    waiting = [dataset] if isinstance(dataset, IterableDataset) else []
     while waiting:
-        if id(part := waiting.pop()) in seen:
+        if id(part := waiting.pop()) in seen or isinstance(part, type | ModuleType):
             continue
         seen.add(id(part))
-        if isinstance(part, ObjectStream) and part is not dataset:
+        if isinstance(part, ObjectStream):
             found.append(part)
-        elif isinstance(part, IterableDataset) and not hasattr(part, "set_epoch"):
-            for value in getattr(part, "__dict__", {}).values():
-                values = value.values() if isinstance(value, dict) else [value]
-                waiting += value if isinstance(value, list | tuple) else values
+        elif isinstance(part, FunctionType):  # but not all of its module
+            waiting += [part.__closure__, part.__defaults__]
+        else:
+            waiting += filter(gc.is_tracked, gc.get_referents(part))
     return found
 
 
@@ -233,7 +233,7 @@ class _LoaderFeed(Feed):
         is_whole = isinstance(getattr(loader, "sampler", None), SequentialSampler | RandomSampler)
         if how.shuffle and is_whole and how.ranks.size > 1 and getattr(loader, "batch_size", None):
             say("A DataLoader has no DistributedSampler, so every rank reads all of its dataset")
-        self._loader, self._how = loader, how
+        self._loader, self._how, self._streams = loader, how, _streams_in(loader.dataset)
         parts = [loader, getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
         parts.append(getattr(parts[-1], "sampler", None))
         found = [getattr(part, "generator", None) for part in parts] if how.shuffle else []
@@ -264,7 +264,7 @@ class _LoaderFeed(Feed):
     def _start(self) -> Iterator[Any]:
         loader = self._loader
         samplers = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
-        for part in (loader, *samplers, *_epoch_takers(loader.dataset)):
+        for part in (*self._streams, loader, *samplers, loader.dataset):
             if set_epoch := getattr(part, "set_epoch", None):
                 set_epoch(self.cursor.epoch)
         if self._how.shuffle and not isinstance(loader, Loader):
