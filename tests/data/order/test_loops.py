@@ -72,6 +72,13 @@ def test_with_set_epoch_each_short_loop_is_the_start_of_its_epoch():
             assert list(islice(loader, 3)) == epoch[:3]
 
 
+def test_set_epoch_starts_over_after_a_break_and_a_peek():
+    list(islice(loader := make(), 3))
+    next(iter(loader))
+    loader.set_epoch(0)
+    assert [list(loader)] == epochs(1)
+
+
 @pytest.mark.parametrize("stop", range(2, 8))
 def test_a_loop_for_each_step_moves_on_and_resumes(stop):
     loader, (first, second) = make(), epochs(2)

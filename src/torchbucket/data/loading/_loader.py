@@ -171,11 +171,9 @@ class Loader:
         # Of several ranks only one may be asked, and that must not put it out of step.
         if self._ranks.world_size == 1:
             self._loops = self._loops.save()
-        loops = self._loops
-        state = make_state(
-            loops.cursor, "position", self.dataset, self._identity(loops.cursor.epoch)
-        )
-        return state | {"peeking": 1} if loops.is_peeking else state
+        cursor = self._loops.cursor
+        state = make_state(cursor, "position", self.dataset, self._identity(cursor.epoch))
+        return state | {"peeking": 1} if self._loops.is_peeking else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with any number of workers and ranks.
@@ -184,8 +182,8 @@ class Loader:
             DataError: It was saved with another dataset, seed or order.
         """
         self._fingerprint = ""  # the state may draw a split again
-        place_cursor(self, read_state(state, "position", self.dataset, self._identity))
-        self._loops = self._loops._replace(peeks=2 if state.get("peeking") else 0)
+        cursor = read_state(state, "position", self.dataset, self._identity)
+        place_cursor(self, cursor, is_peeking=bool(state.get("peeking")))
 
     @property
     def _ranks(self) -> Ranks:
@@ -250,10 +248,9 @@ def cursor_of(loader: Loader) -> Cursor:
     return loader._loops.cursor
 
 
-def place_cursor(loader: Loader, cursor: Cursor) -> None:
+def place_cursor(loader: Loader, cursor: Cursor, *, is_peeking: bool = False) -> None:
     """Make the next loop go on from `cursor`."""
-    is_at_end = cursor.position > 0 and cursor.position >= loader._plan(cursor.epoch).size
-    loader._restart(Loops(cursor, is_at_end))
+    loader._restart(Loops.load(cursor, loader._plan(cursor.epoch).size, is_peeking=is_peeking))
 
 
 def read_again(loader: Loader, cursor: Cursor, collate: Callable[..., Any]) -> Any:

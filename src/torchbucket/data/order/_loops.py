@@ -25,6 +25,7 @@ class Loops(NamedTuple):
     """
     Attributes:
         is_at_end: Nothing is left of the cursor's epoch.
+        is_loaded: The cursor is from a saved state.
         is_chosen: `set_epoch` has named the cursor's epoch.
         peeks: The earlier loops of one batch in a row, counted from one that was undone.
         before: How things stood before the latest loop, or None if the cursor was placed since.
@@ -35,12 +36,18 @@ class Loops(NamedTuple):
 
     cursor: Cursor = Cursor()
     is_at_end: bool = False
+    is_loaded: bool = False
     is_chosen: bool = False
     peeks: int = 0
     before: Loops | None = None
     asked: int = 0
     is_saved: bool = False
     is_left: bool = False
+
+    @classmethod
+    def load(cls, cursor: Cursor, size: int, *, is_peeking: bool) -> Loops:
+        is_at_end = cursor.position > 0 and cursor.position >= size
+        return cls(cursor, is_at_end, is_loaded=True, peeks=2 if is_peeking else 0)
 
     @property
     def epoch(self) -> int:
@@ -50,7 +57,10 @@ class Loops(NamedTuple):
 
     @property
     def is_peeking(self) -> bool:
-        """Batches are being taken with one loop each."""
+        """Batches are being taken with one loop each: this is at least the second in a row.
+
+        A loop that is still open may go on, so it is not counted.
+        """
         if self.before is None:
             return self.peeks > 0
         return self.asked == 1 and self.peeks + self.is_left > 1
@@ -58,7 +68,7 @@ class Loops(NamedTuple):
     def choose(self, epoch: int) -> Loops:
         """A position that was just loaded for the same epoch is kept."""
         loops = self._without_peek()
-        if loops.before is None and epoch == loops.cursor.epoch:
+        if loops.is_loaded and loops.before is None and epoch == loops.cursor.epoch:
             return loops._replace(is_chosen=True)
         return Loops(Cursor(epoch), is_chosen=True)
 
@@ -67,9 +77,8 @@ class Loops(NamedTuple):
         if before.before is not None:
             starts_over = before.is_at_end or (is_in_order and not before.is_saved)
             cursor = before.cursor.next_epoch() if starts_over else before.cursor
-            before = Loops(
-                cursor, peeks=before.peeks + 1 if before.peeks and before.asked == 1 else 0
-            )
+            is_another = before.peeks > 0 and before.asked == 1
+            before = Loops(cursor, peeks=before.peeks + 1 if is_another else 0)
         if is_in_order:
             before = before._replace(peeks=0)
         if before.is_at_end and not before.is_chosen:
