@@ -410,7 +410,7 @@ class ObjectDataset(Dataset[Any]):
             count += len(rows)
 
     def _row(self, index: int) -> int:
-        row, size = operator.index(index), len(self._manifest)
+        row, size = operator.index(index), len(self._manifest.labels)
         if not -size <= row < size:
             raise IndexError(f"index {row} is outside a dataset of {size} samples")
         return row % size

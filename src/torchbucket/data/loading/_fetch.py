@@ -29,6 +29,7 @@ _LARGEST_WHOLE = 16 << 20
 _LARGEST_OF_UNKNOWN_SIZE = 4 << 20
 _LARGEST_MERGED = 2 << 20
 _LARGEST_GAP = 2 << 10  # a tar file's headers; beside a large file, an eighth of it more
+_MOST_LOCATED = 4096
 
 _by_token: weakref.WeakValueDictionary[str, Files] = weakref.WeakValueDictionary()
 
@@ -51,6 +52,7 @@ class Files:
         self.serial_reads = 0  # from a bucket, in a row
         self._root = storage.connect(manifest.root, config) if manifest.root else None
         self._stores: dict[tuple[str, str], Store] = {}
+        self._located: dict[int, tuple[Store, ObjectInfo]] = {}  # objects that hold many files
         self._typical_size = 1 << 20
         self._register()
 
@@ -68,6 +70,8 @@ class Files:
         """The object that a file is, or is in."""
         manifest = self.manifest
         object_ = self._object_of(file)
+        if found := self._located.get(object_):
+            return found
         key = manifest.key(object_)
         if self._root:
             store, key = self._root[0], self._root[1] + key
@@ -77,7 +81,10 @@ class Files:
             if (scheme, bucket) not in self._stores:
                 self._stores[scheme, bucket] = storage.connect(uri, self.config)[0]
             store = self._stores[scheme, bucket]
-        return store, ObjectInfo(key, manifest.sizes[object_], manifest.etag(object_))
+        found = store, ObjectInfo(key, manifest.sizes[object_], manifest.etag(object_))
+        if self.are_ranges and len(self._located) < _MOST_LOCATED:
+            self._located[object_] = found
+        return found
 
     def size(self, file: int) -> int:
         """As stored, or a guess where that is unknown."""
@@ -113,13 +120,12 @@ class Files:
                 read_ahead.expect([(self, file)], future, size, store.budget)
 
     def item(self, file: int, label: int | None) -> Item:
-        read_ahead = ReadAhead.current()
         try:
-            if read_ahead.has((self, file)):
-                self.serial_reads = 0
-                fetched: _Fetched = read_ahead.take((self, file))
-            else:
+            fetched: _Fetched | None = ReadAhead.current().take((self, file))
+            if fetched is None:
                 fetched = self._fetch_now(file)
+            else:
+                self.serial_reads = 0
         except StoreError as error:
             noted.failure = error
             raise

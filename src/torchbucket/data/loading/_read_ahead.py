@@ -142,12 +142,10 @@ class ReadAhead:
             self._note(download)
         return download is not None
 
-    def has(self, key: Hashable) -> bool:
-        return key in self._downloads
-
     def take(self, key: Hashable) -> Any:
-        """For leaves: wait for what was expected under `key`."""
-        download = self._downloads[key]
+        """For leaves: wait for what was expected under `key`. If nothing was, return None."""
+        if (download := self._downloads.get(key)) is None:
+            return None
         future = download.future
         started_at = 0.0 if future.is_done else time.perf_counter()
         try:
