@@ -190,7 +190,7 @@ SEEDS = {
         f"[Defaults]\nAk = id\nSk = {SECRET}\n".encode(),
         f"[default]\naws_access_key_id=id\naws_secret_access_key='{SECRET}' # mine\n".encode(),
     ],
-    manifest: [path.read_bytes() for path in sorted(FIXTURES.glob("shapes-v1/*.manifest"))],
+    manifest: [path.read_bytes() for path in sorted(FIXTURES.glob("shapes-v*/*.manifest"))],
     cache_record: [RECORD],
     checkpoint_record: [
         Record(7, "step-000000000007-0123abcd", {"state.pt": FileSum(1, b"abcd")}, {}).encode()

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from torchbucket.checkpoint import save as save
     from torchbucket.checkpoint.layouts.dcp import StorageReader as StorageReader
     from torchbucket.checkpoint.layouts.dcp import StorageWriter as StorageWriter
+    from torchbucket.data import Chunk as Chunk
+    from torchbucket.data import Format as Format
     from torchbucket.data import Item as Item
     from torchbucket.data import Loader as Loader
     from torchbucket.data import ObjectDataset as ObjectDataset
@@ -55,7 +57,7 @@ _NAMES = {
     "SampleError StoreError UnavailableError",
     "checkpoint": "Checkpoint Checkpoints load save",
     "checkpoint.layouts.dcp": "StorageReader StorageWriter",
-    "data": "Item Loader ObjectDataset ObjectStream open_image prefetch",
+    "data": "Chunk Format Item Loader ObjectDataset ObjectStream open_image prefetch",
     "data.cache": "CachedDataset",
     "storage": "CopyResult Credentials StoreConfig copy open",
     "job": "Job prepare",

@@ -14,8 +14,6 @@ from support import (
     logged,
     make_tree,
     random_bytes,
-    run_python,
-    script,
     write,
 )
 from torchbucket.testing import Fault
@@ -158,11 +156,9 @@ WRAPPINGS = {
 
 @pytest.mark.parametrize(
     ("wrapping", "loader"),
-    [(name, kind) for name in WRAPPINGS for kind in (tb.Loader, DataLoader)][:-1],
+    [(name, kind) for name in WRAPPINGS for kind in (tb.Loader, DataLoader)],
 )
 def test_batches_are_fetched_concurrently(server, config, wrapping, loader):
-    if (wrapping, loader) == ("random_split", DataLoader) and not hasattr(Subset, "__getitems__"):
-        pytest.skip("in PyTorch 2.0 a Subset passes on one index at a time")
     server.put(numbered(128))
     dataset = tb.ObjectDataset.from_prefix("s3://bucket/d", transform=number, config=config)
     server.configure(latency_s=0.3)
@@ -184,30 +180,6 @@ def test_reading_ahead_stays_within_the_budget(server):
     server.configure(latency_s=0.1)
     dataset.__getitems__([1, 1, 2, 3])
     assert max(request.concurrent for request in logged(server, "get")) > 1
-
-
-def test_serial_wrapper_gets_one_warning_and_its_remedy_works(server):
-    server.put(numbered(400))
-    source = """
-        import sys, warnings, torchbucket as tb
-        from samples import number
-        warnings.filterwarnings("always", message=".*one object at a time")
-        class Wrapper:
-            def __init__(self, dataset): self.dataset = dataset
-            def __len__(self): return len(self.dataset)
-            def __getitem__(self, index): return -self.dataset[index]
-            def __getattr__(self, name): return getattr(self.__dict__["dataset"], name)
-        class Mended(Wrapper):
-            def prefetch(self, indices): self.dataset.prefetch(indices)
-        dataset = tb.ObjectDataset.from_prefix("s3://bucket/d", transform=number)
-        for kind in (Mended, Wrapper, Wrapper):
-            loader = tb.Loader(kind(dataset), 50, num_workers=2)
-            print(kind.__name__, sum(batch.sum().item() for batch in loader), flush=True)
-    """
-    before, after = run_python(script(source), server).split("Mended -79800")
-    assert "one object at a time" not in before
-    assert after.count("one object at a time") == 1
-    assert after.count("Wrapper -79800") == 2
 
 
 @pytest.mark.parametrize("enabled", [True, False])

@@ -6,6 +6,7 @@ Saved positions depend on these values; the tests pin them.
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -37,13 +38,17 @@ def seed_generators(value: int) -> None:
 
 def were_drawn_from(value: int) -> bool:
     """Whether any generator was used since `seed_generators(value)`. It leaves them used."""
+    return _draws() != _first_draws(value)
 
-    def draws() -> tuple[Any, ...]:
-        return torch.randint(1 << 62, (), device="cpu").item(), np.random.rand(), random.random()
 
-    found = draws()
+def _draws() -> tuple[Any, ...]:
+    return torch.randint(1 << 62, (), device="cpu").item(), np.random.rand(), random.random()
+
+
+@functools.lru_cache(8)
+def _first_draws(value: int) -> tuple[Any, ...]:
     seed_generators(value)
-    return found != draws()
+    return _draws()
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ class _LateFailures(ObjectDataset):
         try:
             return super().__getitem__(index)
         except StoreError as error:
-            store, info = self._files.locate(self._row(index))
+            store, info = self._fetcher.locate(self._checked(index))
             return Unreadable(store.bucket, info.key, error)
 
 
@@ -92,7 +92,7 @@ class _Objects:
             given = [uris] if isinstance(uris, str) else uris
             manifest = index_objects([checked(u, self._scheme) for u in given], config, pin=False)
         self._objects, self._transform = _LateFailures(manifest, config=config), transform
-        self._objects._files.is_pinned = False
+        self._objects._fetcher.is_pinned = False
         self.endpoint, self.region = config.endpoint, config.region
 
 

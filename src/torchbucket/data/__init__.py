@@ -3,12 +3,15 @@
 from torchbucket.data._classes import look_alikes
 from torchbucket.data._dataset import ObjectDataset
 from torchbucket.data._item import Item
+from torchbucket.data._stacks import resolve
+from torchbucket.data.formats._format import Chunk, Format
 from torchbucket.data.formats._images import open_image
 from torchbucket.data.loading._bad_samples import BAD_SAMPLE
 from torchbucket.data.loading._loader import Loader, cursor_of, place_cursor, read_again
-from torchbucket.data.loading._read_ahead import ReadTogether, prefetch, resolve
+from torchbucket.data.loading._read_ahead import prefetch
 from torchbucket.data.loading._samples import read_in_order, read_sample
 from torchbucket.data.loading._stream import ObjectStream
+from torchbucket.data.loading._torch_batches import ReadTogether
 from torchbucket.data.loading._workers import stop_workers
 from torchbucket.data.manifest._finding import find_objects
 from torchbucket.data.manifest._indexing import MANIFEST_NAME, index_objects, index_string_prefix
@@ -22,8 +25,10 @@ from torchbucket.data.order._splits import Digests, Rows, draws_of, name_digests
 __all__ = [
     "BAD_SAMPLE",
     "MANIFEST_NAME",
+    "Chunk",
     "Cursor",
     "Digests",
+    "Format",
     "Item",
     "Loader",
     "Named",

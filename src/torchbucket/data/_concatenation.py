@@ -10,12 +10,11 @@ from torch.utils.data import ConcatDataset, Subset
 
 from torchbucket._errors import ConfigError
 from torchbucket.data._classes import look_alikes
-from torchbucket.data.loading._read_ahead import ReadTogether, offers
+from torchbucket.data._stacks import offers
+from torchbucket.data.loading._torch_batches import ReadTogether
 
 
 class Concatenation(ConcatDataset[Any]):
-    """torch's own has no `__getitems__`, so would read one object at a time."""
-
     __getitems__ = ReadTogether()
 
     def __add__(self, other: Any) -> Concatenation:

@@ -7,10 +7,10 @@ import hashlib
 import json
 import operator
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -19,21 +19,24 @@ from torch.utils.data import Dataset
 
 from torchbucket._counters import FamilyTie, is_first_notice
 from torchbucket._errors import ConfigError, require_one_of
+from torchbucket._util.digest import digest_of
 from torchbucket._util.ranks import find_ranks
 from torchbucket._util.text import require_encoding
 from torchbucket.data._classes import label_table, look_alikes
 from torchbucket.data._concatenation import Concatenation, concatenate
 from torchbucket.data._item import Item
 from torchbucket.data.formats._archives import index_archives
+from torchbucket.data.formats._format import Format, index_chunks
 from torchbucket.data.formats._lines import index_lines
 from torchbucket.data.formats._pairs import index_pairs
+from torchbucket.data.formats._registry import format_of, require_format
 from torchbucket.data.formats._table_formats import Table
 from torchbucket.data.formats._table_labels import Labels
 from torchbucket.data.formats._tables import index_table
 from torchbucket.data.loading._bad_samples import sample_failure
-from torchbucket.data.loading._fetch import Files
-from torchbucket.data.loading._read_ahead import ReadTogether
+from torchbucket.data.loading._fetch import Fetcher
 from torchbucket.data.loading._samples import read_in_order
+from torchbucket.data.loading._torch_batches import ReadTogether
 from torchbucket.data.manifest._indexing import (
     from_first_rank,
     index_folder,
@@ -44,7 +47,6 @@ from torchbucket.data.manifest._indexing import (
 from torchbucket.data.manifest._manifest import Manifest
 from torchbucket.data.order._plans import IndexBatch, InOrder, Plan
 from torchbucket.data.order._position_splits import Lineage, follow, note_lineage
-from torchbucket.data.order._sample_names import names_in
 from torchbucket.data.order._shards import in_arrays
 from torchbucket.data.order._splits import folders_below, rows_by_name, rows_by_position
 from torchbucket.storage import Patterns, Selection, StoreConfig, Uri
@@ -76,6 +78,7 @@ class ObjectDataset(Dataset[Any]):
         transform: Transform | None = None,
         config: StoreConfig | None = None,
         classes: Sequence[str] | None = None,
+        format: Format | None = None,
     ) -> None:
         if not isinstance(manifest, Manifest):
             raise ConfigError("make a dataset with from_prefix, or another of the from_ methods")
@@ -84,7 +87,10 @@ class ObjectDataset(Dataset[Any]):
         self.transform = transform
         self.classes = list(manifest.classes if classes is None else classes)
         self.skipped = manifest.skipped
-        self._manifest, self._files = manifest, Files(manifest, config)
+        self._manifest = manifest
+        self._fetcher = Fetcher(manifest, format_of(manifest, format), config)
+        if format is not None:
+            self._format = format  # here the cache sees it, and notices a change to its code
         self._labels = label_table(manifest.classes, self.classes, manifest.root)
         self._family = FamilyTie()
         self._name_prefix = manifest.metadata.get("name_prefix", "")  # for `split`
@@ -254,22 +260,47 @@ class ObjectDataset(Dataset[Any]):
         return cls(manifest, transform, config, classes)._named_from([root or uri])
 
     @classmethod
+    def from_format(
+        cls,
+        uris: Uri | Iterable[Uri],
+        format: Format,
+        *,
+        transform: Transform | None = None,
+        manifest: Uri | None = None,
+        config: StoreConfig | None = None,
+        group: ProcessGroup | None = None,
+    ) -> ObjectDataset:
+        """The rows of files in a `Format` of your own. See `from_archive`'s arguments."""
+        require_format(format)
+        uris, in_folders = _listed(uris), Selection(format.include)
+        options = [format.name, digest_of(format)]  # other code may find other chunks
+        found = from_first_rank(
+            lambda: index_chunks(format, uris, in_folders, options, {}, manifest, config), group
+        )
+        return cls(found, transform, config, format=format)._named_from(uris)
+
+    @classmethod
     def from_manifest(
         cls,
         uri: Uri,
         *,
         transform: Transform | None = None,
         classes: Sequence[str] | None = None,
+        format: Format | None = None,
         config: StoreConfig | None = None,
     ) -> ObjectDataset:
-        """Start without listing, from what `torchbucket index` or `save_manifest` wrote."""
-        return cls(load_manifest(uri, config), transform, config, classes)
+        """Start without listing, from what `torchbucket index` or `save_manifest` wrote.
+
+        Args:
+            format: The one that the manifest was made with, if that is your own.
+        """
+        return cls(load_manifest(uri, config), transform, config, classes, format)
 
     def save_manifest(self, uri: Uri, *, config: StoreConfig | None = None) -> None:
         """Save the table of samples for `from_manifest`. `config` defaults to the dataset's."""
         notes = {"name_prefix": self._name_prefix} if self._name_prefix else {}
         manifest = self._manifest.relabelled(self.classes, notes)
-        save_manifest(manifest, uri, config or self._files.config)
+        save_manifest(manifest, uri, config or self._fetcher.config)
 
     @property
     def orphans(self) -> list[str]:
@@ -293,7 +324,7 @@ class ObjectDataset(Dataset[Any]):
         """
         require_one_of(("name", "position"), by=by)
         if by == "name":
-            names = names_in(self._manifest, range(len(self)))
+            names = self._names(range(len(self)))
             rows = rows_by_name((self._name_prefix + name for name in names), sizes, seed)
         else:
             rows = rows_by_position(len(self), sizes, seed)
@@ -317,26 +348,12 @@ class ObjectDataset(Dataset[Any]):
         return f"<{type(self).__name__} of {len(self):,} samples in {place}>"
 
     def __getitem__(self, index: int) -> Any:
-        row, manifest = self._row(index), self._manifest
-        if manifest.field_names:
-            sample: Any = self._several_files(row)
-        else:
-            sample = self._files.item(row, self._labels[manifest.labels[row]])
-        if self._files.serial_reads >= _SERIAL_READS_TO_WARN:
-            self._warn_of_serial_reads()
-        if self.transform is None:
-            return sample
-        parts = list(sample.values()) if type(sample) is dict else [sample]  # it may be emptied
-        try:
-            return self.transform(sample)
-        except Exception as error:
-            name = " and ".join(item.uri for item in parts if isinstance(item, Item))
-            raise sample_failure(error, name)  # noqa: B904 - it sets the cause
+        return self._read([self._checked(index)])[0]
 
     __getitems__ = ReadTogether()
 
     def __iter__(self) -> Iterator[Any]:
-        plan = InOrder(len(self), block_size=_NEIGHBOURS if self._files.are_ranges else 1)
+        plan = InOrder(len(self), block_size=_NEIGHBOURS if self._fetcher.are_ranges else 1)
         return read_in_order(self, self._in_small_batches(plan, in_arrays(range(len(self)))))
 
     def __add__(self, other: Dataset[Any]) -> Concatenation:
@@ -344,17 +361,12 @@ class ObjectDataset(Dataset[Any]):
 
     def prefetch(self, indices: Iterable[int]) -> None:
         """Start fetching samples that will be asked for soon."""
-        rows: Iterable[int] = map(self._row, indices)
-        if self._manifest.field_names:
-            rows = chain.from_iterable(map(self._manifest.files_of, rows))
-        self._files.prefetch(rows)
+        self._fetcher.prefetch(self._manifest.all_rows(self._all_checked(indices)))
 
     def sample_id(self, index: int) -> str:
         """A string that changes whenever the sample's files, fields or label do."""
-        row = self._row(index)
-        return " ".join(
-            [*map(self._files.identity, self._manifest.files_of(row)), *self._notes(row)]
-        )
+        rows = self._manifest.rows_of(index := self._checked(index))
+        return " ".join([*map(self._fetcher.identity, rows), *self._notes(index)])
 
     def fingerprint(self) -> str:
         """A digest of keys, sizes and labels; a copy of the data elsewhere has the same."""
@@ -365,12 +377,17 @@ class ObjectDataset(Dataset[Any]):
     def _root(self) -> str:
         return self._manifest.root
 
-    def _sample_names(self, rows: Sequence[int]) -> Iterator[str]:
+    def _names(self, indices: Iterable[int]) -> Iterator[str]:
+        """Relative to the root. They stay the same when other samples come or go."""
+        name_of = partial(self._fetcher.format._sample_name, self._manifest)
+        return map(name_of, map(self._manifest.rows_of, indices))
+
+    def _sample_names(self, indices: Sequence[int]) -> Iterator[str]:
         """Rows of a table that share their files are told apart by their other cells."""
-        names = names_in(self._manifest, rows)
+        names = self._names(indices)
         if "values" not in self._manifest.columns:
             return names
-        return map(str.__add__, names, map(partial(self._manifest.text, "values"), rows))
+        return map(str.__add__, names, map(partial(self._manifest.text, "values"), indices))
 
     def _named_from(self, uris: Sequence[Uri]) -> ObjectDataset:
         self._name_prefix = folders_below(uris, self._root)
@@ -378,14 +395,18 @@ class ObjectDataset(Dataset[Any]):
 
     def _take(self, rows: NDArray[np.int64]) -> ObjectDataset:
         other = copy.copy(self)
-        other._manifest, other._lineage = self._manifest.take(rows), None
-        other._files = Files(other._manifest, self._files.config)
+        other._use(self._manifest.take(rows))
+        other._lineage = None
         return other
 
     def _redraw(self) -> None:
         assert self._lineage
-        self._manifest, self._lineage.is_redrawn = self._lineage.by_position(), True
-        self._files = Files(self._manifest, self._files.config)
+        self._use(self._lineage.by_position())
+        self._lineage.is_redrawn = True
+
+    def _use(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._fetcher = Fetcher(manifest, self._fetcher.format, self._fetcher.config)
 
     def _with_classes(self, classes: Sequence[str]) -> ObjectDataset:
         other = copy.copy(self)
@@ -398,59 +419,96 @@ class ObjectDataset(Dataset[Any]):
     ) -> Iterator[IndexBatch]:
         """For streaming. A batch's upkeep costs as much as a GET, so small samples share it."""
         most = _SMALL_BATCH + -_SMALL_BATCH % plan.block_size
-        files_of, size_of, count = self._manifest.files_of, self._files.size, 0
+        rows_of, size_of, count = self._manifest.rows_of, self._fetcher.size, 0
         for some in positions:
             places, rows, first, weight = some.tolist(), plan.at(some), 0, 0
             for stop, row in enumerate(rows, start=1):
-                for file in files_of(row):
-                    weight += size_of(file)
+                weight += sum(map(size_of, rows_of(row)))
                 if not (count + stop) % most or weight >= _SMALL_BATCH_BYTES or stop == len(rows):
                     yield IndexBatch(places[first:stop], rows[first:stop], count + stop)
                     first, weight = stop, 0
             count += len(rows)
 
-    def _row(self, index: int) -> int:
-        row, size = operator.index(index), len(self._manifest.labels)
-        if not -size <= row < size:
-            raise IndexError(f"index {row} is outside a dataset of {size} samples")
-        return row % size
+    def _checked(self, index: int) -> int:
+        index, size = operator.index(index), self._manifest.length
+        if not -size <= index < size:
+            raise IndexError(f"index {index} is outside a dataset of {size} samples")
+        return index % size
 
-    def _label(self, row: int) -> int | None:
-        return self._labels[self._manifest.labels[row]]
+    def _all_checked(self, indices: Iterable[int]) -> list[int]:
+        found = list(map(operator.index, indices))
+        are_plain = not found or 0 <= min(found) <= max(found) < self._manifest.length
+        return found if are_plain else list(map(self._checked, found))
 
-    def _notes(self, row: int) -> list[str]:
+    def _read_batch(self, indices: Iterable[int]) -> list[Any] | None:
+        """None for a subclass that has a `__getitem__` of its own."""
+        is_plain = type(self).__getitem__ is ObjectDataset.__getitem__
+        return self._read(self._all_checked(indices)) if is_plain else None
+
+    def _read(self, indices: list[int]) -> list[Any]:
+        """Each run is transformed before the next is taken, so few raw samples are held."""
+        manifest, fetcher, transform = self._manifest, self._fetcher, self.transform
+        rows, handled = manifest.all_rows(indices), sys.exc_info()[1]
+        samples: list[Any] = []
+        while (at := len(samples)) < len(indices):
+            found: list[Any] = (
+                [self._several_rows(indices[at])]
+                if manifest.field_names
+                else fetcher.take(rows, at)
+            )
+            if manifest.labels is not None and not manifest.field_names:
+                found[0].label = self._labels[manifest.labels[indices[at]]]
+            if fetcher.serial_reads >= _SERIAL_READS_TO_WARN:
+                self._warn_of_serial_reads()
+            parts = list(found[0].values()) if manifest.field_names else ()  # it may be emptied
+            try:
+                for sample in found:
+                    samples.append(sample if transform is None else transform(sample))
+            except Exception as error:
+                name = " and ".join(i.uri for i in (sample, *parts) if isinstance(i, Item))
+                name = name or manifest.root + next(self._names([indices[len(samples)]]))
+                raise sample_failure(error, name, handled)  # noqa: B904 - it sets the cause
+        return samples
+
+    def _label(self, index: int) -> int | None:
+        labels = self._manifest.labels
+        return None if labels is None else self._labels[labels[index]]
+
+    def _notes(self, index: int) -> list[str]:
         """What a sample depends on beside its files."""
-        manifest, notes = self._manifest, [str(self._label(row))]
+        manifest, notes = self._manifest, [str(self._label(index))]
         if manifest.field_names:
-            notes += map(self._field_of, manifest.files_of(row))
+            notes += map(self._field_of, manifest.rows_of(index))
         if "values" in manifest.columns:
-            notes += manifest.text("values", row), manifest.metadata.get("label", "")
+            notes += manifest.text("values", index), manifest.metadata.get("label", "")
         if "encoding" in manifest.metadata:
             notes.append(manifest.metadata["encoding"])
         return notes
 
-    def _field_of(self, file: int) -> str:
-        return self._manifest.field_names[self._manifest.columns["fields"][file]]
+    def _field_of(self, row: int) -> str:
+        return self._manifest.field_names[self._manifest.columns["fields"][row]]
 
-    def _several_files(self, row: int) -> dict[str, Any]:
-        manifest, label = self._manifest, self._label(row)
-        files = manifest.files_of(row)
-        sample: dict[str, Any] = {self._field_of(f): self._files.item(f, label) for f in files}
+    def _several_rows(self, index: int) -> dict[str, Any]:
+        manifest, label = self._manifest, self._label(index)
+        sample = {
+            self._field_of(row): self._fetcher.take([row])[0] for row in manifest.rows_of(index)
+        }
+        for item in sample.values():
+            item.label = label
         if "label" in manifest.metadata:
             sample[manifest.metadata["label"]] = label
-        if "values" in manifest.columns and (values := manifest.text("values", row)):
+        if "values" in manifest.columns and (values := manifest.text("values", index)):
             sample |= json.loads(values)
         return sample
 
     def _warn_of_serial_reads(self) -> None:
-        self._files.serial_reads = 0
+        self._fetcher.serial_reads = 0
         if is_first_notice("serial reads"):
             warnings.warn(
                 f"{self!r} is being read one object at a time, which is many times slower. If "
-                "your own class wraps it, add `def prefetch(self, indices): "
-                "tb.prefetch(self.dataset, indices)` and use tb.Loader, or forward "
-                "`__getitems__` for torch's DataLoader. To join datasets, write `a + b`",
-                stacklevel=3,
+                "your own class wraps it, add `def prefetch(self, indices)`, and in that pass the "
+                "indices that it will read to `tb.prefetch(self.dataset, ...)`",
+                stacklevel=4,
             )
 
 

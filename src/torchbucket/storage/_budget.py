@@ -54,7 +54,7 @@ class PrefetchWindow:
     def remove(self, future: Future[Any]) -> None:
         """Forget a future, whether it was used or not, and start those that now fit."""
         future.cancel()
-        self._share.add(-(self._sizes.pop(future) or 0))
+        self._share.add(-(self._sizes.pop(future, None) or 0))
         while self._queued:
             future, size, budget = self._queued[0]
             if future in self._sizes:

@@ -2,6 +2,7 @@ import gzip
 import json
 import shutil
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +12,8 @@ import torchbucket as tb
 from archives import tarred, zipped
 from support import FIXTURES, logged, make_tree
 from torchbucket.data.formats import _lines
+from torchbucket.data.manifest._columns import pack
+from torchbucket.data.manifest._manifest import Manifest
 
 
 def text_of(item):
@@ -182,7 +185,7 @@ def test_a_bad_line_is_named_by_file_and_number(tmp_path):
         (gzip.compress(b"a\n"), r"compressed with gzip.*`gzip -d`"),
         (zipped({"a": b""}), "use from_archive"),
         (tarred({"a": b""}), "use from_archive"),
-        (b" \n\n", "no line of text"),
+        (b" \n\n", "has no samples as lines"),
         (b"a\n" + b"b" * 5000, r"a.txt:2 is longer than"),
         (b'[{"a": 1}, {"a": 2}]\n', "a.txt is one JSON array, not JSON Lines"),
         (b'[{"a": 1},\n {"a": 2}]', "one JSON array"),
@@ -214,3 +217,33 @@ def test_what_is_not_lines(tmp_path, monkeypatch, data, message):
 def test_numbers_in_braces_count_upwards_within_a_limit(tmp_path, pattern):
     with pytest.raises(tb.ConfigError, match="must count upwards, to at most 1,000,000"):
         tb.ObjectDataset.from_lines(tmp_path / pattern)
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 1, 5, 30_000]), st.sampled_from(["\n", "\r\n"]))))
+@settings(max_examples=40, deadline=None)
+def test_chunks_give_the_lines_and_the_ids_that_version_1_did(tmp_path_factory, rows):
+    rows = [(1, "\n"), *rows, (2, "\n")]
+    path = tmp_path_factory.mktemp("lines") / "a"
+    path.write_bytes(
+        "".join(chr(97 + n % 26) * k + end for n, (k, end) in enumerate(rows)).encode()
+    )
+    starts = [sum(k + len(end) for k, end in rows[:n]) for n in range(len(rows))]
+    kept = [(n, starts[n], k) for n, (k, _) in enumerate(rows) if k]
+    lines = tb.ObjectDataset.from_lines(path)
+    for chosen in (range(len(kept)), range(len(kept) - 1, -1, -2)):
+        part, own = lines._take(np.array(chosen)), [kept[n] for n in chosen]
+        expected = [(f"{path}:{n + 1}", bytes([97 + n % 26]) * k) for n, _, k in own]
+        assert [(item.uri, item.read()) for item in part] == expected
+        assert [part.sample_id(i).split()[2] for i in range(len(own))] == [
+            f"{start}-{start + k}" for _, start, k in own
+        ]
+        zeros, (_, offsets, lengths) = [0] * len(own), zip(*own, strict=True)
+        piece = pack(labels=[-1] * len(own), objects=zeros, offsets=offsets, lengths=lengths)
+        spelled_out = Manifest.build("", [*lines._manifest.pieces("objects"), piece])
+        assert part._manifest.fingerprint == spelled_out.fingerprint
+
+
+def test_the_index_takes_about_two_bytes_a_line(tmp_path):
+    make_tree(tmp_path, {"a": b"a line of some forty or fifty characters\n" * 50_000})
+    assert len(tb.ObjectDataset.from_lines(tmp_path / "a", manifest=tmp_path / "m")) == 50_000
+    assert (tmp_path / "m").stat().st_size < 2.1 * 50_000

@@ -41,8 +41,8 @@ def test_any_damage_is_noticed():
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
             with pytest.raises(tb.DataError, match="the-file"):
                 Manifest.parse(damaged, "the-file")
-    with pytest.raises(tb.DataError, match=r"version 2.*upgrade"):
-        Manifest.parse(data.replace(b'"version": "1"', b'"version": "2"'), "the-file")
+    with pytest.raises(tb.DataError, match=r"version 3.*upgrade"):
+        Manifest.parse(data.replace(b'"version": "1"', b'"version": "3"'), "the-file")
 
 
 def test_version_1_still_opens(server, config):

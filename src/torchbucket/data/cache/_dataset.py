@@ -7,6 +7,7 @@ import copy
 import operator
 import os
 import pickle
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -17,10 +18,11 @@ from torch.utils.data import Dataset, IterableDataset
 
 from torchbucket._counters import is_first_notice
 from torchbucket._errors import ConfigError, DataError, NotFoundError, require_at_least
+from torchbucket._util.digest import short_digest
 from torchbucket._util.progress import Progress
 from torchbucket.data._concatenation import Concatenation, concatenate
+from torchbucket.data._stacks import offers, resolve
 from torchbucket.data.cache._database import MISSING, WITHOUT_SOURCE, Database, View
-from torchbucket.data.cache._digest import short_digest
 from torchbucket.data.cache._file_choice import choose_file
 from torchbucket.data.cache._filler import Filler, is_full, why_unwritable
 from torchbucket.data.cache._folder import (
@@ -35,14 +37,9 @@ from torchbucket.data.cache._records import decode, encode
 from torchbucket.data.cache._sources import Source, leaves_of
 from torchbucket.data.loading._bad_samples import sample_failure
 from torchbucket.data.loading._loader import Loader
-from torchbucket.data.loading._read_ahead import (
-    ReadAhead,
-    ReadTogether,
-    offers,
-    prefetch,
-    resolve,
-)
+from torchbucket.data.loading._read_ahead import ReadAhead, prefetch
 from torchbucket.data.loading._samples import read_in_order
+from torchbucket.data.loading._torch_batches import ReadTogether
 from torchbucket.data.order._fingerprint import fingerprint, is_image_folder
 from torchbucket.data.order._position_splits import follow
 from torchbucket.storage import Uri
@@ -110,10 +107,11 @@ class CachedDataset(Dataset[Any]):
         sample = self._sample(index)
         if self.transform is None:
             return sample
+        handled = sys.exc_info()[1]
         try:
             return self.transform(sample)
         except Exception as error:
-            raise sample_failure(error, self._name(index))  # noqa: B904 - it sets the cause
+            raise sample_failure(error, self._name(index), handled)  # noqa: B904 - it sets the cause
 
     __getitems__ = ReadTogether()
 
@@ -141,7 +139,7 @@ class CachedDataset(Dataset[Any]):
 
     def prefetch(self, indices: Iterable[int]) -> None:
         """Have the source start on those of the samples that are not cached."""
-        if not any(offers(source.leaf, "prefetch") for source in self._sources):
+        if not any(offers(s.leaf, "prefetch") or s.listings for s in self._sources):
             return
         indices = list(map(self._checked, indices))
         try:
@@ -272,12 +270,13 @@ class CachedDataset(Dataset[Any]):
             sample = self._read_source(index)
             if self._filler.is_stopped:
                 return sample
+            handled = sys.exc_info()[1]
             try:
                 record = encode(key, sample)
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise ConfigError(f"{self._name(index)} cannot be cached: {error}") from error
             except OSError as error:  # from an image that was opened, and is only now decoded
-                raise sample_failure(error, self._name(index))  # noqa: B904
+                raise sample_failure(error, self._name(index), handled)  # noqa: B904
             self._filler.add(key, record)
             sample = decode(memoryview(record))  # so that it is what a later read will give
         if shortcut not in (b"", link):

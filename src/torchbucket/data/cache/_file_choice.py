@@ -12,9 +12,9 @@ from collections.abc import Sequence
 
 import lmdb
 
+from torchbucket._util.digest import short_digest
 from torchbucket._util.seeds import generators_restored
 from torchbucket.data.cache._database import SOURCE_STATE, Database
-from torchbucket.data.cache._digest import short_digest
 from torchbucket.data.cache._folder import cache_path
 from torchbucket.data.cache._randomness import content_of, generator_states
 from torchbucket.data.cache._sources import Source

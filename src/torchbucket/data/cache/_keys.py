@@ -7,11 +7,11 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from torchbucket._util.digest import short_digest
+from torchbucket.data._stacks import resolve
 from torchbucket.data.cache._database import FILE_DIGEST, RECORD, SHORTCUT, Database
-from torchbucket.data.cache._digest import short_digest
 from torchbucket.data.cache._filler import Filler
 from torchbucket.data.cache._sources import Source, content_digest
-from torchbucket.data.loading._read_ahead import resolve
 from torchbucket.storage import translated
 
 _STATUS = struct.Struct("<Qqq")

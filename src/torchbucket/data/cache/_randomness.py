@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchbucket.data.cache._digest import digest_of
+from torchbucket._util.digest import digest_of
 from torchbucket.data.cache._records import decode, encode
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 from torch.utils.data import ConcatDataset, Subset
 
 from torchbucket import storage
+from torchbucket._util.digest import digest_of
 from torchbucket.data._dataset import ObjectDataset
-from torchbucket.data.cache._digest import digest_of
+from torchbucket.data._stacks import offers
 from torchbucket.data.cache._randomness import GENERATORS
-from torchbucket.data.loading._read_ahead import offers
 from torchbucket.data.manifest._indexing import find_existing
 from torchbucket.data.order._fingerprint import is_image_folder
 from torchbucket.storage import StoreConfig
@@ -34,7 +34,7 @@ _ORIGINS = 8
 _FILES_SAMPLED = 256
 _BYTES_SAMPLED = 64 << 10
 _OF_THE_MANIFEST = {
-    "classes", "skipped", "_family", "_files", "_labels", "_lineage", "_manifest", "_name_prefix",
+    "classes", "skipped", "_family", "_fetcher", "_labels", "_lineage", "_manifest", "_name_prefix",
 }  # fmt: skip
 _OF_THE_LISTING = {"root", "samples", "imgs", "targets", "classes", "class_to_idx"}
 
@@ -78,14 +78,14 @@ class Source(NamedTuple):
         substitute, unseen = _Substitutes(looks_in_folders=not has_ids), set[str]()
         recipe = digest_of(subject, substitute, unseen) + _digest_files(substitute.files)
         datasets = list(substitute.datasets.values())
-        listings = [dataset._manifest.checksum for dataset in datasets]
+        digests = [dataset._manifest.lasting_digests() for dataset in datasets]
         # Forwarded ids stand for one dataset's objects; we cannot tell which if there are two.
         if not has_ids or len(datasets) > 1:
             recipe += repr(
-                [(hashlib.sha256(d._manifest.view).digest(), d.classes) for d in datasets]
+                [(whole, d.classes) for (_, whole), d in zip(digests, datasets, strict=True)]
             )
         is_local = getattr(type(leaf), "sample_id", None) is ObjectDataset.sample_id and (
-            leaf._manifest.root.startswith("/") and not leaf._files.are_ranges
+            leaf._manifest.root.startswith("/") and not leaf._fetcher.are_ranges
         )
         recipe = hashlib.sha256(recipe.encode()).hexdigest()
         paths = [path for _, path in substitute.files]
@@ -98,7 +98,7 @@ class Source(NamedTuple):
             recipe=recipe,
             has_ids=has_ids,
             has_files=is_local or (is_folder and not has_ids),
-            listings=listings,
+            listings=[checksum for checksum, _ in digests],
             unseen=unseen,
             state=state + "".join(map(_unpinned_versions, datasets)),
             modified_at=modified_at,
@@ -106,7 +106,7 @@ class Source(NamedTuple):
             generators=list(substitute.generators.values()),
             origins=origins + [os.path.abspath(paths[n]) for n in _spread(len(paths))],
             configs={
-                storage.parse_uri(uri).scheme: dataset._files.config
+                storage.parse_uri(uri).scheme: dataset._fetcher.config
                 for dataset in datasets
                 for uri in _some_uris(dataset)
             },
@@ -116,7 +116,8 @@ class Source(NamedTuple):
         """The paths of a sample's files, and what beside their content it depends on."""
         leaf = self.leaf
         if isinstance(leaf, ObjectDataset):
-            paths = [leaf._files.locate(file)[1].key for file in leaf._manifest.files_of(index)]
+            objects = map(leaf._manifest.object_of, leaf._manifest.rows_of(index))
+            paths = [leaf._fetcher.locate(object_)[1].key for object_ in objects]
             return paths, (paths, leaf._notes(index))
         path, label = leaf.samples[index]
         path = os.fspath(path)
@@ -199,7 +200,7 @@ def _unpinned_versions(dataset: ObjectDataset) -> str:
     if not len(dataset) or manifest.etag(0):
         return ""
     places = [storage.parse_uri(manifest.root + manifest.key(n)) for n in range(len(dataset))]
-    found = find_existing(places, dataset._files.config)
+    found = find_existing(places, dataset._fetcher.config)
     return hashlib.sha256(repr(list(map(found.get, places))).encode()).hexdigest()
 
 

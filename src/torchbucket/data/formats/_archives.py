@@ -113,7 +113,8 @@ def _join(objects: Manifest, archives: list[_Contents], notes: dict[str, str]) -
             piece["fields"] = np.array([field_of[f] for f in own_fields], np.int32)[piece["fields"]]
         pieces.append(piece)
     notes = notes | ({"fields": json.dumps(fields)} if fields else {})
-    return Manifest.build(objects.root, pieces, classes, skipped, notes)
+    format = "zip" if archives[0].is_zip else "tar"
+    return Manifest.build(objects.root, pieces, classes, skipped, notes, format)
 
 
 def _check_grouping(manifest: Manifest) -> None:

@@ -1,11 +1,12 @@
-"""Indexing the lines of text objects."""
+"""The format of text files, in which each line that is not blank is a row."""
 
 from __future__ import annotations
 
 import codecs
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,15 +14,12 @@ from torchbucket._errors import ConfigError, DataError
 from torchbucket._util.archive_formats import ZIP_STARTS
 from torchbucket._util.progress import format_bytes
 from torchbucket._util.text import not_decodable
+from torchbucket.data._item import Item, whole_item
+from torchbucket.data.formats._format import Chunk, Format, index_chunks
 from torchbucket.data.manifest._columns import ENCODINGS, Piece, pack
-from torchbucket.data.manifest._finding import find_objects
+from torchbucket.data.manifest._line_chunks import in_chunks
 from torchbucket.data.manifest._manifest import Manifest
-from torchbucket.data.manifest._scanning import (
-    Note,
-    indexed_once,
-    refuse_compressed,
-    scan_objects,
-)
+from torchbucket.data.manifest._scanning import Note, refuse_compressed
 from torchbucket.storage import Reader, Selection, StoreConfig, Uri
 
 _MARKS = {
@@ -37,8 +35,59 @@ _LONGEST_LINE = 64 << 20
 _JSON_DOCUMENT = re.compile(r'\[\s*\{\s*"|\[ *[\r\n]\s*["\[\d-]|\{ *[\r\n]\s*"')
 
 
+class Lines(Format):
+    name = "lines"
+    _columns = ("objects", "offsets", "lengths", "line_numbers", "encodings", "row_starts")
+
+    def __init__(self, encoding: str = "utf-8") -> None:
+        self._encoding = encoding
+
+    def decode(self, data: bytes, chunk: Chunk) -> list[Item]:
+        uri, _, count, manifest, number, first, store, info = chunk
+        columns, lines = manifest.columns, [data]
+        if count > 1:
+            starts, gap = columns["row_starts"][first : first + count], columns["gaps"][number]
+            base = starts[0]
+            lines = [data[start - base : stop - base - gap] for start, stop in pairwise(starts)]
+            lines.append(data[starts[-1] - base :])
+        line_number = _line_number(manifest, number, first)
+        if recorded := columns["encodings"][manifest.object_of(number)]:
+            encoding = ENCODINGS[recorded] or manifest.metadata["encoding"]
+            try:
+                lines = [line.decode(encoding).encode() for line in lines]
+            except UnicodeDecodeError:
+                raise not_decodable(f"{uri}:{line_number}", encoding) from None
+        bucket, key, mark = store.bucket, info.key, codecs.BOM_UTF8  # left where files were joined
+        return [
+            whole_item(line.removeprefix(mark), bucket, key, f"{uri}:{n}", None)
+            for n, line in enumerate(lines, line_number)
+        ]
+
+    def _scan(self, file: Reader, note: Note) -> list[Piece]:
+        own, pieces = _scan(file, note, self._encoding)
+        return [pack(encodings=[ENCODINGS.index(own if own in ENCODINGS else "")]), *pieces]
+
+    def _narrow(self, manifest: Manifest, chunk: int, rows: range) -> tuple[int, int]:
+        (start, stop), starts = manifest.range_of(chunk), manifest.columns["row_starts"]
+        if rows.stop < manifest.columns["row_ends"][chunk]:
+            stop = start + starts[rows.stop] - manifest.columns["gaps"][chunk]
+        return start + starts[rows.start], stop
+
+    def _sample_name(self, manifest: Manifest, rows: range) -> str:
+        chunk = manifest.chunk_of(rows[0])
+        return f"{manifest.key(manifest.object_of(chunk))}:{_line_number(manifest, chunk, rows[0])}"
+
+    def _row_id(self, manifest: Manifest, row: int, uri: str, etag: str) -> str:
+        start, stop = self._narrow(manifest, manifest.chunk_of(row), range(row, row + 1))
+        return f"{uri} {etag} {start}-{stop}"
+
+
+def _line_number(manifest: Manifest, chunk: int, row: int) -> int:
+    return manifest.columns["line_numbers"][chunk] + row - manifest.rows_in(chunk).start
+
+
 def index_lines(
-    uris: Uri | Iterable[Uri], encoding: str, saved_at: Uri | None, config: StoreConfig | None
+    uris: Sequence[Uri], encoding: str, saved_at: Uri | None, config: StoreConfig | None
 ) -> Manifest:
     if encoding not in _UNITS and "\r\n".encode(encoding) != b"\r\n":
         if encoding != "utf-16":
@@ -46,22 +95,9 @@ def index_lines(
         encoding = "utf-16-le"  # as Windows means it; a byte order mark overrides this
     chosen = {} if encoding == "utf-8" else {"encoding": encoding}
     # Spark and Hadoop leave _SUCCESS and the like beside their parts.
-    objects = find_objects(uris, config, Selection(exclude=["_*", "*/_*", "*.manifest"]), saved_at)
-
-    def index(notes: dict[str, str]) -> Manifest:
-        pieces = list(objects.pieces("objects"))
-        scanned = scan_objects(objects, config, lambda file, note: _scan(file, note, encoding))
-        for number, (own, found) in enumerate(scanned):
-            pieces.append(pack(encodings=[ENCODINGS.index(own if own in ENCODINGS else "")]))
-            for piece in found:
-                shape = piece["offsets"].shape
-                same = {"objects": np.int32(number), "labels": np.int32(-1)}
-                pieces.append(piece | {n: np.broadcast_to(v, shape) for n, v in same.items()})
-        if not any(len(piece.get("offsets", ())) for piece in pieces):
-            raise DataError(f"there is no line of text in {objects.root}{objects.key(0)}")
-        return Manifest.build(objects.root, pieces, notes=notes | chosen)
-
-    return indexed_once(objects, ["lines", *chosen.values()], index, saved_at, config)
+    in_folders = Selection(exclude=["_*", "*/_*", "*.manifest"])
+    options = ["lines", *chosen.values()]
+    return index_chunks(Lines(encoding), uris, in_folders, options, chosen, saved_at, config)
 
 
 def _scan(file: Reader, note: Note, encoding: str) -> tuple[str, list[Piece]]:
@@ -150,8 +186,5 @@ def _lines_in(units: np.ndarray, stops: np.ndarray, offset: int, lines_before: i
     short = np.flatnonzero(is_kept & (stops - starts == 3))  # perhaps a joined file's mark alone
     is_kept[short] = (units[starts[short, None] + np.arange(3)] != list(codecs.BOM_UTF8)).any(1)
     kept, width = np.flatnonzero(is_kept), units.itemsize
-    return pack(
-        offsets=offset + starts[kept] * width,
-        lengths=(stops - starts)[kept] * width,
-        line_numbers=lines_before + 1 + kept,
-    )
+    offsets, lengths = offset + starts[kept] * width, (stops - starts)[kept] * width
+    return in_chunks(pack(offsets=offsets, lengths=lengths, line_numbers=lines_before + 1 + kept))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import sys
 import threading
-import traceback
 import warnings
 from typing import Any
 
@@ -31,18 +29,16 @@ noted = _Noted()
 
 
 def sample_failure(
-    error: Exception, name: str, swallowed: Exception | None = None
+    error: Exception, name: str, handled: BaseException | None, swallowed: Exception | None = None
 ) -> BaseException:
     """Return what to raise after reading or transforming a sample has failed with `error`.
 
     Decoders and transforms often wrap a store's failure in an error of their own, so it is looked
-    for among the causes. One that a caller of ours was handling already is no cause.
+    for among the causes. `handled`, which a caller of ours was handling already, is no cause.
     """
-    callers = {frame for frame, _ in traceback.walk_stack(sys._getframe(2))}
     suspects: list[Any] = [error, swallowed]
     for suspect in suspects:
-        caught_in = getattr(getattr(suspect, "__traceback__", None), "tb_frame", None)
-        if suspect is None or caught_in in callers:
+        if suspect is None or suspect is handled:
             continue
         if isinstance(suspect, StoreError) and not isinstance(suspect, BAD_SAMPLE):
             return suspect

@@ -1,27 +1,29 @@
-"""Fetching a manifest's files: ahead of time, and neighbours in one object with one request."""
+"""Fetching and decoding a manifest's rows.
+
+The unit of work is a run: rows that lie next to each other in one chunk. Neighbouring runs of an
+object share a request, and a run is decoded at once when the first of its rows is taken.
+"""
 
 from __future__ import annotations
 
-import codecs
 import os
 import secrets
 import weakref
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from torchbucket import storage
-from torchbucket._errors import StoreError
+from torchbucket._errors import DataError, Error, StoreError
 from torchbucket._util.shared_memory import is_spawning
-from torchbucket._util.text import not_decodable
-from torchbucket.data._item import Item, whole_item
-from torchbucket.data.formats._zip_members import unzip
+from torchbucket.data._item import Item
+from torchbucket.data.formats._format import Chunk, Format
 from torchbucket.data.loading._bad_samples import noted
-from torchbucket.data.loading._large_items import LargeItem, LargeZipItem, Member
-from torchbucket.data.loading._read_ahead import ReadAhead
-from torchbucket.data.manifest._columns import ENCODINGS
+from torchbucket.data.loading._large_items import LargeItem, LargeZipItem
+from torchbucket.data.loading._read_ahead import Download, ReadAhead
 from torchbucket.data.manifest._manifest import Manifest
 from torchbucket.storage import Future, ObjectInfo, Store, StoreConfig
 
@@ -31,33 +33,62 @@ _LARGEST_MERGED = 2 << 20
 _LARGEST_GAP = 2 << 10  # a tar file's headers; beside a large file, an eighth of it more
 _MOST_LOCATED = 4096
 
-_by_token: weakref.WeakValueDictionary[str, Files] = weakref.WeakValueDictionary()
+_Fetched = tuple[Store, ObjectInfo, int, bytes | None]  # from that offset; None: too large to hold
+
+_by_token: weakref.WeakValueDictionary[str, Fetcher] = weakref.WeakValueDictionary()
 
 
-class _Fetched(NamedTuple):
-    store: Store
-    info: ObjectInfo
-    uri: str
-    start: int
-    data: bytes | None  # None: too large to hold
+class _Run:
+    """Rows of a chunk, and their bytes in its object. A `stop` of -1 is not known."""
+
+    __slots__ = ("chunk", "decoded", "download", "object", "rows", "start", "stop", "taken")
+    download: Download
+    taken: bytearray  # 1 for each of `decoded` that has been handed out
+
+    def __init__(self, chunk: int, object_: int, rows: range, start: int, stop: int) -> None:
+        self.chunk, self.object, self.rows, self.start, self.stop = (
+            chunk,
+            object_,
+            rows,
+            start,
+            stop,
+        )
+        self.decoded: list[Any] | None = None
 
 
-class Files:
-    """A file is a whole object, a member of an archive or a line; see `manifest/_columns.py`."""
+class _Request(Download):
+    """The bytes from `start` to `stop` of an object, which hold one or more runs."""
 
-    def __init__(self, manifest: Manifest, config: StoreConfig | None) -> None:
-        self.manifest, self.config = manifest, config
+    __slots__ = ("info", "object", "start", "stop", "store")
+
+    def __init__(self, store: Store, info: ObjectInfo, run: _Run, table: dict[int, Any]) -> None:
+        self.table, self.rows, self.wanted, self.was_used = table, [], 0, False
+        self.store, self.info = store, info
+        self.object, self.start, self.stop = run.object, run.start, run.stop
+
+    def can_take(self, run: _Run) -> bool:
+        return (
+            self.start <= run.start <= self.stop + _LARGEST_GAP + (run.stop - run.start) // 8
+            and run.stop - self.start <= _LARGEST_MERGED
+            and run.object == self.object
+        )
+
+
+class Fetcher:
+    def __init__(self, manifest: Manifest, format: Format, config: StoreConfig | None) -> None:
+        self.manifest, self.format, self.config = manifest, format, config
         self.is_pinned = True  # the replaced connectors read whichever version is there
         self.are_ranges = "offsets" in manifest.columns
         self.serial_reads = 0  # from a bucket, in a row
         self._root = storage.connect(manifest.root, config) if manifest.root else None
         self._stores: dict[tuple[str, str], Store] = {}
-        self._located: dict[int, tuple[Store, ObjectInfo]] = {}  # objects that hold many files
+        self._located: dict[int, tuple[Store, ObjectInfo]] = {}  # objects that hold many chunks
+        self._latest: tuple[_Run, _Fetched] | None = None  # of several rows, read unannounced
         self._typical_size = 1 << 20
         self._register()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ if is_spawning() else self.__dict__ | {"_token": ""}
+        return self.__dict__ | {"_latest": None, "_token": self._token * is_spawning()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -66,12 +97,10 @@ class Files:
         else:
             self._register()
 
-    def locate(self, file: int) -> tuple[Store, ObjectInfo]:
-        """The object that a file is, or is in."""
-        manifest = self.manifest
-        object_ = self._object_of(file)
+    def locate(self, object_: int) -> tuple[Store, ObjectInfo]:
         if found := self._located.get(object_):
             return found
+        manifest = self.manifest
         key = manifest.key(object_)
         if self._root:
             store, key = self._root[0], self._root[1] + key
@@ -86,191 +115,174 @@ class Files:
             self._located[object_] = found
         return found
 
-    def size(self, file: int) -> int:
-        """As stored, or a guess where that is unknown."""
-        if self.are_ranges:
-            return self.manifest.columns["lengths"][file]
-        size = self.manifest.sizes[self._object_of(file)]
-        return self._typical_size if size < 0 else size
+    def size(self, row: int) -> int:
+        """Its share of its chunk as stored, or a guess where that is unknown."""
+        start, stop = self.manifest.range_of(chunk := self.manifest.chunk_of(row))
+        return (
+            self._typical_size if stop < 0 else (stop - start) // len(self.manifest.rows_in(chunk))
+        )
 
-    def identity(self, file: int) -> str:
-        store, info = self.locate(file)
-        start, stop = self._range(file) if self.are_ranges else (0, info.size)
-        name = f"/{self.manifest.text('names', file)}" if "names" in self.manifest.columns else ""
-        return f"{store.uri(info.key)}{name} {info.etag} {start}-{stop}"
+    def identity(self, row: int) -> str:
+        store, info = self.locate(self.manifest.object_of(self.manifest.chunk_of(row)))
+        return self.format._row_id(self.manifest, row, store.uri(info.key), info.etag)
 
-    def prefetch(self, files: Iterable[int]) -> None:
-        read_ahead = ReadAhead.current()
-        new = [file for file in files if not read_ahead.expect_again((self, file))]
-        if self.are_ranges:
-            for group, start, stop in self._merged(new):
-                store, info = self.locate(group[0])
-                future = Future(_fetch_range, store, info, start, stop)
-                read_ahead.expect(
-                    [(self, file) for file in group], future, stop - start, store.budget
-                )
-            return
-        for file in new:
-            if read_ahead.expect_again((self, file)):  # twice in this batch
-                continue
-            store, info = self.locate(file)
-            if not store.is_local and info.size <= _LARGEST_WHOLE:
-                size = self._typical_size if info.size < 0 else info.size
-                future = Future(_fetch_object, store, info, self.is_pinned)
-                read_ahead.expect([(self, file)], future, size, store.budget)
+    def prefetch(self, rows: list[int]) -> None:
+        reader = ReadAhead.current()
+        table, at = reader.tables[self], 0
+        rows = sorted(rows) if self.are_ranges else rows
+        requests: list[_Request] = []
+        while at < len(rows):
+            run = table.get(rows[at]) or self._new_run(rows, at, table, requests)
+            stop = bisect_left(rows, run.rows.stop, at) if run and self.are_ranges else at + 1
+            if run:
+                reader.expect(run.download, stop - at)
+            at = stop
+        for request in requests:
+            size = self._typical_size if request.stop < 0 else request.stop - request.start
+            reader.window.add(request.future, size, request.store.budget)
 
-    def item(self, file: int, label: int | None) -> Item:
+    def take(self, rows: Sequence[int], at: int = 0) -> list[Any]:
+        """Row `rows[at]`, and those after it for as long as they are its neighbours in a run."""
+        reader, row, count = ReadAhead.current(), rows[at], 1
         try:
-            fetched: _Fetched | None = ReadAhead.current().take((self, file))
-            if fetched is None:
-                fetched = self._fetch_now(file)
+            if (run := reader.tables[self].get(row)) is None:
+                run, fetched = self._fetch_now(row)
             else:
-                self.serial_reads = 0
+                most = min(run.rows.stop - row, len(rows) - at)
+                if most > 1 and rows[at + most - 1] == row + most - 1:
+                    count = most if rows[at : at + most] == [*range(row, row + most)] else 1
+                fetched, self.serial_reads = reader.wait_for(run.download, count), 0
         except StoreError as error:
             noted.failure = error
             raise
-        if self.are_ranges:
-            return self._cut_out(file, fetched, label)
-        store, info, uri, _, data = fetched
-        if data is None:
-            return self.large_item(file, info, label)
-        self._typical_size += (info.size - self._typical_size) // 8
-        return whole_item(data, store.bucket, info.key, uri, label)
+        if len(run.rows) == count:
+            return self._decode(run, fetched)
+        # A row is handed out once, since its taker may change it.
+        span = slice(row - run.rows.start, row - run.rows.start + count)
+        if run.decoded is None or 1 in run.taken[span]:
+            run.decoded, run.taken = self._decode(run, fetched), bytearray(len(run.rows))
+        values, run.decoded[span], run.taken[span] = (
+            run.decoded[span],
+            [None] * count,
+            b"\1" * count,
+        )
+        return values
 
-    def large_item(self, file: int, info: ObjectInfo, label: int | None) -> LargeItem:
-        store, member = self.locate(file)[0], self._member(file) if self.are_ranges else None
-        if member and member.crc32 is not None:
-            item: LargeItem = LargeZipItem(store, info, label, member)
-        else:
-            item = LargeItem(store, info, label, member)
-        item.origin = self._token, self._pid, file, info
-        return item
+    def open_large(self, row: int, info: ObjectInfo) -> Item:
+        run = self._run_at([row], 0, {})
+        item: Any = self.format._open_large(self._chunk(run, self.locate(run.object)[0], info))
+        item.origin = self._token, self._pid, row, info
+        return item  # type: ignore[no-any-return]
 
     def _register(self) -> None:
         self._token, self._pid = secrets.token_hex(8), os.getpid()
         _by_token[self._token] = self
 
-    def _member(self, file: int) -> Member:
-        columns, name = self.manifest.columns, self.manifest.text("names", file)
-        offset, length = columns["offsets"][file], columns["lengths"][file]
-        if "crc32s" not in columns:
-            return Member(name, offset, length, length, None)
-        crc32 = columns["crc32s"][file] & 0xFFFFFFFF
-        return Member(name, offset, length, columns["unzipped_sizes"][file], crc32)
+    def _run_at(self, rows: list[int], at: int, table: dict[int, Any]) -> _Run:
+        """The longest that starts with `rows[at]`, or else its whole chunk."""
+        manifest, first = self.manifest, rows[at]
+        if manifest.row_ends is None:
+            return _Run(
+                first, manifest.object_of(first), range(first, first + 1), *manifest.range_of(first)
+            )
+        whole, stop = manifest.rows_in(chunk := bisect_right(manifest.row_ends, first)), first + 1
+        for row in rows[at + 1 : bisect_left(rows, whole.stop, at)]:
+            if row > stop or row in table:
+                break
+            stop = row + 1
+        if span := self.format._narrow(manifest, chunk, range(first, stop)):
+            return _Run(chunk, manifest.object_of(chunk), range(first, stop), *span)
+        return _Run(chunk, manifest.object_of(chunk), whole, *manifest.range_of(chunk))
 
-    def _object_of(self, file: int) -> int:
-        objects = self.manifest.columns.get("objects")
-        return file if objects is None else objects[file]
-
-    def _range(self, file: int) -> tuple[int, int]:
-        start = self.manifest.columns["offsets"][file]
-        return start, start + self.manifest.columns["lengths"][file]
-
-    def _merged(self, files: list[int]) -> Iterator[tuple[list[int], int, int]]:
-        """Groups of files, each with the range of their object that covers them."""
-        objects, offsets, lengths = map(
-            self.manifest.columns.get, ("objects", "offsets", "lengths")
-        )
-        assert objects and offsets and lengths  # noqa: PT018
-        group: list[int] = []
-        start = stop = 0
-        for file in sorted(files):
-            if (length := lengths[file]) > _LARGEST_WHOLE:
-                continue
-            offset = offsets[file]
-            if group and not (
-                start <= offset <= stop + _LARGEST_GAP + length // 8
-                and offset + length - start <= _LARGEST_MERGED
-                and objects[file] == objects[group[0]]
-            ):
-                yield group, start, stop
-                group = []
-            if not group:
-                start = stop = offset
-            group.append(file)
-            stop = max(stop, offset + length)
-        if group:
-            yield group, start, stop
-
-    def _fetch_now(self, file: int) -> _Fetched:
-        store, info = self.locate(file)
-        is_large = self.size(file) > _LARGEST_WHOLE
-        self.serial_reads += not (store.is_local or is_large)
-        if not self.are_ranges:
-            return storage.run(_fetch_object, store, info, self.is_pinned)
-        if is_large and "names" in self.manifest.columns:
-            return _Fetched(store, info, store.uri(info.key), 0, None)
-        return storage.run(_fetch_range, store, info, *self._range(file))
-
-    def _cut_out(self, file: int, fetched: _Fetched, label: int | None) -> Item:
-        store, info, uri, first, data = fetched
-        columns = self.manifest.columns
-        start, length = columns["offsets"][file], columns["lengths"][file]
-        if "line_numbers" in columns:
-            assert data is not None
-            uri = f"{uri}:{columns['line_numbers'][file]}"
-            data = data[start - first : start - first + length]
-            if encoding := columns["encodings"][columns["objects"][file]]:
-                data = _as_utf8(
-                    data, ENCODINGS[encoding] or self.manifest.metadata["encoding"], uri
-                )
-            data = data.removeprefix(codecs.BOM_UTF8)  # left where files were joined
-            return whole_item(data, store.bucket, info.key, uri, label)
-
-        if data is None:
-            return self.large_item(file, info, label)
-        name = self.manifest.text("names", file)
-        key, uri = f"{info.key}/{name}", f"{uri}/{name}"
-        if "crc32s" in columns:
-            zipped = memoryview(data)[start - first : start - first + length]
-            size, crc32 = columns["unzipped_sizes"][file], columns["crc32s"][file] & 0xFFFFFFFF
-            data = unzip(zipped, size, crc32, uri)
+    def _new_run(
+        self, rows: list[int], at: int, table: dict[int, Any], requests: list[_Request]
+    ) -> _Run | None:
+        """Add it to the last request, or to a new one. None if it is better read when wanted."""
+        run = self._run_at(rows, at, table)
+        if run.stop - run.start > _LARGEST_WHOLE and self.format._has_large_items:
+            return None
+        if self.are_ranges and requests and requests[-1].can_take(run):
+            request = requests[-1]
+            request.stop = max(request.stop, run.stop)
         else:
-            data = data[start - first : start - first + length]
-        return whole_item(data, store.bucket, key, uri, label)
+            request = _Request(*self.locate(run.object), run, table)
+            if request.store.is_local and not self.are_ranges:
+                return None
+            request.future = Future(self._fetch, request)
+            requests.append(request)
+        run.download = request
+        request.rows.append(run.rows)
+        for row in run.rows:
+            table[row] = run
+        return run
 
+    def _fetch_now(self, row: int) -> tuple[_Run, _Fetched]:
+        if (latest := self._latest) and row in latest[0].rows:
+            return latest
+        run = self._run_at([row], 0, {})
+        request = _Request(*self.locate(run.object), run, {})
+        is_large = run.stop - run.start > _LARGEST_WHOLE and self.format._has_large_items
+        if is_large and (self.are_ranges or self.is_pinned):
+            return run, (request.store, request.info, 0, None)
+        self.serial_reads += not (request.store.is_local or is_large)
+        found = run, storage.run(self._fetch, request)
+        self._latest = found if len(run.rows) > 1 else None
+        return found
 
-def _fetch_object(store: Store, info: ObjectInfo, is_pinned: bool) -> storage.Op[_Fetched]:
-    """Read an object whole; of a large one, only find the version."""
-    data = None
-    if not is_pinned:
-        largest = _LARGEST_OF_UNKNOWN_SIZE if info.size < 0 else _LARGEST_WHOLE
-        info, data = yield from store.get(info.key, largest)
-    elif info.size <= _LARGEST_WHOLE:
-        data = yield from store.read(info, 0, info.size)
-    return _Fetched(store, info, store.uri(info.key), 0, data)
+    def _fetch(self, request: _Request) -> storage.Op[_Fetched]:
+        store, info = request.store, request.info
+        data: bytes | None
+        if self.is_pinned:
+            data = yield from store.read(info, request.start, request.stop)
+        else:  # of a large object, this only finds the version
+            largest = _LARGEST_OF_UNKNOWN_SIZE if info.size < 0 else _LARGEST_WHOLE
+            info, data = yield from store.get(info.key, largest)
+            self._typical_size += (min(info.size, largest) - self._typical_size) // 8
+        return store, info, request.start, data
 
+    def _chunk(self, run: _Run, store: Store, info: ObjectInfo) -> Chunk:
+        uri, rows = store.uri(info.key), run.rows
+        return Chunk(uri, run.start, len(rows), self.manifest, run.chunk, rows.start, store, info)
 
-def _fetch_range(store: Store, info: ObjectInfo, start: int, stop: int) -> storage.Op[_Fetched]:
-    data = yield from store.read(info, start, stop)
-    return _Fetched(store, info, store.uri(info.key), start, data)
-
-
-def _as_utf8(line: bytes, encoding: str, uri: str) -> bytes:
-    try:
-        return line.decode(encoding).encode()
-    except UnicodeDecodeError:
-        raise not_decodable(uri, encoding) from None
+    def _decode(self, run: _Run, fetched: _Fetched) -> list[Any]:
+        store, info, start, data = fetched
+        if data is None:
+            return [self.open_large(run.rows.start, info)]
+        chunk = self._chunk(run, store, info)
+        if self.are_ranges:
+            data = data[run.start - start : run.stop - start]
+        try:
+            rows = list(self.format.decode(data, chunk))
+            if len(rows) != chunk.rows:
+                raise ValueError(f"it has {len(rows):,} rows, and its index says {chunk.rows:,}")
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            raise DataError(
+                f"the chunk at byte {run.start:,} of {chunk.uri} cannot be decoded as "
+                f"{self.format.name}: {type(error).__name__}: {error}"
+            ) from error
+        return rows
 
 
 def _leave_worker(item: LargeItem) -> Any:
-    """Send only which file it is, if the main process has the dataset too.
+    """Send only which row it is, if the main process has the dataset too.
 
     That process opens it with its own connection, so neither bytes nor keys pass through the pipe.
     """
-    token, pid, file, info = item.origin
+    token, pid, row, info = item.origin
     if get_worker_info() is None or pid == os.getpid() or item.closed:
         return item.__reduce_ex__(4)
-    return _reopen, (token, file, info, item.label, item.tell(), item.checked)
+    return _reopen, (token, row, info, item.label, item.tell(), item.checked)
 
 
 def _reopen(
-    token: str, file: int, info: ObjectInfo, label: int | None, position: int, checked: Any
+    token: str, row: int, info: ObjectInfo, label: int | None, position: int, checked: Any
 ) -> Item:
-    item = _by_token[token].large_item(file, info, label)
+    item: Any = _by_token[token].open_large(row, info)
     item.seek(position)
-    item.checked = checked
-    return item
+    item.label, item.checked = label, checked
+    return item  # type: ignore[no-any-return]
 
 
 for _kind in (LargeItem, LargeZipItem):

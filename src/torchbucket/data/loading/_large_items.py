@@ -30,7 +30,7 @@ class Member(NamedTuple):
     offset: int
     length: int
     size: int
-    crc32: int | None
+    crc32: int
 
 
 class LargeItem(Item, Reader):
@@ -39,11 +39,9 @@ class LargeItem(Item, Reader):
     origin: Any = None
     checked: Checksum | None = None
 
-    def __init__(
-        self, store: Store, info: ObjectInfo, label: int | None, member: Member | None = None
-    ) -> None:
+    def __init__(self, store: Store, info: ObjectInfo, member: Member | None = None) -> None:
         Reader.__init__(self, store, info)
-        self.label, self._offset = label, 0
+        self.label, self._offset = None, 0
         if member:
             self._offset, self.size = member.offset, member.size
             self.key, self.uri = f"{self.key}/{member.name}", f"{self.uri}/{member.name}"
@@ -69,9 +67,9 @@ class LargeZipItem(LargeItem):
     A deflated one cannot be read from the middle, so its first read unpacks it into memory.
     """
 
-    def __init__(self, store: Store, info: ObjectInfo, label: int | None, member: Member) -> None:
-        super().__init__(store, info, label, member)
-        self._member, self.checked = member, Checksum(member.size, member.crc32 or 0)
+    def __init__(self, store: Store, info: ObjectInfo, member: Member) -> None:
+        super().__init__(store, info, member)
+        self._member, self.checked = member, Checksum(member.size, member.crc32)
 
     def _read_into(self, view: memoryview) -> int:
         self._require_open()
@@ -100,7 +98,5 @@ class LargeZipItem(LargeItem):
         if method == zipfile.ZIP_STORED:
             self._offset += skip
             return None
-        with LargeItem(store, info, None, member._replace(size=member.length)) as zipped:
-            return memoryview(
-                unzip(memoryview(zipped.read()), self.size, member.crc32 or 0, self.uri)
-            )
+        with LargeItem(store, info, member._replace(size=member.length)) as zipped:
+            return memoryview(unzip(memoryview(zipped.read()), self.size, member.crc32, self.uri))

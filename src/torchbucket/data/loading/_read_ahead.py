@@ -1,29 +1,27 @@
 """Reading ahead through any stack of datasets.
 
 A reader (a loader's worker, a stream, a `__getitems__` call) announces indices that it will want.
-They are resolved through `Subset` and `ConcatDataset` and passed to each leaf's `prefetch`. The
-downloads that leaves then start belong to the reader, which they find in a context variable, not
-to the dataset. So datasets keep no state, wrappers forward one plain method, and whatever a reader
+They are resolved through `Subset` and `ConcatDataset`, guessed through users' wrappers, and passed
+to each leaf's `prefetch`. The downloads that leaves then start belong to the reader, which they
+find in a context variable, not to the dataset. So datasets keep no state, and whatever a reader
 leaves unused ends with it.
 """
 
 from __future__ import annotations
 
-import operator
 import os
-import sys
 import threading
 import time
-from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from types import MethodType
+from dataclasses import dataclass
 from typing import Any
-
-from torch.utils.data import ConcatDataset, Subset
 
 from torchbucket._counters import local as counts
 from torchbucket._counters import publish
+from torchbucket.data._stacks import Groups, by_leaf, offers, resolve_all
+from torchbucket.data.loading._wrappers import Guess, guesses_for
 from torchbucket.storage import Future, PrefetchWindow
 
 _SAMPLES_AHEAD = 2048  # for a whole loader; the byte budget may allow fewer
@@ -38,70 +36,52 @@ def samples_ahead(num_workers: int, block_size: int = 1) -> int:
     return _SAMPLES_AHEAD * min(block_size, 4) // max(1, num_workers)
 
 
-def offers(dataset: object, method: str) -> bool:
-    """Look on the type: what a wrapper's `__getattr__` forwards would bypass the wrapper."""
-    return callable(getattr(type(dataset), method, None))
-
-
-def resolve(dataset: Any, index: int) -> tuple[Any, int]:
-    """Follow an index down to the dataset that serves it, and its index there."""
-    while True:
-        getter = type(dataset).__getitem__
-        if getter is Subset.__getitem__:
-            dataset, index = dataset.dataset, operator.index(dataset.indices[index])
-        elif getter is ConcatDataset.__getitem__:
-            ends = dataset.cumulative_sizes
-            index = range(ends[-1])[index]
-            part = bisect_right(ends, index)
-            dataset, index = dataset.datasets[part], index - (ends[part - 1] if part else 0)
-        else:
-            return dataset, index
-
-
 def prefetch(dataset: Any, indices: Iterable[int]) -> None:
     """For a wrapper's own `prefetch`: pass it on, through Subset and ConcatDataset too."""
-    _tell_leaves(dataset, indices)
+    leaves, resolved = resolve_all(dataset, indices)
+    _tell_leaves(by_leaf(leaves), resolved)
 
 
-def _tell_leaves(dataset: Any, indices: Iterable[int]) -> list[tuple[Any, int]]:
-    """Returns the indices, resolved."""
-    if type(dataset).__getitem__ in (Subset.__getitem__, ConcatDataset.__getitem__):
-        resolved = [resolve(dataset, index) for index in indices]
-    else:
-        resolved = [(dataset, index) for index in indices]
-    for leaf, places in by_leaf(resolved):
+def _tell_leaves(groups: Groups, indices: list[int]) -> None:
+    for leaf, places in groups:
+        own = indices[:] if len(places) == len(indices) else [indices[place] for place in places]
         if offers(leaf, "prefetch"):
-            leaf.prefetch([resolved[place][1] for place in places])
-    return resolved
+            leaf.prefetch(own)
+        elif reader := _active.get():
+            reader._guess_through(leaf, own)
 
 
-def by_leaf(resolved: Sequence[tuple[Any, int]]) -> Iterable[tuple[Any, list[int]]]:
-    if len({id(leaf) for leaf, _ in resolved}) == 1:
-        return [(resolved[0][0], list(range(len(resolved))))]
-    groups: dict[int, tuple[Any, list[int]]] = {}
-    for place, (leaf, _) in enumerate(resolved):
-        groups.setdefault(id(leaf), (leaf, []))[1].append(place)
-    return groups.values()
+class Download:
+    """One request. It lives until its rows have been taken as often as they were announced.
+
+    `table` is where a dataset looks up its rows, and `rows` are those that lead here.
+    """
+
+    __slots__ = ("announced", "future", "rows", "table", "wanted", "was_used")
+    table: dict[int, Any]
+    rows: list[range]
+    future: Future[Any]
+    wanted: int
+    was_used: bool
+    announced: Announced | None  # the last batch that wants it
 
 
-class _Download:
-    """It serves one or more keys, and lives until each has been taken as often as expected."""
-
-    __slots__ = ("future", "keys", "last_announcement", "wanted")
-    last_announcement: list[_Download] | None
-
-    def __init__(self, future: Future[Any], keys: Sequence[Hashable]) -> None:
-        self.future, self.keys, self.wanted = future, keys, len(keys)
+@dataclass(eq=False)
+class _Trial:
+    guess: Guess
+    indices: list[int]
+    downloads: list[Download] | None = None  # None: not made yet
 
 
 class ReadAhead:
-    """One reader's downloads. Inside `with`, datasets read from it."""
+    """One reader's downloads."""
 
     def __init__(self) -> None:
-        self._window = PrefetchWindow()
-        self._downloads: dict[Hashable, _Download] = {}
-        self._announcement: list[_Download] = []
-        self._outer: list[ReadAhead | None] = []
+        self.tables: dict[object, dict[int, Any]] = defaultdict(dict)
+        self.window = PrefetchWindow()
+        self._batch: Announced | None = None  # the one that is being announced or read
+        self._waiting: dict[Announced, None] = {}  # those with a trial that is not made yet
+        self._guesses: dict[int, tuple[Any, list[Guess]]] = {}
         self._after_batch: set[Callable[[], None]] = set()
 
     @staticmethod
@@ -112,120 +92,123 @@ class ReadAhead:
             found = _thread.read_ahead = ReadAhead()
         return found
 
-    def __enter__(self) -> ReadAhead:
-        self._outer.append(_active.get())
-        _active.set(self)
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        _active.set(self._outer.pop())
-
     def announce(self, dataset: Any, indices: Iterable[int]) -> Announced:
-        outer, self._announcement = self._announcement, []
-        try:
-            with self:
-                return Announced(self, _tell_leaves(dataset, indices), self._announcement)
-        finally:
-            self._announcement = outer
+        batch = Announced(self, *resolve_all(dataset, indices))
+        batch.run(_tell_leaves, batch.groups, batch.indices)
+        return batch
 
-    def expect(self, keys: Sequence[Hashable], future: Future[Any], size: int, budget: int) -> None:
-        """For leaves: start `future`, which fetches all of `keys`, when the budget allows."""
-        download = _Download(future, keys)
-        self._downloads.update(dict.fromkeys(keys, download))
-        self._window.add(future, size, budget)
-        self._note(download)
+    def expect(self, download: Download, count: int) -> None:
+        """For leaves: keep `download` until `count` more of its rows have been taken."""
+        download.wanted += count
+        download.announced = self._batch
+        if self._batch:
+            self._batch.downloads.append(download)
 
-    def expect_again(self, key: Hashable) -> bool:
-        """For leaves: if `key` is on its way already, keep it for one more `take`."""
-        if download := self._downloads.get(key):
-            download.wanted += 1
-            self._note(download)
-        return download is not None
-
-    def take(self, key: Hashable) -> Any:
-        """For leaves: wait for what was expected under `key`. If nothing was, return None."""
-        if (download := self._downloads.get(key)) is None:
-            return None
-        future = download.future
+    def wait_for(self, download: Download, count: int) -> Any:
+        """For leaves: its result, for taking `count` of its rows. This keeps the others moving."""
+        future, download.was_used = download.future, True
         started_at = 0.0 if future.is_done else time.perf_counter()
         try:
             return future.result()
         finally:
             if started_at:
                 counts.store_wait_s += time.perf_counter() - started_at
-            download.wanted -= 1
-            if not download.wanted:
+            download.wanted -= count
+            if download.wanted <= 0:
                 self._drop(download)
+
+    def _drop(self, download: Download) -> None:
+        if download.rows:
+            for rows in download.rows:
+                for row in rows:
+                    del download.table[row]
+            self.window.remove(download.future)
+            download.rows, download.announced = [], None
+            del download.future  # or its bytes would live as long as the batches that wanted it
 
     def after_batch(self, action: Callable[[], None]) -> None:
         """For leaves: do something once when this batch has been read, or now if there is none."""
-        if self._outer:
+        if self._batch:
             self._after_batch.add(action)
         else:
             action()
 
-    def release(self, announcement: list[_Download]) -> None:
-        for download in announcement:
-            if download.last_announcement is announcement:
+    def close(self) -> None:
+        self.window.clear()
+        for table in self.tables.values():
+            for download in {run.download for run in table.values()}:
                 self._drop(download)
+        self._waiting.clear()
+
+    def _guess_through(self, wrapper: Any, indices: list[int]) -> None:
+        """A guess that is not confirmed waits until its batch is read, so little is lost on it."""
+        assert self._batch
+        if id(wrapper) not in self._guesses:
+            self._guesses[id(wrapper)] = wrapper, guesses_for(wrapper)
+        for guess in self._guesses[id(wrapper)][1]:
+            self._batch.trials.append(_Trial(guess, indices))
+            self._waiting[self._batch] = None
+        self._make_trials(self._batch)
+
+    def _make_trials(self, batch: Announced) -> None:
+        for trial in batch.trials:
+            if trial.downloads is None and (batch.is_open or trial.guess.is_confirmed):
+                trial.downloads, before = [], len(batch.downloads)
+                batch.run(prefetch, trial.guess.dataset, trial.guess.indices(trial.indices))
+                trial.downloads = batch.downloads[before:]
+        if all(trial.downloads is not None for trial in batch.trials):
+            self._waiting.pop(batch, None)
+
+    def _release(self, batch: Announced, is_whole: bool) -> None:
+        were_confirmed = sum(trial.guess.is_confirmed for trial in batch.trials)
+        for trial in batch.trials:
+            if trial.downloads and is_whole:
+                trial.guess.judge([download.was_used for download in trial.downloads])
+        for download in batch.downloads:
+            if download.announced is batch:
+                self._drop(download)
+        if sum(trial.guess.is_confirmed for trial in batch.trials) > were_confirmed:
+            for later in list(self._waiting):
+                self._make_trials(later)
         while self._after_batch:
             self._after_batch.pop()()
         publish()
-
-    def close(self) -> None:
-        for download in self._downloads.values():
-            download.last_announcement = None
-        self._downloads.clear()
-        self._window.clear()
-
-    def _note(self, download: _Download) -> None:
-        download.last_announcement = self._announcement
-        if self._outer:
-            self._announcement.append(download)
-
-    def _drop(self, download: _Download) -> None:
-        for key in download.keys:
-            if self._downloads.get(key) is download:
-                del self._downloads[key]
-        self._window.remove(download.future)
-        download.last_announcement = None
-        del download.future  # or its bytes would live as long as the announcement
 
 
 class Announced:
     """Samples that are on their way. Read them inside `with`; what is left unread is dropped."""
 
-    def __init__(self, owner: ReadAhead, samples: list[tuple[Any, int]], own: list[_Download]):
-        self.samples, self._owner, self._downloads = samples, owner, own
+    def __init__(self, reader: ReadAhead, leaves: list[Any], indices: list[int]) -> None:
+        self._reader, self.leaves, self.indices = reader, leaves, indices
+        self.groups = by_leaf(leaves)
+        self.downloads: list[Download] = []
+        self.trials: list[_Trial] = []
+        self.is_open = False
 
-    def __enter__(self) -> list[tuple[Any, int]]:
-        self._owner.__enter__()
-        return self.samples
+    def run(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call it so that the downloads that it starts count as this batch's."""
+        outer = self._activate()
+        try:
+            function(*arguments)
+        finally:
+            self._restore(*outer)
 
-    def __exit__(self, *exc_info: object) -> None:
-        self._owner.__exit__()
-        self._owner.release(self._downloads)
+    def __enter__(self) -> Announced:
+        self.is_open = True
+        self._reader._make_trials(self)
+        self._outer = self._activate()
+        return self
 
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._restore(*self._outer)
+        self._reader._release(self, kind is None)
 
-class ReadTogether:
-    """A `__getitems__` that a wrapper's `__getattr__` cannot forward.
+    def _activate(self) -> tuple[ReadAhead | None, Announced | None]:
+        outer = _active.get(), self._reader._batch
+        _active.set(self._reader)
+        self._reader._batch = self
+        return outer
 
-    torch's DataLoader would take a forwarded one for the wrapper's own, and so silently skip the
-    wrapper's transform. Only the caller's frame shows it: one who forwards has the name in a
-    variable.
-    """
-
-    def __get__(self, dataset: Any, owner: type | None = None) -> Callable[..., list[Any]]:
-        if dataset is None:
-            return _read_together
-        caller = sys._getframe(1)
-        names = (value for value in caller.f_locals.values() if type(value) is str)
-        if caller.f_code.co_name == "__getattr__" or "__getitems__" in names:
-            raise AttributeError("__getitems__")
-        return MethodType(_read_together, dataset)
-
-
-def _read_together(dataset: Any, indices: Sequence[int]) -> list[Any]:
-    """It goes through `dataset[i]`, so that a subclass's override counts."""
-    with ReadAhead.current().announce(dataset, indices):
-        return [dataset[index] for index in indices]
+    def _restore(self, reader: ReadAhead | None, batch: Announced | None) -> None:
+        _active.set(reader)
+        self._reader._batch = batch

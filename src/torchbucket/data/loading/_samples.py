@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import TensorDataset, get_worker_info
 
 from torchbucket._counters import local as counts
-from torchbucket._errors import ConfigError, Error
+from torchbucket._errors import ConfigError, Error, SampleError
 from torchbucket._util.ranks import Ranks
 from torchbucket._util.seeds import derive, generators_restored, seed_generators, were_drawn_from
+from torchbucket.data._stacks import offers
 from torchbucket.data.loading._bad_samples import BAD_SAMPLE, noted, sample_failure
-from torchbucket.data.loading._read_ahead import (
-    Announced,
-    ReadAhead,
-    by_leaf,
-    offers,
-    samples_ahead,
+from torchbucket.data.loading._read_ahead import Announced, ReadAhead, samples_ahead
+from torchbucket.data.loading._torch_batches import (
+    forwards_getitems,
+    getitems_hidden,
+    read_together,
 )
 from torchbucket.data.loading._workers import settle_worker
 from torchbucket.data.order._plans import IndexBatch, InOrder
@@ -45,9 +46,12 @@ class SampleReader:
         self._seed = None if seed is None else derive(seed, epoch)
         # A worker's generators are nobody else's, and saving them is slow.
         self._restore = restore and seed is not None and get_worker_info() is None
-        self._draws: bool | None = replace_bad or seed is None or None  # None: not known yet
+        self._draws = (
+            True if replace_bad else False if seed is None else None
+        )  # None: not known yet
         self._read_ahead = ReadAhead()
         self._announced: dict[int, Announced] = {}
+        self._forwards_getitems = forwards_getitems(dataset)
         settle_worker()
 
     def announce(self, batch: IndexBatch) -> None:
@@ -61,20 +65,25 @@ class SampleReader:
         bad: Reasons = {}
         with (
             generators_restored() if self._restore else contextlib.nullcontext(),
-            self._announced.pop(batch.next_position) as resolved,
+            self._announced.pop(batch.next_position) as announced,
         ):
-            samples = self._read_natively(batch, resolved)
-            places = [place for place in range(len(resolved)) if place not in samples]
+            leaves, indices = announced.leaves, announced.indices
+            samples = self._read_by_batch(announced, batch.positions, have_prefetch=False)
             if self._draws is False:
-                samples |= self._read_unseeded(resolved, places)
+                found = self._read_unseeded(announced, samples)
             else:
-                for place in places:
-                    position = batch.positions[place]
-                    samples[place] = self._read_one(*resolved[place], position, bad, place)
-                    self._draws = self._draws or were_drawn_from(self._seed_at(position, _SAMPLE))
-            if len(samples) == len(resolved):
+                for place, position in enumerate(batch.positions):
+                    if place not in samples:
+                        samples[place] = self._read_one(
+                            leaves[place], indices[place], position, bad, place
+                        )
+                        self._draws = self._draws or were_drawn_from(
+                            self._seed_at(position, _SAMPLE)
+                        )
+                found = [samples[place] for place in range(len(leaves))]
+            if found is not None:
                 self._seed_for(batch.positions[0], _COLLATE)
-                return collate([samples[place] for place in range(len(resolved))]), bad
+                return collate(found), bad
         return self.read(batch, collate)
 
     def read_all(
@@ -105,30 +114,54 @@ class SampleReader:
         if self._seed is not None:
             seed_generators(self._seed_at(position, stage))
 
-    def _read_unseeded(self, resolved: list[tuple[Any, int]], places: list[int]) -> dict[int, Any]:
-        """Returns nothing if any sample drew a random number."""
-        if type(self._dataset) in (list, TensorDataset):  # these cannot
-            return {place: read_sample(*resolved[place]) for place in places}
+    def _read_unseeded(self, batch: Announced, samples: dict[int, Any]) -> list[Any] | None:
+        """Add the rest to `samples`, in order. Returns None if any of them drew a random number."""
+        if self._seed is None or type(self._dataset) in (list, TensorDataset):  # these cannot
+            return self._read_rest(batch, samples)
         seed_generators(watch := self._seed_at(0, _WATCH))
         try:
-            samples = {place: read_sample(*resolved[place]) for place in places}
+            found = self._read_rest(batch, samples)
         except BAD_SAMPLE:
             if not were_drawn_from(watch):
                 raise
         else:
             if not were_drawn_from(watch):
-                return samples
+                return found
         self._draws = True
-        return {}
+        return None
 
-    def _read_natively(self, batch: IndexBatch, resolved: list[tuple[Any, int]]) -> dict[int, Any]:
-        """Use the `__getitems__` of leaves that have no other way to read many samples fast."""
+    def _read_rest(self, batch: Announced, samples: dict[int, Any]) -> list[Any]:
+        (leaf, _), *others = batch.groups
+        if not others and offers(leaf, "_read_batch"):
+            noted.failure, handled = None, sys.exc_info()[1]
+            try:
+                if whole := leaf._read_batch(batch.indices):
+                    return whole  # type: ignore[no-any-return]
+            except SampleError as error:
+                raise sample_failure(error, "", handled, noted.failure)  # noqa: B904
+        samples |= self._read_by_batch(batch, None, have_prefetch=True)
+        return [
+            samples[place] if place in samples else read_sample(leaf, index)
+            for place, (leaf, index) in enumerate(zip(batch.leaves, batch.indices, strict=True))
+        ]
+
+    def _read_by_batch(
+        self, batch: Announced, positions: Sequence[int] | None, *, have_prefetch: bool
+    ) -> dict[int, Any]:
+        """Use the leaves' own `__getitems__`, and return the samples by their places.
+
+        A leaf without `prefetch` has no other way to be fast, so it is seeded by batch. The others
+        are seeded by sample, and are read here only while nothing needs a seed.
+        """
         samples: dict[int, Any] = {}
-        for leaf, places in by_leaf(resolved):
-            if offers(leaf, "__getitems__") and not offers(leaf, "prefetch"):
-                self._seed_for(batch.positions[places[0]], _SAMPLE)
+        for leaf, places in batch.groups:
+            method = getattr(type(leaf), "__getitems__", None)
+            if method not in (None, read_together) and offers(leaf, "prefetch") == have_prefetch:
+                if positions:
+                    self._seed_for(positions[places[0]], _SAMPLE)
                 try:
-                    found = leaf.__getitems__([resolved[place][1] for place in places])
+                    with getitems_hidden(self._forwards_getitems):
+                        found = leaf.__getitems__([batch.indices[place] for place in places])
                 except Exception as error:
                     if isinstance(error, Error) and not isinstance(error, BAD_SAMPLE):
                         raise
@@ -168,8 +201,9 @@ def read_in_order(dataset: Any, batches: Iterable[IndexBatch] | None = None) -> 
 
 
 def read_sample(leaf: Any, index: int) -> Any:
-    noted.failure = None
+    noted.failure, handled = None, sys.exc_info()[1]
     try:
         return leaf[index]
     except Exception as error:
-        raise sample_failure(error, f"sample {index} of {type(leaf).__name__}", noted.failure)  # noqa: B904
+        name = f"sample {index} of {type(leaf).__name__}"
+        raise sample_failure(error, name, handled, noted.failure)  # noqa: B904

@@ -60,7 +60,7 @@ class ObjectStream(IterableDataset[Any]):
             raise ConfigError("ObjectStream takes an ObjectDataset; for a URI, use from_prefix")
         require_at_least(0, seed=seed, max_bad_samples=max_bad_samples)
         require_one_of(TAILS, tail=tail)
-        run = _NEIGHBOURS if dataset._files.are_ranges else 1
+        run = _NEIGHBOURS if dataset._fetcher.are_ranges else 1
         self._planner = choose_planner(shuffle=shuffle, block_size=block_size, run=run)
         self.dataset = dataset
         self._seed, self._tail, self._max_bad_samples = int(seed), tail, max_bad_samples

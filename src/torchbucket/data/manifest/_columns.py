@@ -1,14 +1,15 @@
 """The columns that a manifest may have, and packing values into them.
 
-A manifest has three tables. A *sample* is one or more *files*; a file is a whole *object*, a member
-of an archive or a line of text. A table that would only repeat the next is left out: without
-`file_ends` each sample is one file, and without `objects` each file is one object.
+An *object* holds *chunks*, and a chunk holds *rows*: a whole object or a member of an archive has
+one, and a stretch of a text file has one for each line. A *sample* is a row, or several with a
+field name each. A column that would say nothing is left out: without `objects` chunk i is object
+i, without `row_ends` row i is chunk i, and without `file_ends` or `rows` sample i is row i.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,28 +29,34 @@ class Column(NamedTuple):
 COLUMNS = {
     "key_ends": Column("<i8", "objects"),
     "sizes": Column("<i8", "objects"),
-    "offsets": Column("<i8", "files"),
-    "lengths": Column("<i8", "files"),
-    "line_numbers": Column("<i8", "files"),
-    "unzipped_sizes": Column("<i8", "files"),
-    "name_ends": Column("<i8", "files"),
+    "offsets": Column("<i8", "chunks"),
+    "lengths": Column("<i8", "chunks"),
+    "line_numbers": Column("<i8", "chunks"),
+    "unzipped_sizes": Column("<i8", "chunks"),
+    "name_ends": Column("<i8", "chunks"),
+    "row_ends": Column("<i8", "chunks"),
+    "rows": Column("<i8", "samples"),
     "file_ends": Column("<i8", "samples"),
     "value_ends": Column("<i8", "samples"),
     "orphan_ends": Column("<i8", "orphans"),
     "labels": Column("<i4", "samples"),
-    "objects": Column("<i4", "files"),
-    "fields": Column("<i4", "files"),
-    "crc32s": Column("<i4", "files"),
+    "objects": Column("<i4", "chunks"),
+    "fields": Column("<i4", "chunks"),
+    "crc32s": Column("<i4", "chunks"),
+    "gaps": Column("<i4", "chunks"),
+    "row_starts": Column("<u2", "rows"),
     "etags": Column("u1", "objects"),
     "encodings": Column("u1", "objects"),
     "keys": Column("u1", "objects", "key_ends"),
-    "names": Column("u1", "files", "name_ends"),
+    "names": Column("u1", "chunks", "name_ends"),
     "values": Column("u1", "samples", "value_ends"),
     "orphans": Column("u1", "orphans", "orphan_ends"),
 }
 
 # The last, empty one stands for the encoding that the metadata names.
 ENCODINGS = ("utf-8", "gb18030", "utf-16-le", "utf-16-be", "cp1252", "")
+
+ROWS_AT_ONCE = 65536
 
 _TEXT, _LOWER_HEX, _UPPER_HEX = 0, 1, 2
 _HEX_ETAG = re.compile(r"([0-9a-f]{32})|([0-9A-F]{32})")
@@ -77,19 +84,34 @@ def runs(ends: NDArray[np.int64], rows: NDArray[np.int64]) -> Iterable[tuple[int
     return zip(np.where(rows, ends[rows - 1], 0).tolist(), ends[rows].tolist(), strict=True)
 
 
+def count_samples(columns: Mapping[str, Any]) -> int:
+    if "row_ends" in columns and "rows" not in columns:
+        return int(columns["row_ends"][-1])
+    return len(columns["rows" if "rows" in columns else "labels"])
+
+
 def check_columns(columns: Piece, classes: int, fields: int) -> None:
     """Raises ValueError unless they fit together, so that no read can go astray."""
-    rows = {"objects": len(columns["sizes"]), "samples": len(columns["labels"])}
-    rows["files"] = len(columns.get("objects", columns["sizes"]))
+    rows = {"objects": len(columns["sizes"]), "samples": count_samples(columns)}
+    rows["chunks"] = len(columns.get("objects", columns["sizes"]))
     ends = {column.ends: len(columns[name]) for name, column in COLUMNS.items() if name in columns}
-    if "file_ends" in columns:
-        ends["file_ends"] = rows["files"]
-    elif rows["files"] != rows["samples"]:
+    if "row_ends" in columns:
+        rows["rows"] = ends["row_ends"] = int(columns["row_ends"][-1])
+        if not np.diff(columns["row_ends"], prepend=0).all() or "file_ends" in columns:
+            raise ValueError("its column row_ends does not fit the others")
+    elif "file_ends" in columns:
+        ends["file_ends"] = rows["chunks"]
+    elif rows["chunks"] != rows["samples"]:
         raise ValueError("it lacks file_ends")
+    if ("gaps" in columns) != ("row_starts" in columns) or (
+        "gaps" in columns and "rows" not in rows
+    ):
+        raise ValueError("it lacks gaps, row_starts or row_ends")
     ranges = {
         "labels": (-1, classes),
         "fields": (0, fields),
         "objects": (0, rows["objects"]),
+        "rows": (0, rows.get("rows", 0)),
         "encodings": (0, len(ENCODINGS)),
     }
     for name, column in columns.items():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,19 +18,30 @@ from zlib_ng import zlib_ng
 
 from torchbucket._errors import DataError
 from torchbucket._util.shared_memory import SharedMemory
-from torchbucket.data.manifest._columns import COLUMNS, Piece, check_columns, runs, unpack_etag
+from torchbucket.data.manifest._columns import (
+    COLUMNS,
+    ROWS_AT_ONCE,
+    Piece,
+    check_columns,
+    count_samples,
+    runs,
+    unpack_etag,
+)
+from torchbucket.data.manifest._line_chunks import in_chunks, one_by_one
 
-_FORMAT, _VERSION = "torchbucket.manifest", "1"
-_SAFETENSORS = {"<i8": "I64", "<i4": "I32", "u1": "U8"}
-_CASTS: dict[str, Any] = {"<i8": "q", "<i4": "i", "u1": "B"}
+_FORMAT, _VERSION = "torchbucket.manifest", "2"
+# Version 1 does not name its format. The first of these columns that it has shows which it is.
+_TELLING = {"line_numbers": "lines", "crc32s": "zip", "offsets": "tar", "keys": "objects"}
+_SAFETENSORS = {"<i8": "I64", "<i4": "I32", "<u2": "U16", "u1": "U8"}
+_CASTS: dict[str, Any] = {"<i8": "q", "<i4": "i", "<u2": "H", "u1": "B"}
 _FINGERPRINTED = (
     "key_ends", "keys", "sizes", "labels", "file_ends", "fields", "objects", "offsets", "lengths",
-    "name_ends", "names", "value_ends", "values",
+    "name_ends", "names", "value_ends", "values", "row_ends", "rows",
 )  # fmt: skip
 _INHERITED = ("fields", "label", "encoding")  # by a manifest that is made from another
+_ALWAYS = ("format", "version", "data_format", "root", "classes", "skipped", "fingerprint", "crc32")
 _LONGEST_HEADER = 100 << 20
 _SHARED_FROM_BYTES = 1 << 20  # a smaller one is not worth two descriptors
-_ROWS_AT_ONCE = 65536
 
 Block = bytes | SharedMemory
 
@@ -57,16 +69,21 @@ class Manifest:
             name: self._data[slice(*entry["data_offsets"])].cast(_CASTS[COLUMNS[name].dtype])
             for name, entry in header.items()
         }
-        self.sizes, self.labels = self.columns["sizes"], self.columns["labels"]
+        self.sizes, self.labels = self.columns["sizes"], self.columns.get("labels")
+        told = next(format for name, format in _TELLING.items() if name in self.columns)
+        self.format = told if self.metadata["version"] == "1" else self.metadata["data_format"]
+        self.length = count_samples(self.columns)
         self._key_ends, self._keys = self.columns["key_ends"], self.columns["keys"]
         self._etags, self._etag_width = self.columns["etags"], int(header["etags"]["shape"][1])
-        self._file_ends = self.columns.get("file_ends")
+        self._file_ends, self.row_ends, self.chosen, self._objects, self._offsets = map(
+            self.columns.get, ("file_ends", "row_ends", "rows", "objects", "offsets")
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Manifest, (self.block,)
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return self.length
 
     def key(self, object_: int) -> str:
         start = self._key_ends[object_ - 1] if object_ else 0
@@ -81,20 +98,40 @@ class Manifest:
         packed = self.columns[column][ends[row - 1] if row else 0 : ends[row]]
         return str(packed, "utf-8", "surrogateescape")
 
-    def files_of(self, sample: int) -> range:
-        ends = self._file_ends
-        if ends is None:
-            return range(sample, sample + 1)
-        return range(ends[sample - 1] if sample else 0, ends[sample])
+    def rows_of(self, sample: int) -> range:
+        if (ends := self._file_ends) is not None:
+            return range(ends[sample - 1] if sample else 0, ends[sample])
+        row = sample if self.chosen is None else self.chosen[sample]
+        return range(row, row + 1)
+
+    def all_rows(self, samples: list[int]) -> list[int]:
+        if self._file_ends is None and self.chosen is None:
+            return samples
+        return [row for sample in samples for row in self.rows_of(sample)]
+
+    def chunk_of(self, row: int) -> int:
+        return row if self.row_ends is None else bisect_right(self.row_ends, row)
+
+    def rows_in(self, chunk: int) -> range:
+        if (ends := self.row_ends) is None:
+            return range(chunk, chunk + 1)
+        return range(ends[chunk - 1] if chunk else 0, ends[chunk])
+
+    def object_of(self, chunk: int) -> int:
+        return chunk if self._objects is None else self._objects[chunk]
+
+    def range_of(self, chunk: int) -> tuple[int, int]:
+        """Its bytes in its object."""
+        if self._offsets is None:
+            return 0, self.sizes[self.object_of(chunk)]
+        return self._offsets[chunk], self._offsets[chunk] + self.columns["lengths"][chunk]
 
     def pieces(self, table: str, rows: NDArray[np.int64] | None = None) -> Iterator[Piece]:
         """These rows of a table, or all of it, for building another manifest."""
         arrays = {n: self._array(n) for n in self.columns if COLUMNS[n].table == table}
         if arrays and rows is None:
             rows = np.arange(len(next(iter(arrays.values()))))
-        for part in (
-            np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1) if rows is not None else ()
-        ):
+        for part in np.array_split(rows, len(rows) // ROWS_AT_ONCE + 1) if rows is not None else ():
             piece = {}
             for name, array in arrays.items():
                 if ends := COLUMNS[name].ends:
@@ -111,13 +148,16 @@ class Manifest:
 
     def take(self, samples: NDArray[np.int64]) -> Manifest:
         """A manifest of these samples, in this order."""
+        if self.row_ends is not None:  # the chunks stay, since they are decoded whole
+            rows = samples if self.chosen is None else self._array("rows")[samples]
+            return self._with([{"rows": rows}, *self._below_samples()], self.classes, {})
         files = samples
         if self._file_ends is not None:
             spans = runs(self._array("file_ends"), samples)
             files = np.fromiter((file for span in spans for file in range(*span)), np.int64)
         pieces = [
             *self.pieces("samples", samples),
-            *self.pieces("files", files),
+            *self.pieces("chunks", files),
             *self.pieces("objects", None if "objects" in self.columns else files),
         ]
         return self._with(pieces, self.classes, {})
@@ -128,10 +168,22 @@ class Manifest:
             return self
         label_of = {name: label for label, name in enumerate(classes)}
         table = np.array([*map(label_of.__getitem__, self.classes), -1], np.int32)
-        samples = [piece | {"labels": table[piece["labels"]]} for piece in self.pieces("samples")]
-        return self._with(
-            [*samples, *self.pieces("files"), *self.pieces("objects")], classes, notes
-        )
+        samples = list(self.pieces("samples"))
+        if self.labels is not None:
+            samples = [piece | {"labels": table[piece["labels"]]} for piece in samples]
+        return self._with([*samples, *self._below_samples()], classes, notes)
+
+    def lasting_digests(self) -> tuple[str, bytes]:
+        """Its checksum and its SHA-256 as version 1, by which stored caches are keyed."""
+        if "row_starts" in self.columns:
+            arrays = {name: self._array(name) for name in self.columns}
+            pieces = [*one_by_one(arrays), *self.pieces("objects")]
+            return self._of_lines(pieces).lasting_digests()
+        metadata = {k: v for k, v in self.metadata.items() if k != "data_format"} | {"version": "1"}
+        metadata["crc32"] = _checksum(metadata, self._data)
+        digest = hashlib.sha256(_header(metadata, self._shapes())[0])
+        digest.update(self._data)
+        return metadata["crc32"], digest.digest()
 
     @classmethod
     def build(
@@ -141,6 +193,7 @@ class Manifest:
         classes: Sequence[str] = (),
         skipped: int = 0,
         notes: Mapping[str, str] = {},
+        format: str = "objects",
     ) -> Manifest:
         shapes: dict[str, tuple[int, ...]] = {}
         for name in COLUMNS:
@@ -149,6 +202,7 @@ class Manifest:
         metadata = {
             "format": _FORMAT,
             "version": _VERSION,
+            "data_format": format,
             "root": root,
             "classes": json.dumps(list(classes)),
             "skipped": str(skipped),
@@ -159,15 +213,12 @@ class Manifest:
         head, spans = _header(metadata, shapes)
         memory = SharedMemory.allocate(len(head) + max(span.stop for span in spans.values()))
         data = memory.view[len(head) :]
+        columns: Piece = {}
         for name, shape in shapes.items():
             column = np.frombuffer(data[spans[name]], COLUMNS[name].dtype).reshape(shape)
             _fill(column, [piece[name] for piece in pieces if name in piece])
-            if name.endswith("_ends"):
-                np.cumsum(column, out=column)
-        digest = hashlib.sha256((metadata["classes"] + metadata.get("fields", "")).encode())
-        for name in filter(spans.__contains__, _FINGERPRINTED):
-            digest.update(data[spans[name]])
-        metadata["fingerprint"] = digest.hexdigest()[:32]
+            columns[name] = np.cumsum(column, out=column) if name.endswith("_ends") else column
+        metadata["fingerprint"] = _fingerprint(metadata, columns)
         metadata["crc32"] = _checksum(metadata, data)
         memory.view[: len(head)] = _header(metadata, shapes)[0]
         return cls(compact(memory))
@@ -186,12 +237,21 @@ class Manifest:
             raise DataError(
                 f"{name} is not a manifest; make one with `torchbucket index`"
             ) from None
-        if version != _VERSION:
+        if version not in ("1", _VERSION):
             raise DataError(f"{name} is a manifest of version {version}; upgrade torchbucket")
         try:
             manifest = cls(block)
             manifest._verify(view[: 8 + length])
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            if version == "1" and manifest.format == "lines":
+                return manifest._in_chunks()
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+            StopIteration,
+        ) as error:
             raise DataError(f"{name} is damaged ({error}); delete it and make it again") from None
         return manifest
 
@@ -200,7 +260,27 @@ class Manifest:
     ) -> Manifest:
         notes = {name: note for name, note in self.metadata.items() if name in _INHERITED}
         pieces = [*pieces, *self.pieces("orphans")]
-        return Manifest.build(self.root, pieces, classes, self.skipped, {**notes, **more})
+        return Manifest.build(
+            self.root, pieces, classes, self.skipped, {**notes, **more}, self.format
+        )
+
+    def _of_lines(self, pieces: Sequence[Piece]) -> Manifest:
+        notes = {name: note for name, note in self.metadata.items() if name not in _ALWAYS}
+        return Manifest.build(self.root, pieces, (), self.skipped, notes, "lines")
+
+    def _in_chunks(self) -> Manifest:
+        """Version 1 guessed encodings. Such lines stay apart, so that a bad one spoils no other."""
+        pieces, encodings = list(self.pieces("objects")), self._array("encodings")
+        for lines in self.pieces("chunks"):
+            objects = lines["objects"]
+            pieces.append(in_chunks(lines, (np.diff(objects) != 0) | (encodings[objects[1:]] != 0)))
+        return self._of_lines(pieces)
+
+    def _below_samples(self) -> list[Piece]:
+        return [piece for table in ("rows", "chunks", "objects") for piece in self.pieces(table)]
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: self._array(name).shape for name in COLUMNS if name in self.columns}
 
     def _array(self, name: str) -> NDArray[Any]:
         array = np.asarray(self.columns[name])
@@ -209,8 +289,7 @@ class Manifest:
     def _verify(self, head: memoryview) -> None:
         if _checksum(self.metadata, self._data) != self.checksum:
             raise ValueError("its checksum does not match")
-        shapes = {name: self._array(name).shape for name in COLUMNS if name in self.columns}
-        if head != _header(self.metadata, shapes)[0]:
+        if head != _header(self.metadata, self._shapes())[0]:
             raise ValueError("its header does not match its columns")
         names = [*self.classes, *self.field_names, *self.metadata.values()]
         if not all(isinstance(name, str) for name in names):
@@ -236,6 +315,19 @@ def _header(
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text, spans
+
+
+def _fingerprint(metadata: dict[str, str], columns: Piece) -> str:
+    """Saved states hold it, so it does not depend on how lines are grouped into chunks."""
+    digest = hashlib.sha256((metadata["classes"] + metadata.get("fields", "")).encode())
+    are_lines = "row_starts" in columns
+    for name in _FINGERPRINTED:
+        if are_lines and name in ("labels", "objects", "offsets", "lengths"):
+            for piece in one_by_one(columns):
+                digest.update(piece[name].data)
+        elif name in columns and not (are_lines and name.startswith("row")):
+            digest.update(columns[name].data)
+    return digest.hexdigest()[:32]
 
 
 def _checksum(metadata: dict[str, str], data: memoryview) -> str:

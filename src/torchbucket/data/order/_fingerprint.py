@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from torchbucket.data.loading._read_ahead import offers
+from torchbucket.data._stacks import offers
 
 
 def is_image_folder(dataset: Any) -> bool:

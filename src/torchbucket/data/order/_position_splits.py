@@ -18,7 +18,7 @@ from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from torchbucket._errors import DataError
 from torchbucket._util.progress import say
-from torchbucket.data.loading._read_ahead import offers
+from torchbucket.data._stacks import offers
 from torchbucket.data.manifest._manifest import Manifest
 from torchbucket.data.order._splits import rows_by_position
 

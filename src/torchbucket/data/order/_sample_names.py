@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from torchbucket.data.loading._read_ahead import offers
-from torchbucket.data.manifest._manifest import Manifest
+from torchbucket.data._stacks import offers
 from torchbucket.data.order._fingerprint import is_image_folder
 
 
@@ -45,27 +44,6 @@ def named_samples(dataset: Any, indices: Sequence[int] | None = None) -> Iterato
         yield from named_samples(inner, indices)
     else:
         yield Named(dataset, None, lambda: map(str, rows))
-
-
-def names_in(manifest: Manifest, samples: Iterable[int]) -> Iterator[str]:
-    """Each sample's keys, relative to the root, with its member's name or its line's number."""
-    columns, key = manifest.columns, manifest.key
-    if "objects" not in columns and not manifest.field_names:
-        yield from map(key, samples)
-        return
-    objects = columns.get("objects") or range(len(manifest.sizes))
-    for sample in samples:
-        files = manifest.files_of(sample)
-        name = key(objects[files[0]])
-        if "line_numbers" in columns:
-            yield f"{name}:{columns['line_numbers'][files[0]]}"
-        elif "names" in columns:
-            member = manifest.text("names", files[0])
-            if manifest.field_names:  # the stem, whichever of its members comes first
-                member = member[: member.find(".", member.rfind("/") + 1)]
-            yield f"{name}/{member}"
-        else:
-            yield " ".join([name, *(key(objects[file]) for file in files[1:])])
 
 
 def _paths_under(root: str, samples: Sequence[Any], rows: Iterable[int]) -> Iterator[str]:

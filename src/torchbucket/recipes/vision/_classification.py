@@ -201,7 +201,7 @@ def _split(
     """The part for validation is decoded to `shape`."""
     plain: Any = copy.copy(whole)
     if isinstance(whole, ObjectDataset):
-        plain.transform, labels = shape.decode, whole._manifest.labels.tolist()
+        plain.transform, labels = shape.decode, whole._manifest.columns["labels"].tolist()
     else:
         plain.shape, labels = shape, whole.labels.tolist()
     train, valid = split_rows(
