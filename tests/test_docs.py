@@ -12,7 +12,7 @@ from PIL import Image
 
 from archives import tarred, zipped
 from recipes.language.sentences import conllu, english, read_rows, run_command
-from support import TESTS, environment_for, run_python
+from support import TESTS, environment_for, run_python, script
 
 PAGES = [*sorted(TESTS.parent.glob("README*.md")), *sorted((TESTS.parent / "docs").glob("*.md"))]
 LANGUAGE = TESTS.parent / "docs" / "language.md"
@@ -52,6 +52,35 @@ def test_examples(page, server, tmp_path, monkeypatch):
     run_python(["example.py"], server)
     for command in commands(page):
         run_python(["-m", *command], server)
+
+
+def test_the_recipe_of_a_user(server, tmp_path, monkeypatch):
+    page = TESTS.parent / "docs" / "config.md"
+    Image.new("L", (9, 9), 51).save(photo := io.BytesIO(), "PNG")
+    server.put({f"flowers/{n}.png": photo.getvalue() for n in range(8)})
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_recipes.py").write_text(blocks(page, "python")[-1])
+    (tmp_path / "c.toml").write_text(blocks(page, "toml")[-1])
+    source = """
+        import pytest, torchbucket as tb
+        from torchbucket.recipes import Project, read_config
+        def project(*more):
+            quick = ["epochs=30", "optimizer.lr=0.01", "num_workers=0"]
+            return Project(read_config("c.toml", [*quick, *more]))
+        trained = project()
+        trained.executor.train()
+        expected = trained.executor.predict(trained.read_inputs("s3://bucket/flowers", None))
+        assert expected == pytest.approx([0.2] * 8, abs=0.1)
+        folder = trained.executor.deploy()
+        assert tb.load_model(folder, trust=True).predict("s3://bucket/flowers") == expected
+        with pytest.raises(tb.ConfigError, match="would import the recipe 'my_recipes:"):
+            tb.load_model(folder, model=trained.executor.model)
+        with pytest.raises(tb.ConfigError, match="brightness.sice: unknown key; did you mean"):
+            project("tasks.brightness.sice=2")
+        with pytest.raises(tb.DataError, match="tasks.brightness.size was 4, and is now 2"):
+            project("tasks.brightness.size=2").executor.train()
+    """
+    run_python(script(source), server)
 
 
 def test_language_examples(server, tmp_path, monkeypatch, capsys):

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from torchbucket.job import Job as Job
     from torchbucket.job import prepare as prepare
     from torchbucket.recipes import DeployedModel as DeployedModel
+    from torchbucket.recipes import Recipe as Recipe
     from torchbucket.recipes import load_model as load_model
     from torchbucket.storage import CopyResult as CopyResult
     from torchbucket.storage import Credentials as Credentials
@@ -61,7 +62,7 @@ _NAMES = {
     "data.cache": "CachedDataset",
     "storage": "CopyResult Credentials StoreConfig copy open",
     "job": "Job prepare",
-    "recipes": "DeployedModel load_model",
+    "recipes": "DeployedModel Recipe load_model",
     "train": "Callback CheckReport Executor Task",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}

@@ -12,20 +12,3 @@ from torchbucket.checkpoint.layouts._safetensors import (
     write_safetensors,
 )
 from torchbucket.checkpoint.layouts._torch_file import load, save
-
-__all__ = [
-    "Background",
-    "Checkpoint",
-    "Checkpoints",
-    "ShardsLike",
-    "Snapshots",
-    "best_step",
-    "check_health",
-    "claim_on",
-    "is_sharded",
-    "load",
-    "read_metadata",
-    "read_safetensors",
-    "save",
-    "write_safetensors",
-]

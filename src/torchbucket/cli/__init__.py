@@ -1,5 +1,3 @@
 """The `torchbucket` command."""
 
 from torchbucket.cli._main import main
-
-__all__ = ["main"]

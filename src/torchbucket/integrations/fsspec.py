@@ -38,7 +38,7 @@ _default_config: list[StoreConfig | None] = [None]
 
 
 def register(config: StoreConfig | None = None) -> None:
-    """Serve those of `bos://`, `obs://` and `s3://` that no other package does, with `config`."""
+    """Serve those of our schemes that no other package does, with `config`."""
     _default_config[0] = config or _default_config[0]
     for scheme, ours in _CLASSES.items():
         with contextlib.suppress(ImportError, ValueError):
@@ -63,7 +63,7 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             raise ConfigError(f"storage options are those of tb.StoreConfig: {error}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._config,)
+        return _restore, (self.protocol, self._config)
 
     def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
         entries = self._entries(path, recursive=False)
@@ -209,19 +209,10 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return f"{self.protocol}://{self._strip_protocol(path)}"
 
 
-class _BosFileSystem(_FileSystem):
-    protocol = "bos"
-
-
-class _ObsFileSystem(_FileSystem):
-    protocol = "obs"
-
-
-class _S3FileSystem(_FileSystem):
-    protocol = "s3"
-
-
-_CLASSES = {ours.protocol: ours for ours in (_BosFileSystem, _ObsFileSystem, _S3FileSystem)}
+_CLASSES: dict[str, Any] = {
+    scheme: type(f"_{scheme.title()}FileSystem", (_FileSystem,), {"protocol": scheme})
+    for scheme in storage.bucket_schemes()
+}
 
 
 class _Compressing(io.BufferedIOBase):
@@ -261,6 +252,10 @@ class _InTransaction(Writer):
         self.abort()
 
 
+def _restore(scheme: str, config: StoreConfig | None) -> Any:
+    return _CLASSES[scheme](config)
+
+
 def _file(store: Store, info: storage.ObjectInfo, modified_s: float) -> dict[str, Any]:
     name = f"{store.bucket}/{info.key}"
     return {"name": name, "size": info.size, "type": "file", "mtime": modified_s, "ETag": info.etag}
@@ -272,7 +267,7 @@ def _folder(name: str) -> dict[str, Any]:
 
 def __getattr__(name: str) -> Any:
     """What our entry points name. fsspec takes the first for a scheme, so ours gives way."""
-    if name not in ("_bos", "_obs"):
+    if name[:1] != "_" or name[1:] not in _CLASSES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     for entry in entry_points(group="fsspec.specs", name=name[1:]):
         if not entry.value.startswith("torchbucket."):

@@ -15,21 +15,3 @@ from torchbucket.job._places import (
 from torchbucket.job._prepare import Job, prepare
 from torchbucket.job._run import run_script
 from torchbucket.job._witness import IN_ORDER, notice_exits
-
-__all__ = [
-    "AS_OPENI",
-    "CODE",
-    "DATASET",
-    "ENCODING_VARIABLE",
-    "IN_ORDER",
-    "OUTPUT",
-    "PRETRAINED",
-    "Job",
-    "Staging",
-    "as_spelt",
-    "notice_exits",
-    "prepare",
-    "remembered",
-    "run_script",
-    "unpack_only_if_told",
-]

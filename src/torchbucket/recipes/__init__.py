@@ -2,7 +2,6 @@
 
 from torchbucket.recipes._assemble import Project
 from torchbucket.recipes._deployed import DeployedModel, load_model
+from torchbucket.recipes._recipe import Recipe
 from torchbucket.recipes.config._reading import read_config
 from torchbucket.recipes.vision._idx import read_idx_pair
-
-__all__ = ["DeployedModel", "Project", "load_model", "read_config", "read_idx_pair"]

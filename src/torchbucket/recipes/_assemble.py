@@ -11,18 +11,17 @@ from torchbucket._util.seeds import derive, generators_restored, seed_generators
 from torchbucket._util.text import require_encoding
 from torchbucket.recipes._deployed import load_teacher
 from torchbucket.recipes._models import build_model
-from torchbucket.recipes._recipe import Recipes
+from torchbucket.recipes._recipe import Builder
+from torchbucket.recipes._registry import find_recipe
 from torchbucket.recipes.config._optimizers import build_optimizer, choose_scheduler
 from torchbucket.recipes.config._plugins import call, find, taken_by
 from torchbucket.recipes.config._sections import (
     ExecutorSection,
-    ImageTaskSection,
     LanguageSection,
     OwnTaskSection,
+    RecipeSection,
     TrainingConfig,
 )
-from torchbucket.recipes.language._recipes import LanguageRecipes
-from torchbucket.recipes.vision._classification import ImageRecipes
 from torchbucket.storage import StoreConfig, as_folder
 from torchbucket.train import SPLITS, Executor, Task, choose_task
 
@@ -37,16 +36,16 @@ class Project:
         allow_changes: Sequence[str] = (),
     ) -> None:
         self._config, self._store = config, store or config.store_config()
-        self._recipes = _choose_recipes(config)(config, self._store)
+        self._builder = _choose_builder(config)(config, self._store)
         scheduler = choose_scheduler(config.scheduler)
         with generators_restored():
             tasks = [self._task(name) for name in config.tasks]
-            for head in self._recipes.heads.values():
-                head.meet(self._recipes.heads.values())
-            named = self._recipes.describe_model(tasks)
+            for head in self._builder.heads.values():
+                head.meet(self._builder.heads.values())
+            named = self._builder.describe_model(tasks)
             seed_generators(derive(config.seed))
             model = build_model(named)
-            self._recipes.initialize(model)
+            self._builder.initialize(model)
         self.executor = Executor(
             model,
             tasks,
@@ -67,24 +66,35 @@ class Project:
         encoding = encoding or getattr(section, "encoding", None) or self._config.encoding
         if isinstance(section, OwnTaskSection):
             return self._own_task(name, section.model_copy(update={"test": uri}), encoding).test
-        return self._recipes.heads[name].read_inputs(uri, require_encoding(encoding), self._store)
+        return self._builder.heads[name].read_inputs(uri, require_encoding(encoding), self._store)
 
     def _task(self, name: str) -> Task:
         section = self._section(name)
         if isinstance(section, OwnTaskSection):
             task = self._own_task(name, section, self._config.encoding)
         else:
-            if section.valid and section.valid_fraction:
-                raise ConfigError(f"tasks.{name}: give valid or valid_fraction, not both")
-            for key in sorted({"temperature", "trust"} & section.model_fields_set):
-                if not section.teacher:
-                    raise ConfigError(f"tasks.{name}.{key} does nothing without a teacher")
-            teacher = None
-            if section.teacher:
-                teacher = load_teacher(section.teacher, name, section.trust, self._store)
-            task = self._recipes.task(name, section, teacher)
+            if isinstance(section, RecipeSection):
+                self._check_ready_task(name, section)
+            head, task = find_recipe(section.recipe).build(name, section, self._builder)
+            head.facts = {"recipe": section.recipe, **head.facts}  # so that it can be made again
+            self._builder.heads[name] = head
+            task = dataclasses.replace(
+                task,
+                classes=task.classes or head.classes or None,
+                predict=task.predict or head.predict,
+            )
         weight = task.weight if section.weight is None else section.weight
         return dataclasses.replace(task, name=name, weight=weight)
+
+    def _check_ready_task(self, name: str, section: RecipeSection) -> None:
+        """Also loads its teacher."""
+        if section.valid and section.valid_fraction:
+            raise ConfigError(f"tasks.{name}: give valid or valid_fraction, not both")
+        if section.teacher:
+            teacher = load_teacher(section.teacher, name, section.trust, self._store)
+            self._builder.teachers[name] = teacher
+        elif idle := sorted({"temperature", "trust"} & section.model_fields_set):
+            raise ConfigError(f"tasks.{name}.{idle[0]} does nothing without a teacher")
 
     def _section(self, name: str) -> Any:
         """The task's table, with its relative splits under the config's `data`."""
@@ -113,25 +123,24 @@ class Project:
 
     def _describe(self, model: dict[str, Any]) -> dict[str, Any]:
         """Defaults are left out of "training", so that a later release can add keys."""
-        keys = {"recipe", "args", "augment", "label_smoothing", "temperature"}
         training = self._config.model_dump(include={"scheduler": {"args"}}, exclude_defaults=True)
         training["tasks"] = {
-            name: section.model_dump(include=keys, exclude_defaults=True)
-            for name, section in self._config.tasks.items()
+            name: section.training_settings() for name, section in self._config.tasks.items()
         }
-        tasks = {name: dict(head.facts) for name, head in self._recipes.heads.items()}
+        tasks = {name: dict(head.facts) for name, head in self._builder.heads.items()}
         return {"model": model, "tasks": tasks, "training": training}
 
 
-def _choose_recipes(config: TrainingConfig) -> type[Recipes]:
+def _choose_builder(config: TrainingConfig) -> type[Builder]:
+    kinds = {section.recipe: find_recipe(section.recipe) for section in config.tasks.values()}
+    builders = {kind.builder: name for name, kind in kinds.items() if kind and kind.builder}
+    if len(builders) > 1:
+        names = " and ".join(builders.values())
+        raise ConfigError(f"the tasks share a model, so cannot be for both {names}")
     sections = config.tasks.values()
-    has_images = any(isinstance(section, ImageTaskSection) for section in sections)
-    has_language = any(isinstance(section, LanguageSection) for section in sections)
-    if has_images and has_language:
-        raise ConfigError("the tasks share a model, so cannot be for both images and language")
-    if config.cache and not has_images:
+    if config.cache and all(isinstance(s, LanguageSection | OwnTaskSection) for s in sections):
         raise ConfigError(
             "cache is for images. Sentences are kept in memory, and a task of your own can use "
             "tb.CachedDataset"
         )
-    return LanguageRecipes if has_language else ImageRecipes
+    return next(iter(builders), Builder)

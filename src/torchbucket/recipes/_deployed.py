@@ -15,9 +15,8 @@ from torchbucket._util.collectives import RankGroup
 from torchbucket._util.seeds import generators_restored
 from torchbucket._util.text import require_encoding
 from torchbucket.recipes._models import BUILT_IN, build_model
-from torchbucket.recipes._recipe import Head, Teacher
-from torchbucket.recipes.language._recipes import LANGUAGE_HEADS
-from torchbucket.recipes.vision._classification import ImageHead
+from torchbucket.recipes._recipe import Recipe, Teacher
+from torchbucket.recipes._registry import RECIPES, find_recipe
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.train import (
     Passes,
@@ -32,7 +31,6 @@ from torchbucket.train import (
     rows_of_output,
 )
 
-_HEADS: dict[str, type[Head]] = {"image-classification": ImageHead, **LANGUAGE_HEADS}
 _TORCHVISION = re.compile(r"torchvision\.models[:.]([a-z0-9_]+)")
 
 
@@ -45,12 +43,14 @@ class DeployedModel:
         description: What the Executor was given under that name.
     """
 
-    def __init__(self, replica: Replica, document: Mapping[str, Any], config: StoreConfig | None):
+    def __init__(
+        self, replica: Replica, document: Mapping[str, Any], trust: bool, config: StoreConfig | None
+    ):
         self.model = replica.model.eval()
         self.classes: dict[str, list[str]] = document["classes"]
         self.description: dict[str, Any] = document["description"]
         self._replica, self._config = replica, config
-        self._heads = {name: self._head(name) for name in self.classes}
+        self._heads = {name: self._head(name, trust) for name in self.classes}
         for head in filter(None, self._heads.values()):
             head.meet(filter(None, self._heads.values()))
 
@@ -86,12 +86,18 @@ class DeployedModel:
         function = head.predict if head else partial(rows_of_output, first_field)
         return predict(Passes(self._replica), function, feed, output, self._config)
 
-    def _head(self, name: str) -> Head | None:
+    def _head(self, name: str, trust: bool) -> Recipe | None:
         tasks = self.description.get("tasks")
         facts = tasks.get(name) if isinstance(tasks, dict) else None
-        if not isinstance(facts, dict) or facts.get("recipe") not in _HEADS:
+        if not isinstance(facts, dict) or not isinstance(recipe := facts.get("recipe"), str):
             return None
-        return _HEADS[facts["recipe"]](name, self.classes[name], facts)
+        if ":" in recipe and not trust:
+            raise ConfigError(
+                f"the task {name!r} would import the recipe {recipe!r}. If you trust the file, "
+                "pass trust=True (--trust, or trust = true beside a config's teacher)"
+            )
+        kind = find_recipe(recipe) if recipe in RECIPES or ":" in recipe else None
+        return kind(name, self.classes[name] or (), facts) if kind else None
 
 
 def load_model(
@@ -106,8 +112,8 @@ def load_model(
 
     Args:
         model: Put the weights into this, instead of building the model that the file names.
-        trust: Let the file name any function to import and call. Without it, only torchbucket's
-            and torchvision's models are built.
+        trust: Let the file name any model or recipe to import and call. Without it, only
+            torchbucket's and torchvision's are built.
     """
     document, weights = read_deployment(uri, config)
     try:
@@ -116,7 +122,7 @@ def load_model(
                 model = build_model(_named_model(document["description"], uri, trust))
         replica = Replica(model, choose_device(device), RankGroup(alone=True))
         replica.load_weights(weights)
-        return DeployedModel(replica, document, config)
+        return DeployedModel(replica, document, trust, config)
     except Error:
         raise
     except (RuntimeError, KeyError, TypeError, ValueError) as error:

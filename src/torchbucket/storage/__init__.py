@@ -4,6 +4,7 @@ from torchbucket.storage._budget import PrefetchWindow
 from torchbucket.storage._config import Credentials, StoreConfig
 from torchbucket.storage._connect import connect
 from torchbucket.storage._doctor import examine
+from torchbucket.storage._providers import bucket_schemes
 from torchbucket.storage._selection import (
     Patterns,
     Selection,
@@ -27,53 +28,3 @@ from torchbucket.storage.io._open import open
 from torchbucket.storage.io._reader import BLOCK, Reader
 from torchbucket.storage.io._spans import Span, read_spans
 from torchbucket.storage.io._writer import Writer, errors_under_way
-
-__all__ = [
-    "BLOCK",
-    "CLOCK_TICK_S",
-    "CopyResult",
-    "Copying",
-    "Credentials",
-    "Destination",
-    "File",
-    "Future",
-    "Location",
-    "MoxingStore",
-    "ObjectInfo",
-    "Op",
-    "Page",
-    "Patterns",
-    "PrefetchWindow",
-    "Reader",
-    "RemoteStore",
-    "Selection",
-    "Span",
-    "Store",
-    "StoreConfig",
-    "Uri",
-    "Writer",
-    "alternatives",
-    "as_folder",
-    "connect",
-    "connect_to_copy",
-    "copy",
-    "errors_under_way",
-    "examine",
-    "file_at",
-    "glob_expression",
-    "is_folder",
-    "is_folder_marker",
-    "is_platform_job",
-    "open",
-    "parse_uri",
-    "partial_path",
-    "read_spans",
-    "remove_tree",
-    "run",
-    "run_all",
-    "safe_name",
-    "seconds_of",
-    "stamp_of",
-    "stamped_time_ns",
-    "translated",
-]

@@ -7,10 +7,9 @@ from functools import lru_cache
 
 from torchbucket._errors import ConfigError
 from torchbucket.storage._config import StoreConfig
+from torchbucket.storage._providers import class_of
 from torchbucket.storage._store import Store
 from torchbucket.storage._uri import Uri, parse_uri
-from torchbucket.storage.backends._local import LocalStore
-from torchbucket.storage.backends._remote import RemoteStore
 
 _DEFAULTS = StoreConfig()
 
@@ -27,4 +26,5 @@ def connect(uri: Uri, config: StoreConfig | None = None) -> tuple[Store, str]:
 @lru_cache(64)
 def _store(scheme: str, bucket: str, config: StoreConfig, environment: int) -> Store:
     # Kept for what it has learnt (keys, region, clock), until a variable that it read may differ.
-    return (LocalStore if scheme == "file" else RemoteStore)(scheme, bucket, config)
+    store: Store = class_of(scheme, "store")(scheme, bucket, config)
+    return store

@@ -61,7 +61,7 @@ def _settings(store: RemoteStore) -> Iterator[Finding]:
     endpoint, route = store.client.endpoint, store.client.route
     source = endpoint_source(store.scheme, store.config)
     text, advice = f"{endpoint.origin}{endpoint.root} (from {source})", ""
-    if store.scheme != "bos":
+    if store.client.dialect.signs_region:
         text += f", region {endpoint.region}"
     if endpoint.origin.startswith("http:"):
         advice = "Data travels unencrypted; outside a private network, use https://"

@@ -6,12 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from torchbucket._errors import ChangedError
+from torchbucket._errors import ChangedError, ConfigError
 from torchbucket.storage._config import StoreConfig
 from torchbucket.storage._uri import Location
 from torchbucket.storage.http._messages import Bytes, Op
+
+Checksum = dict[str, str] | None  # as from `Store.checksum`
 
 
 class ObjectInfo(NamedTuple):
@@ -79,10 +81,16 @@ class Part(NamedTuple):
 
 
 class Store(ABC):
-    """One bucket, or the local file system. Methods that return an `Op` are run as a `Future`."""
+    """One bucket, or the local file system. Methods that return an `Op` are run as a `Future`.
 
-    is_local = False
+    One that can only be read needs just `inspect` and `read`. It says below what else it can do.
+    """
+
+    can_list = False
+    can_list_from_key = False  # so that a listing can be split
+    can_write = False  # whole objects and in parts
     needs_equal_parts = False
+    is_local = False
 
     def __init__(self, scheme: str, bucket: str, config: StoreConfig) -> None:
         self.scheme, self.bucket, self.config = scheme, bucket, config
@@ -108,9 +116,10 @@ class Store(ABC):
     @abstractmethod
     def inspect(self, key: str) -> Op[Details]: ...
 
-    @abstractmethod
     def get(self, key: str, max_bytes: int) -> Op[tuple[ObjectInfo, bytes | None]]:
         """Read the current version whole, or only describe it if it is over `max_bytes`."""
+        info = yield from self.head(key)
+        return info, (yield from self.read(info, 0, info.size)) if info.size <= max_bytes else None
 
     @abstractmethod
     def read(
@@ -121,55 +130,54 @@ class Store(ABC):
         With `into`, which must have the range's length, the bytes go there and none are returned.
         """
 
-    @abstractmethod
-    def put(
-        self, key: str, data: Bytes, *, origin: str = "", headers: Mapping[str, str] = {}
-    ) -> Op[None]: ...
-
-    @abstractmethod
-    def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
-        """Copy up to 5 GiB from a bucket at the same endpoint, inside the store."""
-
-    @abstractmethod
-    def create_upload(
-        self, key: str, *, for_copy: bool = False, origin: str = "", headers: Mapping[str, str] = {}
-    ) -> Op[Upload]: ...
-
-    @abstractmethod
-    def put_part(
-        self,
-        upload: Upload,
-        number: int,
-        offset: int,
-        data: Bytes,
-        checksum: dict[str, str] | None = None,
-    ) -> Op[Part]: ...
-
-    @abstractmethod
-    def copy_part(
-        self, upload: Upload, number: int, source: Store, info: ObjectInfo, start: int, stop: int
-    ) -> Op[Part]: ...
-
-    @abstractmethod
-    def complete_upload(self, upload: Upload, parts: Sequence[Part]) -> Op[None]: ...
-
-    @abstractmethod
-    def abort_upload(self, upload: Upload) -> Op[None]:
-        """Succeeds also if the upload is gone."""
-
-    @abstractmethod
-    def list_uploads(self, prefix: str) -> Op[list[Upload]]: ...
-
-    @abstractmethod
-    def delete(self, key: str) -> Op[None]:
-        """Succeeds also if there is no such object."""
-
-    @abstractmethod
-    def delete_many(self, keys: Sequence[str]) -> Op[None]: ...
-
-    @abstractmethod
     def scan(self, prefix: str, *, recursive: bool = True) -> Iterator[Page]:
         """List the keys that start with `prefix`, each once. Pages come in no particular order."""
+        raise ConfigError(f"{self.uri(prefix)} cannot be listed; name each of its files")
+
+    def put(
+        self, key: str, data: Bytes, *, origin: str = "", headers: Mapping[str, str] = {}
+    ) -> Op[None]:
+        self.refuse()
+
+    def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
+        """Copy up to 5 GiB from a bucket at the same endpoint, inside the store."""
+        self.refuse()
+
+    def create_upload(
+        self, key: str, *, for_copy: bool = False, origin: str = "", headers: Mapping[str, str] = {}
+    ) -> Op[Upload]:
+        self.refuse()
+
+    def put_part(
+        self, upload: Upload, number: int, offset: int, data: Bytes, checksum: Checksum = None
+    ) -> Op[Part]:
+        self.refuse()
+
+    def copy_part(
+        self, upload: Upload, number: int, source: Store, info: ObjectInfo, start: int, stop: int
+    ) -> Op[Part]:
+        self.refuse()
+
+    def complete_upload(self, upload: Upload, parts: Sequence[Part]) -> Op[None]:
+        self.refuse()
+
+    def abort_upload(self, upload: Upload) -> Op[None]:
+        """Succeeds also if the upload is gone."""
+        self.refuse()
+
+    def list_uploads(self, prefix: str) -> Op[list[Upload]]:
+        self.refuse()
+
+    def delete(self, key: str) -> Op[None]:
+        """Succeeds also if there is no such object."""
+        self.refuse()
+
+    def delete_many(self, keys: Sequence[str]) -> Op[None]:
+        for key in keys:
+            yield from self.delete(key)
+
+    def refuse(self, *arguments: object) -> NoReturn:
+        raise ConfigError(f"{self.uri('')} can only be read")
 
     def changed(self, info: ObjectInfo, found: str) -> ChangedError:
         return ChangedError(

@@ -17,7 +17,8 @@ from torchbucket.storage.http._messages import Op
 def is_folder(store: Store, key: str) -> bool:
     if store.is_local:
         return os.path.isdir(key)
-    return any(page.keys or page.folders for page in store.scan(as_folder(key), recursive=False))
+    pages = store.scan(as_folder(key), recursive=False) if store.can_list else ()
+    return any(page.keys or page.folders for page in pages)
 
 
 def file_at(store: Store, key: str) -> Details | None:

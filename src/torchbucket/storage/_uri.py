@@ -1,4 +1,4 @@
-"""Locations: `bos://`, `obs://`, `s3://`, `file://` and plain paths."""
+"""Locations: URIs with one of the providers' schemes, and plain paths."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from torchbucket._errors import ConfigError
+from torchbucket.storage._providers import PROVIDERS, bucket_schemes
 
 Uri = str | os.PathLike[str]
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
-_LOST_SLASH = re.compile(r"(bos|obs|s3):[/\\]", re.IGNORECASE)
+_LOST_SLASH = re.compile(r"(\w+):[/\\]")
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
 
 
@@ -34,7 +35,7 @@ def parse_uri(uri: Uri) -> Location:
         raise ConfigError(f"expected a URI or a path, not {uri!r}")
     match = _SCHEME.match(text.lstrip())
     if not match:
-        if _LOST_SLASH.match(text):
+        if (lost := _LOST_SLASH.match(text)) and lost[1].lower() in bucket_schemes():
             raise ConfigError(f"{text!r} needs '//' after the scheme; pathlib drops one, use a str")
         return _local(text)
     scheme, rest = match[1].lower(), text.lstrip()[match.end() :]
@@ -44,9 +45,10 @@ def parse_uri(uri: Uri) -> Location:
             raise ConfigError(f"{text!r} names a host; a local file is file:///absolute/path")
         return _local(unquote(f"/{key}"))
     # The rest stays out of these messages: it may hold a password or a signature.
-    if scheme not in ("bos", "obs", "s3"):
+    if scheme not in PROVIDERS:
+        known = ", ".join(f"{each}://" for each in bucket_schemes())
         raise ConfigError(
-            f"{scheme}:// is not supported; use bos://, obs://, s3:// or a path. Other stores, "
+            f"{scheme}:// is not supported; use {known} or a path. Other stores, "
             "such as OSS and COS, are s3:// with their endpoint"
         )
     if "@" in bucket or ":" in bucket:

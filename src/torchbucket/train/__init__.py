@@ -18,25 +18,3 @@ from torchbucket.train.step._devices import choose_device
 from torchbucket.train.step._oom_retry import Passes
 from torchbucket.train.step._optimization import DECAYS, MakeScheduler
 from torchbucket.train.step._parallel import Replica
-
-__all__ = [
-    "DECAYS",
-    "SPLITS",
-    "Callback",
-    "CheckReport",
-    "Executor",
-    "MakeScheduler",
-    "Passes",
-    "Reading",
-    "Replica",
-    "SampleRecord",
-    "Samples",
-    "Task",
-    "choose_device",
-    "choose_task",
-    "first_field",
-    "predict",
-    "read_deployment",
-    "require_samples",
-    "rows_of_output",
-]

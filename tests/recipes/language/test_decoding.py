@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from seqeval import metrics as seqeval
 
-from torchbucket.recipes.language._head import Share
 from torchbucket.recipes.language._huggingface import windows_over
 from torchbucket.recipes.language._parsing import ParsingHead
 from torchbucket.recipes.language._sentences import Sentence
 from torchbucket.recipes.language._spans import Span, all_tags, best_tags, spans_of, tags_of
 from torchbucket.recipes.language._tagging import EntityHead
+from torchbucket.recipes.language._tallies import Share
 from torchbucket.recipes.language._trees import best_tree, word_in_cycle
 from torchbucket.recipes.language._words import punctuated, split_words
 

@@ -250,7 +250,7 @@ def test_a_fresh_process_needs_nothing_else(server):
         ("cache=cache", "cache is for images"),
         ("tasks.pos.unit=word", "tasks.pos.unit: unknown key"),
         ("tasks.pos.valid_fraction=0.5", "give valid or valid_fraction, not both"),
-        ("tasks.x={recipe='image-classification', train='x'}", "both images and language"),
+        ("tasks.x={recipe='image-classification', train='x'}", "both dep.* and image-"),
     ],
 )
 def test_a_bad_config_names_its_key(override, message):

@@ -4,14 +4,3 @@ from torchbucket.data.cache._dataset import CachedDataset
 from torchbucket.data.cache._environment import Environment, open_environment
 from torchbucket.data.cache._folder import cache_files, remove_cache, summarise, verify
 from torchbucket.data.cache._randomness import content_of
-
-__all__ = [
-    "CachedDataset",
-    "Environment",
-    "cache_files",
-    "content_of",
-    "open_environment",
-    "remove_cache",
-    "summarise",
-    "verify",
-]

@@ -175,7 +175,7 @@ def _find_in(store: Store, keys: dict[str, None]) -> Iterator[ObjectInfo]:
             raise
 
     left = dict(keys)
-    if len(keys) > _MOST_ASKED_SINGLY and not store.is_local:
+    if len(keys) > _MOST_ASKED_SINGLY and store.can_list and not store.is_local:
         with contextlib.suppress(AccessError):  # keys may be good for reading alone
             listed = 0
             for page in store.scan(_common_folder(list(keys))):

@@ -14,8 +14,8 @@ from pydantic import ValidationError
 from torchbucket import storage
 from torchbucket._errors import ConfigError
 from torchbucket._util.text import decode_text
+from torchbucket.recipes._registry import RECIPES, find_recipe
 from torchbucket.recipes.config._sections import (
-    TASK_SECTIONS,
     OwnTaskSection,
     Section,
     TaskSection,
@@ -101,15 +101,15 @@ def _task(name: str, table: Any) -> TaskSection:
     if not isinstance(table, dict):
         raise ConfigError(f"tasks.{name}: expected a table such as [tasks.NAME]")
     recipe = str(table.get("recipe", "")).strip()
-    if recipe.lower() in TASK_SECTIONS:
-        table = {**table, "recipe": recipe.lower()}
-        return validated(TASK_SECTIONS[recipe.lower()], table, ["tasks", name])
-    if ":" in recipe:
-        return validated(OwnTaskSection, table, ["tasks", name])
-    close = difflib.get_close_matches(recipe.lower(), TASK_SECTIONS, n=1)
-    hint = f"did you mean {close[0]!r}?" if close else f"expected {', '.join(TASK_SECTIONS)}"
+    if recipe.lower() in RECIPES:
+        table = {**table, "recipe": (recipe := recipe.lower())}
+    if recipe in RECIPES or ":" in recipe:
+        kind = find_recipe(recipe, f"tasks.{name}.recipe")
+        return validated(kind.Settings if kind else OwnTaskSection, table, ["tasks", name])
+    close = difflib.get_close_matches(recipe.lower(), RECIPES, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"expected {', '.join(RECIPES)}"
     problem = f"there is no {recipe!r}" if recipe else "is required"
-    raise ConfigError(f"tasks.{name}.recipe: {problem}; {hint} (or 'package.module:function')")
+    raise ConfigError(f"tasks.{name}.recipe: {problem}; {hint} (or 'package.module:name')")
 
 
 def validated(section: type[S], table: dict[str, Any], above: list[str]) -> S:

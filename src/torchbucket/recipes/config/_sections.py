@@ -76,6 +76,13 @@ class AugmentSection(Section):
 class TaskSection(Section):
     recipe: Text
     weight: NonNegativeFloat | None = None
+    train: Text | list[Text] | None = None
+    valid: Text | list[Text] | None = None
+    test: Text | list[Text] | None = None
+
+    def training_settings(self) -> dict[str, Any]:
+        """What a resume compares. Defaults are left out, so that a later release can add keys."""
+        return self.model_dump(exclude={"weight", "train", "valid", "test"}, exclude_defaults=True)
 
 
 class OwnTaskSection(TaskSection):
@@ -90,6 +97,11 @@ class RecipeSection(TaskSection):
     teacher: Text | None = None
     trust: bool = False
     temperature: PositiveFloat = 2.0
+
+    def training_settings(self) -> dict[str, Any]:
+        """The other keys show in the data, or in the model's description."""
+        keys = {"recipe", "augment", "label_smoothing", "temperature"}
+        return self.model_dump(include=keys, exclude_defaults=True)
 
 
 class ImageTaskSection(RecipeSection):
@@ -118,15 +130,6 @@ class TaggingSection(LanguageSection):
 
 class EntitySection(TaggingSection):
     unit: Literal["word", "character"] | None = None
-
-
-TASK_SECTIONS: dict[str, type[TaskSection]] = {
-    "image-classification": ImageTaskSection,
-    "tagging": TaggingSection,
-    "word-segmentation": TaggingSection,
-    "named-entities": EntitySection,
-    "dependency-parsing": LanguageSection,
-}
 
 
 class ExecutorSection(Section):

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
-from torchbucket.recipes._recipe import Head
+from torchbucket.recipes._recipe import Recipe
+from torchbucket.recipes.config._sections import LanguageSection, TaskSection
+from torchbucket.recipes.language._builder import SEGMENTATION, LanguageBuilder
 from torchbucket.recipes.language._formats import Block
 from torchbucket.recipes.language._sentences import (
     Sentence,
@@ -18,43 +19,28 @@ from torchbucket.recipes.language._sentences import (
     Sentences,
     read_unlabelled,
 )
+from torchbucket.recipes.language._tallies import Tallies
 from torchbucket.recipes.language._words import characters, split_words
 from torchbucket.storage import StoreConfig
-
-SEGMENTATION = "word-segmentation"
-Tallies = dict[str, tuple[int, int]]  # for each metric, how many were right and out of how many
+from torchbucket.train import Task
 
 
-class Share(Metric):
-    """One of the tallies, added up over a split."""
-
-    higher_is_better, full_state_update = True, False
-    counts: Tensor
-
-    def __init__(self, key: str) -> None:
-        super().__init__()
-        self._key = key
-        self.add_state("counts", torch.zeros(2, dtype=torch.int64), dist_reduce_fx="sum")
-
-    def update(self, tallies: Tallies) -> None:
-        self.counts += self.counts.new_tensor(tallies[self._key])
-
-    def compute(self) -> Tensor:
-        counts = self.counts.cpu().double()
-        return counts[0] / counts[1].clamp(min=1)
-
-
-class LanguageHead(Head):
+class LanguageHead(Recipe):
     """Its tokens are words or characters, as `unit` says."""
 
-    collate_fn = SentenceBatch
+    Settings: ClassVar[type[TaskSection]] = LanguageSection
+    builder, collate_fn = LanguageBuilder, SentenceBatch
     metrics: ClassVar[tuple[str, ...]]
     reads_text: ClassVar[bool] = False  # whether a sentence on each line can be training data
+
+    @classmethod
+    def build(cls, name: str, section: Any, builder: LanguageBuilder) -> tuple[Recipe, Task]:
+        return builder.task(cls, name, section)
 
     def __init__(self, name: str, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
         super().__init__(name, classes, facts)
         self.unit: str = facts["unit"]
-        self._segmenter: Head | None = None
+        self._segmenter: Recipe | None = None
         self._punctuated = frozenset(facts.get("punctuated", ()))
 
     @classmethod
@@ -94,7 +80,7 @@ class LanguageHead(Head):
     def result(self, sentence: Sentence) -> dict[str, Any]:
         """A decoded sentence as `predict` gives it."""
 
-    def meet(self, heads: Iterable[Head]) -> None:
+    def meet(self, heads: Iterable[Recipe]) -> None:
         self._segmenter = next((h for h in heads if h.facts["recipe"] == SEGMENTATION), None)
 
     def read_inputs(self, source: Any, encoding: str, config: StoreConfig | None) -> Sentences:
@@ -110,7 +96,7 @@ class LanguageHead(Head):
         self,
         mean_length: float,
         temperature: float,
-        other: Head,
+        other: Recipe,
         model: Any,
         teacher: Any,
         batch: SentenceBatch,

@@ -13,9 +13,10 @@ from torch.nn import functional
 from torchbucket.recipes._recipe import soft_target_loss
 from torchbucket.recipes.config._sections import LanguageSection
 from torchbucket.recipes.language._formats import Block
-from torchbucket.recipes.language._head import LanguageHead, Tallies, label_numbers
+from torchbucket.recipes.language._head import LanguageHead, label_numbers
 from torchbucket.recipes.language._padding import Group, groups_of
 from torchbucket.recipes.language._sentences import Sentence, SentenceBatch
+from torchbucket.recipes.language._tallies import Tallies
 from torchbucket.recipes.language._trees import best_tree, word_in_cycle
 
 _HEAD, _RELATION = 7, 8  # columns

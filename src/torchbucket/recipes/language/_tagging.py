@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchbucket.recipes._recipe import soft_target_loss
-from torchbucket.recipes.config._sections import TaggingSection
+from torchbucket.recipes.config._sections import EntitySection, TaggingSection
 from torchbucket.recipes.language._formats import Block
-from torchbucket.recipes.language._head import LanguageHead, Tallies, label_numbers
+from torchbucket.recipes.language._head import LanguageHead, label_numbers
 from torchbucket.recipes.language._padding import groups_of
 from torchbucket.recipes.language._sentences import Sentence, SentenceBatch
 from torchbucket.recipes.language._spans import (
@@ -25,6 +25,7 @@ from torchbucket.recipes.language._spans import (
     spans_of,
     tags_of,
 )
+from torchbucket.recipes.language._tallies import Tallies
 from torchbucket.recipes.language._words import characters, offsets
 
 _LEAST_SPACED_SHARE = 0.02  # of words; beyond it, spaces separate syllables, as in Vietnamese
@@ -32,6 +33,7 @@ _WORD_TAG = re.compile("[BMIES](?i:-(cws|seg|w|word))?")
 
 
 class TaggingHead(LanguageHead):
+    Settings = TaggingSection
     metrics: ClassVar[tuple[str, ...]] = ("accuracy",)
 
     @classmethod
@@ -88,6 +90,8 @@ class _SpanHead(TaggingHead):
 
 
 class EntityHead(_SpanHead):
+    Settings = EntitySection
+
     @classmethod
     def annotate(cls, section: TaggingSection, unit: str, block: Block) -> Sentence:
         words = block.words(section.word_column)

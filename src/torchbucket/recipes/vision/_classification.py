@@ -17,12 +17,9 @@ from torchbucket._errors import ConfigError, DataError
 from torchbucket._util.progress import say
 from torchbucket.data import ObjectDataset, Rows, look_alikes
 from torchbucket.data.cache import CachedDataset
-from torchbucket.recipes._models import describe_model, find_model, plain_name
-from torchbucket.recipes._recipe import Head, Recipes, Teacher, soft_target_loss, some
+from torchbucket.recipes._recipe import Builder, Recipe, soft_target_loss, some
 from torchbucket.recipes._valid_fraction import split_rows
-from torchbucket.recipes.config._plugins import taken_by
-from torchbucket.recipes.config._sections import ImageTaskSection, TrainingConfig
-from torchbucket.recipes.language._model import LANGUAGE_MODELS
+from torchbucket.recipes.config._sections import ImageTaskSection
 from torchbucket.recipes.vision._augment import Augmented, build_steps, crops
 from torchbucket.recipes.vision._image_files import (
     ImageShape,
@@ -34,7 +31,38 @@ from torchbucket.storage import StoreConfig
 from torchbucket.train import Task
 
 
-class ImageHead(Head):
+class ImageHead(Recipe):
+    Settings, model_facts, builder = ImageTaskSection, ("channels", "image_size"), Builder
+
+    @classmethod
+    def build(cls, name: str, section: Any, builder: Builder) -> tuple[Recipe, Task]:
+        shape = _image_shape(name, section, builder.model_name == "lenet5")
+        splits, classes = _read_splits(name, section, shape, builder)
+        count = len(splits["train"])
+        say(f"{name}: {count:,} images to train on, in {len(classes)} classes ({some(classes)})")
+        facts = {
+            **section.model_dump(include={"recipe", "mean", "std"}),
+            "image_size": shape.size,
+            "channels": shape.channels,
+            "first_output": sum(len(head.classes) for head in builder.heads.values()),
+        }
+        head, teacher = cls(name, classes, facts), builder.teachers.get(name)
+        other = teacher.head if teacher else head
+        if (other.classes, getattr(other, "shape", None)) != (classes, shape):
+            raise ConfigError(f"tasks.{name}.teacher must have the same classes, size and channels")
+        return head, Task(
+            name,
+            **splits,
+            loss=partial(head.loss, section),
+            metrics={"accuracy": MulticlassAccuracy(len(classes), average="micro")},
+            metric_inputs=head.metric_inputs,
+            classes=classes,
+            model_inputs=head.model_inputs,
+            predict=head.predict,
+            teacher=teacher.model if teacher else None,
+            distill=partial(head.distill, section, other) if teacher else None,
+        )
+
     def __init__(self, name: str, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
         super().__init__(name, classes, facts)
         self.shape = ImageShape(facts["image_size"], facts["channels"])
@@ -84,65 +112,12 @@ class ImageHead(Head):
         )
 
     def distill(
-        self, section: ImageTaskSection, other: Head, model: Any, teacher: Any, batch: Any
+        self, section: ImageTaskSection, other: Recipe, model: Any, teacher: Any, batch: Any
     ) -> tuple[Tensor, Tensor]:
         scores = self.forward(model, batch)
         soft = soft_target_loss(scores, other.forward(teacher, batch), section.temperature)
         hard = functional.cross_entropy(scores, batch[1], label_smoothing=section.label_smoothing)
         return soft / len(scores), hard
-
-
-class ImageRecipes(Recipes):
-    """Also serves a config that has only tasks of the user's own."""
-
-    def __init__(self, config: TrainingConfig, store: StoreConfig) -> None:
-        super().__init__(config, store)
-        self._model = plain_name(config.model.name or "lenet5")
-        if self._model in LANGUAGE_MODELS:
-            raise ConfigError(f"model.name: {self._model} needs a task with a language recipe")
-
-    def task(self, name: str, section: ImageTaskSection, teacher: Teacher | None) -> Task:
-        shape = _image_shape(name, section, self._model == "lenet5")
-        splits, classes = _read_splits(name, section, shape, self)
-        count = len(splits["train"])
-        say(f"{name}: {count:,} images to train on, in {len(classes)} classes ({some(classes)})")
-        facts = {
-            **section.model_dump(include={"recipe", "mean", "std"}),
-            "image_size": shape.size,
-            "channels": shape.channels,
-            "first_output": sum(len(head.classes) for head in self.heads.values()),
-        }
-        head = self.heads[name] = ImageHead(name, classes, facts)
-        other = teacher.head if teacher else head
-        if (other.classes, getattr(other, "shape", None)) != (classes, shape):
-            raise ConfigError(f"tasks.{name}.teacher must have the same classes, size and channels")
-        return Task(
-            name,
-            **splits,
-            loss=partial(head.loss, section),
-            metrics={"accuracy": MulticlassAccuracy(len(classes), average="micro")},
-            metric_inputs=head.metric_inputs,
-            classes=classes,
-            model_inputs=head.model_inputs,
-            predict=head.predict,
-            teacher=teacher.model if teacher else None,
-            distill=partial(head.distill, section, other) if teacher else None,
-        )
-
-    def describe_model(self, tasks: Sequence[Task]) -> dict[str, Any]:
-        facts: dict[str, Any] = {"classes": {task.name: task.classes for task in tasks}}
-        heads = list(self.heads.values())
-        if count := sum(len(part.classes or ()) for part in heads or tasks):
-            facts["num_classes"] = count
-        for key in ("channels", "image_size"):
-            values = {head.facts[key] for head in heads}
-            if len(values) > 1 and taken_by(find_model(self._model), {key: 0}):
-                raise ConfigError(
-                    f"the tasks share a model, so need one {key}, not {sorted(values)}"
-                )
-            if values:
-                facts[key] = min(values)
-        return describe_model(self._model, self.config.model.args, facts)
 
 
 def _image_shape(name: str, section: ImageTaskSection, is_lenet: bool) -> ImageShape:
@@ -154,9 +129,9 @@ def _image_shape(name: str, section: ImageTaskSection, is_lenet: bool) -> ImageS
 
 
 def _read_splits(
-    name: str, section: ImageTaskSection, shape: ImageShape, recipes: Recipes
+    name: str, section: ImageTaskSection, shape: ImageShape, builder: Builder
 ) -> tuple[dict[str, Any], list[str]]:
-    config, store = recipes.config, recipes.store
+    config, store = builder.config, builder.store
     # A random crop needs the whole picture, and some detail to spare.
     roomy = ImageShape(shape.size * 8 // 7, shape.channels, is_square=False)
     train_shape = roomy if crops(section.augment) else shape
@@ -171,7 +146,7 @@ def _read_splits(
     splits: dict[str, Any] = {"train": whole}
     if section.valid_fraction:
         splits["train"], splits["valid"] = _split(
-            name, whole, section.valid_fraction, shape, recipes
+            name, whole, section.valid_fraction, shape, builder
         )
     for split, uri in {"valid": section.valid, "test": section.test}.items():
         if uri:
@@ -196,7 +171,7 @@ def _split(
     whole: ObjectDataset | MemoryImages,
     fraction: float,
     shape: ImageShape,
-    recipes: Recipes,
+    builder: Builder,
 ) -> tuple[Any, Any]:
     """The part for validation is decoded to `shape`."""
     plain: Any = copy.copy(whole)
@@ -210,8 +185,8 @@ def _split(
         partial(_take, whole),
         [(label,) for label in labels],
         fraction,
-        recipes.config.seed,
-        recipes.record,
+        builder.config.seed,
+        builder.record,
     )
     return _take(whole, train), _take(plain, valid)
 

@@ -17,7 +17,7 @@ _JSON = {"content-type": "application/json; charset=utf-8"}
 
 
 class Bos(Dialect):
-    prefix = "x-bce-"
+    prefix, signs_region = "x-bce-", False
 
     def unaddressable(self, key: str, endpoint: Endpoint) -> str:
         if key == "/" or not {".", ".."}.isdisjoint(key.split("/")):

@@ -11,13 +11,12 @@ from torchbucket._counters import local as counts
 from torchbucket._counters import shared_fact
 from torchbucket._errors import AccessError, ConfigError, StoreError, UnavailableError
 from torchbucket.storage._config import Credentials, StoreConfig
+from torchbucket.storage._providers import class_of
 from torchbucket.storage.backends import _refusals
-from torchbucket.storage.backends._bos import Bos
 from torchbucket.storage.backends._credentials import CredentialSource
-from torchbucket.storage.backends._dialect import Call, Refusal
+from torchbucket.storage.backends._dialect import Call, Dialect, Refusal
 from torchbucket.storage.backends._endpoint import Endpoint, resolve_endpoint, resolve_route
 from torchbucket.storage.backends._redirects import plan_redirect
-from torchbucket.storage.backends._s3 import S3
 from torchbucket.storage.backends._signing import encode_query, escape_path
 from torchbucket.storage.http._messages import Failure, Op, Pause, Request, Response
 from torchbucket.storage.http._outage import POLL_S, Outage
@@ -47,7 +46,7 @@ class Attempts:
 class Client:
     def __init__(self, scheme: str, bucket: str, config: StoreConfig) -> None:
         self._scheme, self._bucket, self._config = scheme, bucket, config
-        self.dialect = Bos() if scheme == "bos" else S3()
+        self.dialect: Dialect = class_of(scheme, "dialect")()
         self.endpoint = resolve_endpoint(scheme, bucket, config)
         self.route = resolve_route(self.endpoint, config)
         self.keys = None if config.anonymous else CredentialSource(scheme, config)

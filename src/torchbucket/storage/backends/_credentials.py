@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torchbucket._errors import AccessError, ConfigError, Error
 from torchbucket.storage._config import Credentials, StoreConfig
+from torchbucket.storage._providers import PROVIDERS
 from torchbucket.storage.backends._profiles import (
     AwsProfile,
     credentials_path,
@@ -20,11 +22,6 @@ from torchbucket.storage.backends._profiles import (
 _LOOK_AGAIN_S = 60.0
 _LOOK_AFTER_DENIAL_EVERY_S = 10.0
 _RENEW_BEFORE_EXPIRY_S = 300.0
-_VARIABLES = {
-    "bos": ("BCE_ACCESS_KEY_ID", "BCE_SECRET_ACCESS_KEY", "BCE_SESSION_TOKEN"),
-    "obs": ("OBS_ACCESS_KEY_ID", "OBS_SECRET_ACCESS_KEY", "OBS_SECURITY_TOKEN"),
-    "s3": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
-}
 _BOS_NAMES = ("ak", "sk", "sts")
 _AWS_NAMES = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
 
@@ -81,9 +78,7 @@ class CredentialSource:
                 f"no credentials found for {self._scheme}://. Looked in: {'; '.join(places)}"
                 " (a file that may not be read counts as absent). "
                 "Put keys in one of these, or pass tb.StoreConfig(credentials=...), or "
-                "anonymous=True for a public bucket"
-                + ". On ModelArts or OpenI copies work without, but streaming needs keys"
-                * (self._scheme == "obs")
+                "anonymous=True for a public bucket" + PROVIDERS[self._scheme].without_keys
             )
         good_for_s = _LOOK_AGAIN_S
         if found.expires_at:
@@ -94,19 +89,23 @@ class CredentialSource:
         return found
 
     def _places(self) -> dict[str, Callable[[], Credentials | None]]:
-        config, scheme = self._config, self._scheme
+        config, provider = self._config, PROVIDERS[self._scheme]
         if config.credentials is not None:
             return {"StoreConfig.credentials": self._from_config}
-        variables = {" and ".join(_VARIABLES[scheme][:2]): lambda: _from_variables(scheme)}
-        if scheme == "bos":
-            first = os.fspath(config.credentials_file or "~/.baidubce/credentials")
-            if config.credentials_file and not any(read_sections(first).values()):
-                # Going on to the next place would quietly use another identity.
-                raise AccessError(f"the credentials_file {first} cannot be read, or is empty")
-            second = "~/.go-bcecli/credentials"
-            return {first: lambda: _from_bos(first), second: lambda: _from_bos(second), **variables}
-        if scheme == "obs":
-            return {**variables}
+        names = provider.key_variables
+        variables = {
+            " and ".join(names[:2]): partial(_from_values, os.environ, names, "the environment")
+        }
+        if not provider.follows_aws_profile:
+            files = list(provider.key_files)
+            if files and config.credentials_file:
+                files[0] = os.fspath(config.credentials_file)
+                if not any(read_sections(files[0]).values()):
+                    # Going on to the next place would quietly use another identity.
+                    raise AccessError(
+                        f"the credentials_file {files[0]} cannot be read, or is empty"
+                    )
+            return {**{path: partial(_from_bos, path) for path in files}, **variables}
         path, profile = credentials_path(config), profile_name(config)
         if config.credentials_file and not find_section(read_sections(path), profile):
             raise AccessError(f"the credentials_file {path} cannot be read, or has no [{profile}]")
@@ -146,10 +145,6 @@ class CredentialSource:
         return Credentials(keys.access_key, keys.secret_key, keys.token) if keys else None
 
 
-def _from_variables(scheme: str) -> Credentials | None:
-    return _from_values(dict(os.environ), _VARIABLES[scheme], "the environment")
-
-
 def _from_bos(path: str) -> Credentials | None:
     sections = read_sections(path)
     values = find_section(sections, "defaults") or find_section(sections, "default")
@@ -168,7 +163,9 @@ def _from_aws(path: str, config: StoreConfig) -> Credentials | None:
     return _from_values(values, _AWS_NAMES, path)
 
 
-def _from_values(values: dict[str, str], names: tuple[str, ...], place: str) -> Credentials | None:
+def _from_values(
+    values: Mapping[str, str], names: tuple[str, ...], place: str
+) -> Credentials | None:
     key_id, secret, token = (values.get(name, "").strip() for name in names)
     if not key_id and not secret:
         return None

@@ -51,6 +51,7 @@ class Listed(NamedTuple):
 
 class Dialect(ABC):
     prefix: str  # of the vendor's own headers
+    signs_region = True
 
     def unaddressable(self, key: str, endpoint: Endpoint) -> str:
         """Why a request for `key` would not reach an object of that name, or ""."""

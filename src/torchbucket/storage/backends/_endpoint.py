@@ -10,43 +10,11 @@ from urllib.parse import urlsplit
 
 from torchbucket._errors import ConfigError
 from torchbucket.storage._config import StoreConfig
+from torchbucket.storage._providers import AWS, PROVIDERS, Vendor
 from torchbucket.storage.backends._profiles import AwsProfile
 from torchbucket.storage.http._messages import Route
 
-
-class _Vendor(NamedTuple):
-    hosts: str  # a pattern whose group, if it matches, is the region
-    virtual_host: bool = True
-    list_version: int = 2
-    url_encoding: bool = True
-    checksum: str = "md5"
-    equal_parts: bool = False
-
-
-_AWS = _Vendor(
-    r"s3(?:-fips|-accelerate|-external-1)?(?:\.dualstack)?(?:[.-]([a-z]+(?:-[a-z]+)+-\d))?"
-    r"\.amazonaws\.com(?:\.cn)?"
-)
-_OBS = _Vendor(r"obs\.([\w-]+)\.myhuaweicloud\.\w+", list_version=1, url_encoding=False)
-_BOS = _Vendor(r"([a-z]+)\.bcebos\.com", checksum="crc32")
-_S3_VENDORS = (
-    _AWS._replace(checksum="crc32"),
-    _OBS,
-    _Vendor(r"s3\.([a-z]+)\.bcebos\.com", list_version=1, url_encoding=False),
-    _Vendor(r"(?:s3\.)?oss-(?:accelerate[\w-]*|([\w-]+?)(?:-internal)?)\.aliyuncs\.com"),
-    _Vendor(
-        r"cos(?:-internal)?\.(?:accelerate|([\w-]+))\.(?:myqcloud\.com|tencentcos\.cn)",
-        list_version=1,
-    ),
-    _Vendor(r"tos-s3-([\w-]+)\.i?volces\.com", list_version=1),
-    _Vendor(r"()[\w.]+\.r2\.cloudflarestorage\.com", virtual_host=False, equal_parts=True),
-)
 _AWS_VARIANTS = ("fips", "dualstack", "accelerate")
-_ENDPOINT_VARIABLES = {
-    "bos": ["BOS_ENDPOINT"],
-    "obs": ["OBS_ENDPOINT", "S3_ENDPOINT"],
-    "s3": ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"],
-}
 _CA_VARIABLES = ("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
 _SYSTEM_CA_FILES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _DNS_LABEL = re.compile(r"[a-z0-9-]+")
@@ -76,10 +44,10 @@ def resolve_endpoint(
     region = redirected_to or config.region
     if region and not _REGION.fullmatch(region):
         raise ConfigError(f"{region!r} is not the name of a region")
-    profile = AwsProfile(config) if scheme == "s3" else None
+    profile = _profile_of(scheme, config)
     settings = profile.settings if profile else {}
     url, _ = _chosen_url(scheme, config, profile)
-    plain_http = scheme == "obs" and not config.endpoint and os.environ.get("S3_USE_HTTPS") == "0"
+    plain_http = not config.endpoint and os.environ.get(PROVIDERS[scheme].https_variable) == "0"
     protocol, name, port = split_endpoint(url or _default_host(scheme, region, profile), plain_http)
 
     addressing: str = config.addressing
@@ -89,7 +57,7 @@ def resolve_endpoint(
         addressing, name = ("virtual", bare_name) if addressing == "auto" else (addressing, name)
     else:
         vendor, named_region = _vendor_of(scheme, name)
-    if redirected_to and vendor.hosts == _AWS.hosts:
+    if redirected_to and vendor is AWS:
         name = _aws_host(redirected_to, *(word in name for word in _AWS_VARIANTS))
     if addressing == "auto":
         # A dotted bucket name would not match a wildcard certificate.
@@ -114,7 +82,7 @@ def resolve_endpoint(
 
 
 def endpoint_source(scheme: str, config: StoreConfig) -> str:
-    return _chosen_url(scheme, config, AwsProfile(config) if scheme == "s3" else None)[1]
+    return _chosen_url(scheme, config, _profile_of(scheme, config))[1]
 
 
 def region_of_sibling(scheme: str, bucket: str, own: Endpoint, host: str) -> str | None:
@@ -151,12 +119,16 @@ def resolve_route(endpoint: Endpoint, config: StoreConfig) -> Route:
     )
 
 
+def _profile_of(scheme: str, config: StoreConfig) -> AwsProfile | None:
+    return AwsProfile(config) if PROVIDERS[scheme].follows_aws_profile else None
+
+
 def _chosen_url(scheme: str, config: StoreConfig, profile: AwsProfile | None) -> tuple[str, str]:
     """The endpoint that the user has chosen, or "", and where they did so."""
     if config.endpoint:
         return config.endpoint, "the settings"
     if not (profile and profile.is_on("ignore_configured_endpoint_urls")):
-        if variable := next(filter(os.environ.get, _ENDPOINT_VARIABLES[scheme]), None):
+        if variable := next(filter(os.environ.get, PROVIDERS[scheme].endpoint_variables), None):
             return os.environ[variable], variable
         if profile and (url := profile.endpoint_url()):
             return url, f"the AWS profile {profile.name}"
@@ -167,14 +139,14 @@ def _default_host(scheme: str, region: str | None, profile: AwsProfile | None) -
     if profile:
         switches = (profile.is_on(f"use_{word}_endpoint") for word in _AWS_VARIANTS)
         return _aws_host(region or profile.region(), *switches)
-    if scheme == "bos":
-        return f"{region or 'bj'}.bcebos.com"
-    if not region:
+    provider = PROVIDERS[scheme]
+    if not (region or provider.region):
         raise ConfigError(
-            "obs:// needs an endpoint such as https://obs.cn-north-4.myhuaweicloud.com: set "
-            "OBS_ENDPOINT, or pass tb.StoreConfig(endpoint=...) or (region=...)"
+            f"{scheme}:// needs an endpoint such as https://{provider.host.format(region='REGION')}"
+            f": set {provider.endpoint_variables[0]}, or pass tb.StoreConfig(endpoint=...) or "
+            "(region=...)"
         )
-    return f"obs.{region}.myhuaweicloud.com"
+    return provider.host.format(region=region or provider.region)
 
 
 def _aws_host(region: str, fips: bool, dualstack: bool, accelerate: bool) -> str:
@@ -203,14 +175,12 @@ def split_endpoint(url: str, plain_http: bool = False) -> tuple[str, str, str]:
     return parts.scheme, f"[{name}]" if ":" in name else name, "" if is_default else f":{port}"
 
 
-def _vendor_of(scheme: str, name: str) -> tuple[_Vendor, str | None]:
+def _vendor_of(scheme: str, name: str) -> tuple[Vendor, str | None]:
     """The vendor behind a host, and the region in its name (None for an unknown host)."""
-    for vendor in [_BOS] if scheme == "bos" else _S3_VENDORS:
+    for vendor in PROVIDERS[scheme].vendors:
         if match := re.fullmatch(vendor.hosts, name):
             return vendor, match[1] or ""
-    if scheme == "obs":
-        return _OBS, None
-    return (_BOS if scheme == "bos" else _Vendor(""))._replace(virtual_host=False), None
+    return PROVIDERS[scheme].other_hosts, None
 
 
 def _is_address(name: str) -> bool:

@@ -82,7 +82,9 @@ class _Scan:
     def __init__(self, store: RemoteStore, prefix: str, delimiter: str) -> None:
         self._store, self._prefix, self._delimiter = store, prefix, delimiter
         # A border inside a folder would list that folder twice.
-        self._most_spans = 1 if delimiter else store.config.max_list_requests
+        self._most_spans = (
+            store.config.max_list_requests if store.can_list_from_key and not delimiter else 1
+        )
         self._has_split = False
         self._first_name = ""
         self.pages: dict[Future[Listed], _Span] = {}

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torchbucket._errors import AccessError, NotFoundError, StoreError
-from torchbucket.storage._store import Details, ObjectInfo, Page, Part, Store, Upload
+from torchbucket.storage._store import Checksum, Details, ObjectInfo, Page, Part, Store, Upload
 from torchbucket.storage.http._messages import Bytes, Op
 
 P = ParamSpec("P")
@@ -67,17 +67,13 @@ def partial_path(target: str, token: str) -> str:
 
 
 class LocalStore(Store):
-    is_local = True
+    is_local = can_list = can_write = True
 
     @_operation
     def inspect(self, key: str) -> Details:
         with _opened(key) as descriptor:
             status = os.fstat(descriptor)
         return Details(_describe(key, status), status.st_mtime, "")
-
-    def get(self, key: str, max_bytes: int) -> Op[tuple[ObjectInfo, bytes | None]]:
-        info = yield from self.head(key)
-        return info, (yield from self.read(info, 0, info.size)) if info.size <= max_bytes else None
 
     @_operation
     def read(
@@ -119,12 +115,7 @@ class LocalStore(Store):
 
     @_operation
     def put_part(
-        self,
-        upload: Upload,
-        number: int,
-        offset: int,
-        data: Bytes,
-        checksum: dict[str, str] | None = None,
+        self, upload: Upload, number: int, offset: int, data: Bytes, checksum: Checksum = None
     ) -> Part:
         with open(upload.upload_id, "r+b") as file:
             file.seek(offset)
@@ -173,10 +164,6 @@ class LocalStore(Store):
             # Like a bucket's folder marker, a folder goes without taking its contents along.
             if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
                 raise
-
-    def delete_many(self, keys: Sequence[str]) -> Op[None]:
-        for key in keys:
-            yield from self.delete(key)
 
     def scan(self, prefix: str, *, recursive: bool = True) -> Iterator[Page]:
         folder, _, start = prefix.rpartition("/")

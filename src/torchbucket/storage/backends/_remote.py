@@ -17,7 +17,7 @@ from torchbucket._errors import (
     UnavailableError,
 )
 from torchbucket.storage._config import StoreConfig
-from torchbucket.storage._store import Details, ObjectInfo, Page, Part, Store, Upload
+from torchbucket.storage._store import Checksum, Details, ObjectInfo, Page, Part, Store, Upload
 from torchbucket.storage.backends._client import LONGEST_ERROR, Attempts, Client
 from torchbucket.storage.backends._dialect import MARK, ORIGIN, Call, Listed, bare_etag, md5_header
 from torchbucket.storage.backends._listing import scan_in_parallel
@@ -33,6 +33,8 @@ _BY_TIME = "modified-"  # starts the version of an object that has no ETag
 
 
 class RemoteStore(Store):
+    can_list = can_list_from_key = can_write = True
+
     def __init__(self, scheme: str, bucket: str, config: StoreConfig) -> None:
         super().__init__(scheme, bucket, config)
         self.client = Client(scheme, bucket, config)
@@ -166,12 +168,7 @@ class RemoteStore(Store):
         return upload
 
     def put_part(
-        self,
-        upload: Upload,
-        number: int,
-        offset: int,
-        data: Bytes,
-        checksum: dict[str, str] | None = None,
+        self, upload: Upload, number: int, offset: int, data: Bytes, checksum: Checksum = None
     ) -> Op[Part]:
         checksum = checksum or self.checksum(data, upload.checksum)
         call = _on_part(upload, number)._replace(headers=checksum, body=data)

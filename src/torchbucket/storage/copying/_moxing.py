@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 from torchbucket._errors import AccessError, ConfigError, NotFoundError, StoreError
@@ -61,6 +61,8 @@ def connect_to_copy(uri: Uri, config: StoreConfig | None) -> tuple[Store, str]:
 class MoxingStore(Store):
     """As much of a store as copying needs. A listing leaves sizes unknown, as -1."""
 
+    can_list = can_write = True
+
     def __init__(self, bucket: str, config: StoreConfig, file: Any) -> None:
         super().__init__("obs", bucket, config)
         self.file = file
@@ -83,10 +85,6 @@ class MoxingStore(Store):
         uri = self.uri(key)
         yield from _aside(uri, lambda: self.file.exists(uri) and self.file.remove(uri))
 
-    def delete_many(self, keys: Sequence[str]) -> Op[None]:
-        for key in keys:
-            yield from self.delete(key)
-
     def scan(self, prefix: str, *, recursive: bool = True) -> Iterator[Page]:
         root = self.uri(prefix)
         try:
@@ -100,20 +98,19 @@ class MoxingStore(Store):
         except Exception as error:
             raise _translated(root, error) from error
 
-    def _needs_keys(self, *arguments: Any, **options: Any) -> NoReturn:
+    def refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise ConfigError(
             "without keys for OBS, MoXing can copy only within it, and to or from disk"
         )
 
-    get = read = copy = create_upload = put_part = copy_part = _needs_keys
-    complete_upload = abort_upload = list_uploads = _needs_keys
+    read = refuse
 
 
 def copy_by_moxing(source: Store, info: ObjectInfo, target: Store, key: str) -> Op[None]:
     moxing = source if isinstance(source, MoxingStore) else target
     assert isinstance(moxing, MoxingStore)
     if not all(store.is_local or isinstance(store, MoxingStore) for store in (source, target)):
-        moxing._needs_keys()
+        moxing.refuse()
     origin, goal = source.uri(info.key), target.uri(key)
     if not source.is_local:
         yield from _aside(origin, lambda: moxing.file.copy(origin, goal))

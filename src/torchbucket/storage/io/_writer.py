@@ -49,6 +49,8 @@ class Writer(io.BufferedIOBase):
     def __init__(self, store: Store, key: str, *, size_hint_bytes: int | None = None) -> None:
         self._uploader: Uploader | None = None
         self._position = 0
+        if not store.can_write:
+            store.refuse()
         if not key or key.endswith("/"):
             raise ConfigError(f"{store.uri(key)} names a folder; expected the name of a file")
         self._store, self.bucket, self.key, self.uri = store, store.bucket, key, store.uri(key)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from torchbucket._errors import ConfigError, DataError
 from torchbucket._util.progress import say
 from torchbucket.recipes._models import plain_name
-from torchbucket.recipes._recipe import Recipes, Teacher, some
+from torchbucket.recipes._recipe import Builder, some
 from torchbucket.recipes._valid_fraction import split_rows
 from torchbucket.recipes.config._reading import validated
 from torchbucket.recipes.config._sections import (
@@ -25,44 +25,41 @@ from torchbucket.recipes.config._sections import (
 from torchbucket.recipes.language._bilstm import build_vocabulary
 from torchbucket.recipes.language._files import TextFile, read_files
 from torchbucket.recipes.language._formats import Block, read_blocks
-from torchbucket.recipes.language._head import SEGMENTATION, LanguageHead, Share
 from torchbucket.recipes.language._huggingface import read_pretrained
-from torchbucket.recipes.language._parsing import ParsingHead
 from torchbucket.recipes.language._sentences import UNKNOWN, Sentence, Sentences, convert
-from torchbucket.recipes.language._tagging import EntityHead, SegmentationHead, TaggingHead
+from torchbucket.recipes.language._tallies import Share
 from torchbucket.recipes.language._words import punctuated
 from torchbucket.storage import StoreConfig
 from torchbucket.train import SPLITS, Task
 
-LANGUAGE_HEADS: dict[str, type[LanguageHead]] = {
-    "tagging": TaggingHead,
-    SEGMENTATION: SegmentationHead,
-    "named-entities": EntityHead,
-    "dependency-parsing": ParsingHead,
-}
+if TYPE_CHECKING:
+    from torchbucket.recipes.language._head import LanguageHead
+
+SEGMENTATION = "word-segmentation"
 _ARGUMENTS: dict[str, type[Section]] = {
     "bilstm": BiLstmArguments,
     "huggingface": HuggingFaceArguments,
 }
 
 
-class LanguageRecipes(Recipes):
+class LanguageBuilder(Builder):
     def __init__(self, config: TrainingConfig, store: StoreConfig) -> None:
         super().__init__(config, store)
-        self._model = plain_name(config.model.name or "bilstm")
-        if self._model not in _ARGUMENTS:
-            raise ConfigError(f"model.name: language tasks need {' or '.join(_ARGUMENTS)}")
-        self._arguments = validated(_ARGUMENTS[self._model], config.model.args, ["model", "args"])
+        self._arguments = validated(
+            _ARGUMENTS[self.model_name], config.model.args, ["model", "args"]
+        )
         self._segments = any(section.recipe == SEGMENTATION for section in config.tasks.values())
         self._files: dict[tuple[str, str], list[TextFile]] = {}  # tasks often share them
         self._tokens: dict[str, list[Sequence[str]]] = {"word": [], "character": []}
         self._scorers: dict[str, dict[str, int]] = {}
         self._weights: dict[str, Tensor] = {}
 
-    def task(self, name: str, section: LanguageSection, teacher: Teacher | None) -> Task:
-        splits, unit = self._read_splits(name, section)
-        train = splits["train"]
-        head = self.heads[name] = self._head(name, section, unit, train)
+    def task(
+        self, kind: type[LanguageHead], name: str, section: LanguageSection
+    ) -> tuple[LanguageHead, Task]:
+        splits, unit = self._read_splits(kind, name, section)
+        train, teacher = splits["train"], self.teachers.get(name)
+        head = self._head(kind, name, section, unit, train)
         self._tokens[unit] += [sentence.tokens for sentence in train]
         self._scorers[name] = head.scorer_sizes()
         lengths = [len(sentence.tokens) for sentence in train]
@@ -80,7 +77,7 @@ class LanguageRecipes(Recipes):
             )
             for split, sentences in splits.items()
         }
-        return Task(
+        return head, Task(
             name,
             **datasets,
             loss=partial(head.loss, mean_length),
@@ -98,26 +95,33 @@ class LanguageRecipes(Recipes):
     def describe_model(self, tasks: Sequence[Task]) -> dict[str, Any]:
         self._files.clear()
         arguments = {"scorers": self._scorers, **self._arguments.model_dump()}
-        if self._model == "bilstm":
+        if self.model_name == "bilstm":
             vocabulary = build_vocabulary(self._tokens["word"], self._tokens["character"])
-            return {"name": self._model, "args": {**arguments, "vocabulary": vocabulary}}
+            return {"name": self.model_name, "args": {**arguments, "vocabulary": vocabulary}}
         encoder, self._weights = read_pretrained(arguments.pop("encoder"), self.store)
-        return {"name": self._model, "args": arguments | encoder}
+        return {"name": self.model_name, "args": arguments | encoder}
 
     def initialize(self, model: nn.Module) -> None:
         if self._weights:
             model.get_submodule("encoder.pretrained").load_state_dict(self._weights)
             self._weights = {}
 
+    def _model_name(self) -> str:
+        if (name := plain_name(self.config.model.name or "bilstm")) not in _ARGUMENTS:
+            raise ConfigError(f"model.name: language tasks need {' or '.join(_ARGUMENTS)}")
+        return name
+
     def _read_splits(
-        self, name: str, section: LanguageSection
+        self, kind: type[LanguageHead], name: str, section: LanguageSection
     ) -> tuple[dict[str, list[Sentence]], str]:
         """Also returns the unit."""
 
         def read(split: str, unit: str) -> list[Sentence]:
-            annotate = partial(LANGUAGE_HEADS[section.recipe].annotate, section, unit)
+            annotate = partial(kind.annotate, section, unit)
             uris = getattr(section, split)
-            return [s for uri in uris for s in convert(self._blocks(section, uri), annotate, uri)]
+            return [
+                s for uri in uris for s in convert(self._blocks(kind, section, uri), annotate, uri)
+            ]
 
         unit = "character" if section.recipe == SEGMENTATION else None
         if isinstance(section, EntitySection):
@@ -153,15 +157,20 @@ class LanguageRecipes(Recipes):
             self._files[key] = read_files(*key, self.store)
         return self._files[key]
 
-    def _blocks(self, section: LanguageSection, uri: str) -> Iterator[Block]:
-        may_be_text = LANGUAGE_HEADS[section.recipe].reads_text
+    def _blocks(
+        self, kind: type[LanguageHead], section: LanguageSection, uri: str
+    ) -> Iterator[Block]:
         for file in self._files_at(section, uri):
-            yield from read_blocks(file, may_be_text=may_be_text, labels=set("BMIES"))
+            yield from read_blocks(file, may_be_text=kind.reads_text, labels=set("BMIES"))
 
     def _head(
-        self, name: str, section: LanguageSection, unit: str, train: list[Sentence]
+        self,
+        kind: type[LanguageHead],
+        name: str,
+        section: LanguageSection,
+        unit: str,
+        train: list[Sentence],
     ) -> LanguageHead:
-        kind = LANGUAGE_HEADS[section.recipe]
         if len(tags := {tag for sentence in train for tag in sentence.tags}) < 2:
             raise DataError(f"tasks.{name}.train has no label but {tags.pop()!r}; is it labelled?")
         facts = section.model_dump(include={"recipe", "word_column"}, exclude_none=True)
@@ -169,7 +178,7 @@ class LanguageRecipes(Recipes):
             facts["punctuated"] = punctuated({word for s in train for word in s.tokens})
         if (
             unit == "character"
-            and kind is not SegmentationHead
+            and section.recipe != SEGMENTATION
             and any(" " in s.tokens for s in train)
         ):
             facts["spaces"] = True
