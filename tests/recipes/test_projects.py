@@ -218,7 +218,7 @@ def test_a_student_learns_from_a_deployed_teacher_without_right_labels(server):
     stop = tb.Callback(lambda executor: 1 / (executor.step - 20), every_steps=1)
     for teacher, accuracy in [([], 0), (["tasks.b.teacher=teacher", "output=taught"], 1)]:
         executor = executor_with(*overrides, *teacher)
-        executor._run.callbacks.append(stop)  # while the teacher still has most of the weight
+        executor._run.callbacks.all.append(stop)  # while the teacher still has most of the weight
         with pytest.raises(ZeroDivisionError):
             executor.train()
         assert executor.evaluate()["b/accuracy"] == accuracy

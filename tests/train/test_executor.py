@@ -309,6 +309,23 @@ class TestCallbacksAndLogs:
         assert executor.train() == executor.train()
         assert calls == ["epoch 2", "step 5", "epoch 4", "step 10"]
 
+    def test_a_long_log_stays_out_of_the_checkpoints(self, tmp_path, monkeypatch):
+        monkeypatch.setattr("torchbucket.train.reporting._log_pages._ROWS_A_PAGE", 4)
+
+        def steps_after(epochs):
+            simple(tmp_path, epochs=epochs, log_every_steps=1).train()
+            return [row["step"] for row in read_log(tmp_path)]
+
+        assert steps_after(5) == [*range(1, 11)]
+        assert steps_after(9) == [*range(1, 19)]
+        history = tb.Checkpoints(tmp_path).load().state["run"][0]["history"]
+        assert [row["step"] for row in json.loads(history["rows"])] == [17, 18]
+        assert len(history["pages"]) == len(list(tmp_path.glob("checkpoints/log/*"))) == 4
+        (tmp_path / "checkpoints/log" / history["pages"][1]).write_text("[]")
+        with pytest.warns(UserWarning, match="missing or damaged, so the log lacks"):
+            assert steps_after(10) == [1, 2, 3, 4, *range(9, 21)]
+        assert steps_after(11) == [1, 2, 3, 4, *range(9, 23)]
+
     def test_validation_every_few_steps_changes_nothing(self, tmp_path):
         callbacks = [tb.Callback(tb.Executor.evaluate, every_steps=4)]
         build(tmp_path / "often", dropout=0.3, callbacks=callbacks).train()

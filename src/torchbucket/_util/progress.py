@@ -6,7 +6,6 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from torchbucket._util.ranks import find_ranks
@@ -94,16 +93,6 @@ def warn(message: str) -> None:
 
 def count_of(count: int, thing: str) -> str:
     return f"{count:,} {thing}" + "s" * (count != 1)
-
-
-def say_table(rows: Sequence[Sequence[str]]) -> None:
-    """The first column is text, and the others are numbers."""
-    from rich.cells import cell_len  # Chinese characters are two columns wide
-
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        gaps = [" " * (width - cell_len(cell)) for width, cell in zip(widths, row, strict=True)]
-        say("  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])]).rstrip())
 
 
 def format_bytes(count: float) -> str:

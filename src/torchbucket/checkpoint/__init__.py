@@ -5,10 +5,11 @@ from torchbucket.checkpoint._checkpoints import Checkpoint, Checkpoints
 from torchbucket.checkpoint._health import check_health
 from torchbucket.checkpoint._owner import claim_on
 from torchbucket.checkpoint._retention import best_step
-from torchbucket.checkpoint._snapshot import ShardsLike, Snapshots, is_sharded
+from torchbucket.checkpoint._snapshot import Snapshots
 from torchbucket.checkpoint.layouts._safetensors import (
     read_metadata,
     read_safetensors,
     write_safetensors,
 )
+from torchbucket.checkpoint.layouts._sharded_states import ShardsLike, is_sharded
 from torchbucket.checkpoint.layouts._torch_file import load, save

@@ -38,9 +38,9 @@ from torchbucket.checkpoint._retention import (
     rankings_after,
     steps_to_remove,
 )
-from torchbucket.checkpoint._snapshot import ShardsLike, Snapshots, has_shards, require_loadable
+from torchbucket.checkpoint._snapshot import Snapshots, require_loadable
 from torchbucket.checkpoint.layouts._checked_files import SummingWriter, VerifyingReader
-from torchbucket.checkpoint.layouts._dcp_dicts import wrap_dicts
+from torchbucket.checkpoint.layouts._sharded_states import ShardsLike, has_shards, wrap_dicts
 from torchbucket.checkpoint.layouts._torch_file import load_from
 from torchbucket.storage import ObjectInfo, StoreConfig, Uri, run
 
@@ -117,25 +117,23 @@ class Checkpoints:
             numbers = self._last_metrics.get(step, {})
         self._last_metrics = {step: numbers}
         loaded, self._loaded_step = self._loaded_step, None
-        if has_shards(state):
-            taken = []
+        is_sharded = has_shards(state)
+        if not (is_sharded or self._per_rank or find_ranks().rank == 0):
+            return
+        ranks, copies = self._ranks if is_sharded else RankGroup(alone=True), []
 
-            def prepare() -> tuple[str, str]:
+        def prepare() -> tuple[str, str]:
+            if is_sharded or is_first_save:  # otherwise the background does it
                 require_loadable(state)
-                taken.append(wrap_dicts(self._snapshots.take(state)))
-                return self._folder.new_folder(step), f"step {step} in {self._folder.uri}"
+            copy = self._snapshots.take(state)
+            copies.append(wrap_dicts(copy) if is_sharded else copy)
+            return self._folder.new_folder(step), f"step {step} in {self._folder.uri}"
 
-            names, places = zip(*self._ranks.each(prepare), strict=True)
-            if len(set(places)) > 1:
-                raise ConfigError(f"ranks must save shards to one place, not {sorted(set(places))}")
-            record = Record(step, names[0], {}, numbers)
-            self._start(partial(self._write_shards, record, taken[0], loaded), self._ranks)
-        elif self._per_rank or find_ranks().rank == 0:
-            if is_first_save:
-                require_loadable(state)  # later ones are checked in the background
-            record = Record(step, self._folder.new_folder(step), {}, numbers)
-            write = partial(self._write, record, self._snapshots.take(state), loaded)
-            self._start(write, RankGroup(alone=True))
+        names, places = zip(*ranks.each(prepare), strict=True)
+        if len(set(places)) > 1:
+            raise ConfigError(f"ranks must save shards to one place, not {sorted(set(places))}")
+        record = Record(step, names[0], {}, numbers)
+        self._start(partial(self._write, record, copies.pop(), is_sharded, ranks, loaded), ranks)
 
     def wait(self) -> None:
         """Return once the last save is complete. At exit this happens by itself."""
@@ -254,21 +252,25 @@ class Checkpoints:
             )
         return numbers
 
-    def _write(self, record: Record, state: Any, loaded: int | None) -> None:
-        require_loadable(state)
-        folder = self._folder
-        has_leftovers, self._may_have_leftovers = self._may_have_leftovers, True
-        key = folder.key(record.folder, STATE_FILE)
-        with SummingWriter(folder.store, key, size_hint_bytes=self._snapshots.size) as file:
-            torch.save(state, file)  # type: ignore[arg-type]
-        self._commit(replace(record, files={STATE_FILE: file.file_sum}), loaded, has_leftovers)
+    def _write(
+        self, record: Record, state: Any, is_sharded: bool, ranks: RankGroup, loaded: int | None
+    ) -> None:
+        folder, has_leftovers, self._may_have_leftovers = (
+            self._folder,
+            self._may_have_leftovers,
+            True,
+        )
+        if is_sharded:
+            from torchbucket.checkpoint.layouts._sharded import write_shards  # slow to import
 
-    def _write_shards(self, record: Record, state: Any, loaded: int | None) -> None:
-        from torchbucket.checkpoint.layouts._sharded import write_shards  # slow to import
-
-        has_leftovers, self._may_have_leftovers = self._may_have_leftovers, True
-        files = write_shards(self._ranks, self._folder, record.folder, state)
-        self._ranks.first(lambda: self._commit(replace(record, files=files), loaded, has_leftovers))
+            files = write_shards(ranks, folder, record.folder, state)
+        else:
+            require_loadable(state)
+            key = folder.key(record.folder, STATE_FILE)
+            with SummingWriter(folder.store, key, size_hint_bytes=self._snapshots.size) as file:
+                torch.save(state, file)  # type: ignore[arg-type]
+            files = {STATE_FILE: file.file_sum}
+        ranks.first(lambda: self._commit(replace(record, files=files), loaded, has_leftovers))
 
     def _commit(self, record: Record, loaded: int | None, has_leftovers: bool) -> None:
         failure: StoreError | None = None

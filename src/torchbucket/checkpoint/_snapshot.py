@@ -5,12 +5,13 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchbucket._errors import ConfigError
+from torchbucket.checkpoint.layouts._sharded_states import is_sharded
 from torchbucket.checkpoint.layouts._torch_file import refused_type
 
 
@@ -66,27 +67,6 @@ class Snapshots:
             return result.requires_grad_() if tensor.requires_grad else result
 
         return map_tensors(state, copy_of)
-
-
-class ShardsLike(NamedTuple):
-    """The Executor's `into`, for a state whose keys, like an optimizer's, are not known beforehand.
-
-    A saved tensor whose path starts with one of these, and which has that DTensor's shape, is
-    loaded as shards like it. All else is loaded whole, but for what is under the key `skip`.
-    """
-
-    tensors: Mapping[tuple[str, str], Tensor]
-    skip: str = ""
-
-
-def is_sharded(tensor: object) -> bool:
-    return type(tensor).__name__ == "DTensor"
-
-
-def has_shards(state: Any) -> bool:
-    if isinstance(state, Mapping | list | tuple):
-        return any(map(has_shards, state.values() if isinstance(state, Mapping) else state))
-    return isinstance(state, Tensor) and is_sharded(state)
 
 
 def require_loadable(state: Any) -> None:

@@ -72,20 +72,27 @@ class _LateFailures(ObjectDataset):
             return Unreadable(store.bucket, info.key, error)
 
 
-class _Objects:
+class Objects:
     """A prefix is a plain string, nothing is filtered, and a read gets the current version."""
 
     _scheme: ClassVar[str]
     _reader: ClassVar[type[ObjectReader]]
+    _config: ClassVar[Callable[..., StoreConfig]]  # from the vendor's own keyword arguments
+
+    @classmethod
+    def from_objects(cls, object_uris: Uris, **options: Any) -> Any:
+        return cls(uris=object_uris, **options)
 
     def __init__(
         self,
-        config: StoreConfig,
-        transform: Transform,
         *,
         prefix: str = "",
         uris: Uris | None = None,
+        transform: Transform = identity,
+        reader_constructor: object = None,
+        **settings: Any,
     ) -> None:
+        config = type(self)._config(**settings)
         if uris is None:
             manifest = index_string_prefix(checked(prefix, self._scheme), config)
         else:
@@ -96,7 +103,7 @@ class _Objects:
         self.endpoint, self.region = config.endpoint, config.region
 
 
-class MapObjects(_Objects, Dataset[Any]):
+class MapObjects(Objects, Dataset[Any]):
     __getitems__ = ReadTogether()
 
     def __len__(self) -> int:
@@ -118,11 +125,14 @@ class MapObjects(_Objects, Dataset[Any]):
         return self._objects.fingerprint()
 
 
-class StreamedObjects(_Objects, IterableDataset[Any]):
-    def __init__(self, *arguments: Any, is_sharded: bool, **source: Any) -> None:
-        super().__init__(*arguments, **source)
+class StreamedObjects(Objects, IterableDataset[Any]):
+    _is_sharded: ClassVar[bool]  # by default
+
+    def __init__(self, *, enable_sharding: bool | None = None, **options: Any) -> None:
+        super().__init__(**options)
         self._source: Iterable[Any] = self._objects
-        if is_sharded:  # over ranks only inside a process group, whatever RANK says
+        if self._is_sharded if enable_sharding is None else enable_sharding:
+            # Over ranks only inside a process group, whatever RANK says.
             is_grouped = dist.is_available() and dist.is_initialized()
             rank, size = (dist.get_rank(), dist.get_world_size()) if is_grouped else (0, 1)
             self._source = ObjectStream(self._objects, tail="exact", rank=rank, world_size=size)

@@ -7,7 +7,6 @@ import hashlib
 import json
 import operator
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -17,14 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from torchbucket._counters import FamilyTie, is_first_notice
+from torchbucket._counters import FamilyTie
 from torchbucket._errors import ConfigError, require_one_of
 from torchbucket._util.digest import digest_of
 from torchbucket._util.ranks import find_ranks
 from torchbucket._util.text import require_encoding
 from torchbucket.data._classes import label_table, look_alikes
 from torchbucket.data._concatenation import Concatenation, concatenate
-from torchbucket.data._item import Item
 from torchbucket.data.formats._archives import index_archives
 from torchbucket.data.formats._format import Format, index_chunks
 from torchbucket.data.formats._lines import index_lines
@@ -33,9 +31,9 @@ from torchbucket.data.formats._registry import format_of, require_format
 from torchbucket.data.formats._table_formats import Table
 from torchbucket.data.formats._table_labels import Labels
 from torchbucket.data.formats._tables import index_table
-from torchbucket.data.loading._bad_samples import sample_failure
+from torchbucket.data.loading._assembly import names_of, notes_of, read_samples
 from torchbucket.data.loading._fetch import Fetcher
-from torchbucket.data.loading._samples import read_in_order
+from torchbucket.data.loading._samples import in_small_batches, read_in_order
 from torchbucket.data.loading._torch_batches import ReadTogether
 from torchbucket.data.manifest._indexing import (
     from_first_rank,
@@ -45,7 +43,7 @@ from torchbucket.data.manifest._indexing import (
     save_manifest,
 )
 from torchbucket.data.manifest._manifest import Manifest
-from torchbucket.data.order._plans import IndexBatch, InOrder, Plan
+from torchbucket.data.order._plans import InOrder
 from torchbucket.data.order._position_splits import Lineage, follow, note_lineage
 from torchbucket.data.order._shards import in_arrays
 from torchbucket.data.order._splits import folders_below, rows_by_name, rows_by_position
@@ -56,9 +54,7 @@ if TYPE_CHECKING:
 
 Transform = Callable[[Any], Any]
 
-_SMALL_BATCH, _SMALL_BATCH_BYTES = 16, 2 << 20
 _NEIGHBOURS = 256
-_SERIAL_READS_TO_WARN = 100
 
 
 class ObjectDataset(Dataset[Any]):
@@ -324,7 +320,7 @@ class ObjectDataset(Dataset[Any]):
         """
         require_one_of(("name", "position"), by=by)
         if by == "name":
-            names = self._names(range(len(self)))
+            names = names_of(self._fetcher, range(len(self)))
             rows = rows_by_name((self._name_prefix + name for name in names), sizes, seed)
         else:
             rows = rows_by_position(len(self), sizes, seed)
@@ -348,13 +344,15 @@ class ObjectDataset(Dataset[Any]):
         return f"<{type(self).__name__} of {len(self):,} samples in {place}>"
 
     def __getitem__(self, index: int) -> Any:
-        return self._read([self._checked(index)])[0]
+        return read_samples(self._fetcher, self._labels, self.transform, [self._checked(index)])[0]
 
     __getitems__ = ReadTogether()
 
     def __iter__(self) -> Iterator[Any]:
         plan = InOrder(len(self), block_size=_NEIGHBOURS if self._fetcher.are_ranges else 1)
-        return read_in_order(self, self._in_small_batches(plan, in_arrays(range(len(self)))))
+        return read_in_order(
+            self, in_small_batches(self._fetcher, plan, in_arrays(range(len(self))))
+        )
 
     def __add__(self, other: Dataset[Any]) -> Concatenation:
         return concatenate(self, other)
@@ -366,7 +364,8 @@ class ObjectDataset(Dataset[Any]):
     def sample_id(self, index: int) -> str:
         """A string that changes whenever the sample's files, fields or label do."""
         rows = self._manifest.rows_of(index := self._checked(index))
-        return " ".join([*map(self._fetcher.identity, rows), *self._notes(index)])
+        notes = notes_of(self._manifest, self._labels, index)
+        return " ".join([*map(self._fetcher.identity, rows), *notes])
 
     def fingerprint(self) -> str:
         """A digest of keys, sizes and labels; a copy of the data elsewhere has the same."""
@@ -377,14 +376,9 @@ class ObjectDataset(Dataset[Any]):
     def _root(self) -> str:
         return self._manifest.root
 
-    def _names(self, indices: Iterable[int]) -> Iterator[str]:
-        """Relative to the root. They stay the same when other samples come or go."""
-        name_of = partial(self._fetcher.format._sample_name, self._manifest)
-        return map(name_of, map(self._manifest.rows_of, indices))
-
     def _sample_names(self, indices: Sequence[int]) -> Iterator[str]:
         """Rows of a table that share their files are told apart by their other cells."""
-        names = self._names(indices)
+        names = names_of(self._fetcher, indices)
         if "values" not in self._manifest.columns:
             return names
         return map(str.__add__, names, map(partial(self._manifest.text, "values"), indices))
@@ -414,21 +408,6 @@ class ObjectDataset(Dataset[Any]):
         other._labels = label_table(self._manifest.classes, classes, self._manifest.root)
         return other
 
-    def _in_small_batches(
-        self, plan: Plan, positions: Iterable[NDArray[np.int64]]
-    ) -> Iterator[IndexBatch]:
-        """For streaming. A batch's upkeep costs as much as a GET, so small samples share it."""
-        most = _SMALL_BATCH + -_SMALL_BATCH % plan.block_size
-        rows_of, size_of, count = self._manifest.rows_of, self._fetcher.size, 0
-        for some in positions:
-            places, rows, first, weight = some.tolist(), plan.at(some), 0, 0
-            for stop, row in enumerate(rows, start=1):
-                weight += sum(map(size_of, rows_of(row)))
-                if not (count + stop) % most or weight >= _SMALL_BATCH_BYTES or stop == len(rows):
-                    yield IndexBatch(places[first:stop], rows[first:stop], count + stop)
-                    first, weight = stop, 0
-            count += len(rows)
-
     def _checked(self, index: int) -> int:
         index, size = operator.index(index), self._manifest.length
         if not -size <= index < size:
@@ -443,73 +422,10 @@ class ObjectDataset(Dataset[Any]):
     def _read_batch(self, indices: Iterable[int]) -> list[Any] | None:
         """None for a subclass that has a `__getitem__` of its own."""
         is_plain = type(self).__getitem__ is ObjectDataset.__getitem__
-        return self._read(self._all_checked(indices)) if is_plain else None
-
-    def _read(self, indices: list[int]) -> list[Any]:
-        """Each run is transformed before the next is taken, so few raw samples are held."""
-        manifest, fetcher, transform = self._manifest, self._fetcher, self.transform
-        rows, handled = manifest.all_rows(indices), sys.exc_info()[1]
-        samples: list[Any] = []
-        while (at := len(samples)) < len(indices):
-            found: list[Any] = (
-                [self._several_rows(indices[at])]
-                if manifest.field_names
-                else fetcher.take(rows, at)
-            )
-            if manifest.labels is not None and not manifest.field_names:
-                found[0].label = self._labels[manifest.labels[indices[at]]]
-            if fetcher.serial_reads >= _SERIAL_READS_TO_WARN:
-                self._warn_of_serial_reads()
-            parts = list(found[0].values()) if manifest.field_names else ()  # it may be emptied
-            try:
-                for sample in found:
-                    samples.append(sample if transform is None else transform(sample))
-            except Exception as error:
-                name = " and ".join(i.uri for i in (sample, *parts) if isinstance(i, Item))
-                name = name or manifest.root + next(self._names([indices[len(samples)]]))
-                raise sample_failure(error, name, handled)  # noqa: B904 - it sets the cause
-        return samples
-
-    def _label(self, index: int) -> int | None:
-        labels = self._manifest.labels
-        return None if labels is None else self._labels[labels[index]]
-
-    def _notes(self, index: int) -> list[str]:
-        """What a sample depends on beside its files."""
-        manifest, notes = self._manifest, [str(self._label(index))]
-        if manifest.field_names:
-            notes += map(self._field_of, manifest.rows_of(index))
-        if "values" in manifest.columns:
-            notes += manifest.text("values", index), manifest.metadata.get("label", "")
-        if "encoding" in manifest.metadata:
-            notes.append(manifest.metadata["encoding"])
-        return notes
-
-    def _field_of(self, row: int) -> str:
-        return self._manifest.field_names[self._manifest.columns["fields"][row]]
-
-    def _several_rows(self, index: int) -> dict[str, Any]:
-        manifest, label = self._manifest, self._label(index)
-        sample = {
-            self._field_of(row): self._fetcher.take([row])[0] for row in manifest.rows_of(index)
-        }
-        for item in sample.values():
-            item.label = label
-        if "label" in manifest.metadata:
-            sample[manifest.metadata["label"]] = label
-        if "values" in manifest.columns and (values := manifest.text("values", index)):
-            sample |= json.loads(values)
-        return sample
-
-    def _warn_of_serial_reads(self) -> None:
-        self._fetcher.serial_reads = 0
-        if is_first_notice("serial reads"):
-            warnings.warn(
-                f"{self!r} is being read one object at a time, which is many times slower. If "
-                "your own class wraps it, add `def prefetch(self, indices)`, and in that pass the "
-                "indices that it will read to `tb.prefetch(self.dataset, ...)`",
-                stacklevel=4,
-            )
+        found = self._all_checked(indices)
+        return (
+            read_samples(self._fetcher, self._labels, self.transform, found) if is_plain else None
+        )
 
 
 def _listed(uris: Uri | Iterable[Uri]) -> list[Uri]:

@@ -49,7 +49,7 @@ def _raise(error: Exception) -> None:
 
 
 def whole_item(
-    data: bytes, bucket: str, key: str, uri: str, label: int | None, position: int = 0
+    data: bytes, bucket: str, key: str, uri: str, label: int | None = None, position: int = 0
 ) -> Item:
     item = _WholeItem(data)
     item.bucket, item.key, item.uri, item.size, item.label = bucket, key, uri, len(data), label

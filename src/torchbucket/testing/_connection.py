@@ -1,93 +1,49 @@
-"""One HTTP/1.1 connection: parsing, pacing, and the faults that happen on the wire."""
+"""One HTTP/1.1 connection: pacing, and the faults that happen on the wire."""
 
 from __future__ import annotations
 
 import asyncio
-import ctypes
-import mmap
 import socket
 import struct
 import time
-import weakref
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from typing import cast
-from urllib.parse import unquote
-
-import httptools
 
 from torchbucket.testing._messages import Chunk, Request
+from torchbucket.testing._parsing import Parser
 from torchbucket.testing._service import Service
 
 _BURST_BYTES = 512 << 10
-_LARGE_BODY_BYTES = 4 << 20
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
-_spare_buffers: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
 
 
 class Connection(asyncio.Protocol):
     def __init__(self, service: Service) -> None:
         self._service = service
         self._loop = asyncio.get_running_loop()
-        self._parser = httptools.HttpRequestParser(self)
         self._timer: asyncio.TimerHandle | None = None
         self._serving = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._parser = Parser(self._transport.write)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._rest()
 
     def data_received(self, data: bytes) -> None:
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserCallbackError:
-            raise  # a bug of ours, which the event loop prints
-        except httptools.HttpParserError:
-            self._transport.abort()
-
-    def on_message_begin(self) -> None:
         self._rest()
-        self._began = time.monotonic()
-        self._target = b""
-        self._headers: dict[str, str] = {}
-        self._body: list[bytes] = []
-        self._large_body: memoryview | None = None
+        try:
+            requests = self._parser.feed(data)
+        except ValueError:
+            return self._transport.abort()
+        for request in requests:
+            self._rest()
+            self._answer(request)
 
-    def on_url(self, url: bytes) -> None:
-        self._target += url
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.decode().lower()] = value.decode("latin-1").strip()
-
-    def on_headers_complete(self) -> None:
-        size = int(self._headers.get("content-length", 0))
-        if size >= _LARGE_BODY_BYTES and self._parser.get_method() == b"PUT":
-            self._large_body, self._received = _recycled_buffer(size), 0
-        if self._headers.get("expect", "").lower() == "100-continue":
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
-    def on_body(self, body: bytes) -> None:
-        if self._large_body is None:
-            self._body.append(body)
-        else:
-            self._large_body[self._received : self._received + len(body)] = body
-            self._received += len(body)
-
-    def on_message_complete(self) -> None:
-        path, _, query = self._target.decode().partition("?")
-        pairs = (pair.partition("=") for pair in query.split("&") if pair)
-        request = Request(
-            self._parser.get_method().decode(),
-            unquote(path),
-            {unquote(name): unquote(value) for name, _, value in pairs},
-            self._headers,
-            b"".join(self._body) if self._large_body is None else self._large_body,
-            self._target.decode(),
-        )
-        self._body, self._large_body = [], None
+    def _answer(self, request: Request) -> None:
+        self._headers = request.headers
         self._serving = True
         self._service.concurrent += 1
         reply, fault = self._service.answer(request)
@@ -110,7 +66,7 @@ class Connection(asyncio.Protocol):
 
         behaviour = self._service.behaviour
         self._s_per_byte = 1 / behaviour.bytes_per_s if behaviour.bytes_per_s else 0.0
-        uploaded_at = self._began + len(request.body) * self._s_per_byte
+        uploaded_at = self._parser.began_s + len(request.body) * self._s_per_byte
         self._due = max(time.monotonic(), uploaded_at) + behaviour.latency_s
         if fault and fault.kind == "late":
             self._due += fault.delay_s
@@ -152,16 +108,6 @@ class Connection(asyncio.Protocol):
         if self._serving:
             self._serving = False
             self._service.concurrent -= 1
-
-
-def _recycled_buffer(size: int) -> memoryview:
-    """Fresh memory costs more than all else in an upload, and would make us limit benchmarks."""
-    capacity = size + -size % (1 << 20)
-    spare = _spare_buffers[capacity]
-    memory = spare.pop() if spare else mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
-    lease = (ctypes.c_char * capacity).from_buffer(memory)  # lives as long as any view of it
-    weakref.finalize(lease, spare.append, memory)
-    return memoryview(lease).cast("B")[:size]
 
 
 def _bursts(head: bytes, body: Sequence[Chunk], size: int) -> Iterator[list[Chunk]]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import importlib
 import os
 import resource
 import ssl
 import sys
 from multiprocessing.connection import Connection as Channel
-
-import uvloop
+from typing import Any
 
 from torchbucket.testing._connection import Connection
 from torchbucket.testing._service import Service
@@ -47,4 +47,7 @@ if __name__ == "__main__":
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if most < 0 else most, most))
-    uvloop.run(_serve(Channel(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]))
+    run: Any = asyncio.run
+    with contextlib.suppress(ImportError):  # only benchmarks need its speed
+        run = importlib.import_module("uvloop").run
+    run(_serve(Channel(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]))

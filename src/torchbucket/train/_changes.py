@@ -1,15 +1,60 @@
-"""What has changed between a checkpoint's settings and this run's, as pure functions."""
+"""What has changed between a checkpoint's settings and this run's."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+from zlib_ng import zlib_ng
+
 from torchbucket._errors import DataError
+from torchbucket.checkpoint import is_sharded
+from torchbucket.train._task import Task
+from torchbucket.train.feeding._feeds import identify
 
 _LONGEST_SHOWN = 80
+
+
+def identity_of(
+    settings: Mapping[str, Any], tasks: Sequence[Task], description: Mapping[str, Any]
+) -> dict[str, dict[str, str]]:
+    """What must not change unnoticed."""
+    of_tasks = {
+        task.name: {
+            "train": identify(task.train),
+            "valid": None if task.valid is None else identify(task.valid),
+            "classes": task.classes,
+            "weight": float(task.weight),
+            "lengths": task.lengths is not None,
+            "block_size": task.block_size,
+            "teacher": None if task.teacher is None else _checksum(task.teacher),
+        }
+        for task in tasks
+    }
+    own = description.get("training", {})
+    return {
+        "settings": flattened({**settings, "task_names": list(of_tasks), "tasks": of_tasks}),
+        "training": flattened(own if isinstance(own, dict) else {"training": own}),
+        "description": flattened({k: v for k, v in description.items() if k != "training"}),
+    }
+
+
+def for_inference(identity: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    classes = {name: v for name, v in identity["settings"].items() if name.endswith(".classes")}
+    return {"settings": classes, "training": {}, "description": identity["description"]}
+
+
+def _checksum(model: nn.Module) -> str:
+    checksum = 0
+    for value in model.parameters():
+        if not is_sharded(value):
+            data: Tensor = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+            checksum = zlib_ng.crc32(data.numpy().data, checksum)
+    return f"{checksum:08x}"
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:

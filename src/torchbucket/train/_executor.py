@@ -6,7 +6,7 @@ import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -17,6 +17,8 @@ from torchbucket._errors import ConfigError, require_at_least, require_one_of
 from torchbucket._util.progress import say
 from torchbucket._util.seeds import generators_restored
 from torchbucket.storage import StoreConfig, Uri
+from torchbucket.train._callbacks import Callbacks
+from torchbucket.train._changes import identity_of
 from torchbucket.train._check import CheckReport, read_split, rehearse, undone
 from torchbucket.train._evaluation import predict, rows_of_output, score
 from torchbucket.train._loop import Loop
@@ -25,14 +27,16 @@ from torchbucket.train._pretrained import load_pretrained
 from torchbucket.train._rescoring import record_data
 from torchbucket.train._run_checkpoints import CheckpointsWithGoal
 from torchbucket.train._schedule import Schedule
-from torchbucket.train._state import Run
+from torchbucket.train._state import Position, RunState
 from torchbucket.train._task import SPLITS, Callback, Task, choose_task, is_loader, require_samples
 from torchbucket.train.export._deployment import model_config, write_deployment
 from torchbucket.train.export._onnx import export_onnx
 from torchbucket.train.feeding._feeds import Feed, Reading
 from torchbucket.train.feeding._run_splits import RunSplits
-from torchbucket.train.reporting._history import Goal, Mode, say_results
+from torchbucket.train.reporting._history import Goal, History, Mode
+from torchbucket.train.reporting._log_pages import LogPages
 from torchbucket.train.reporting._logs import Logs
+from torchbucket.train.reporting._results import say_results, write_results
 from torchbucket.train.reporting._tables import to_json
 from torchbucket.train.step._devices import choose_device
 from torchbucket.train.step._oom_retry import Passes
@@ -149,7 +153,7 @@ class Executor:
         )
         feeds = {task.name: training.for_task(task, seed) for task in tasks}
         lengths = [feed.length for feed in feeds.values()]
-        settings = {
+        settings: dict[str, Any] = {
             "batch_size": batch_size,
             "drop_last": bool(drop_last),
             "steps_per_epoch": steps_per_epoch,
@@ -170,32 +174,38 @@ class Executor:
         if optimization.follows_scores and not goal.name:
             raise ConfigError("ReduceLROnPlateau needs best, the name of the score to follow")
 
-        checkpoints = CheckpointsWithGoal(
-            f"{self._output}checkpoints", goal, keep_checkpoints, config
-        )
-        self._run = Run(
+        folder = f"{self._output}checkpoints/"
+        checkpoints = CheckpointsWithGoal(folder, goal, keep_checkpoints, config)
+        self._position, self._description = Position(), json.loads(to_json(dict(description or {})))
+        parts: dict[str, Any] = {
+            "position": self._position,
+            "passes": (passes := Passes(self._replica)),
+            "optimization": optimization,
+            "feeds": feeds,
+            "callbacks": Callbacks(callbacks, lambda callback: callback.action(self)),
+            "history": History(LogPages(f"{folder}log/", checkpoints.require_owner, config)),
+            "logs": Logs(self._output, logs, checkpoints.require_owner, config),
+        }
+        settings |= {"callbacks": list(parts["callbacks"].stateful()), **optimization.settings}
+        settings |= {"best": goal.name, "mode": goal.mode}
+        self._run = RunState(
+            **parts,
             output=self._output,
             checkpoints=checkpoints,
-            logs=Logs(self._output, logs, checkpoints.require_owner, config),
-            passes=Passes(self._replica),
-            optimization=optimization,
-            goal=goal,
-            tasks=self.tasks,
-            feeds=feeds,
-            callbacks=list(callbacks),
-            settings=settings,
-            splits=self._splits,
+            identity=cache(partial(identity_of, settings, self.tasks, self._description)),
+            data_change=self._splits.change_in,
             trust=trust,
-            description=json.loads(to_json(dict(description or {}))),
         )
         preemption = Preemption()
         self._loop = Loop(
-            run=self._run,
+            **parts,
+            state=self._run,
+            tasks=self.tasks,
+            goal=goal,
             schedule=Schedule(lengths, tau, seed),
-            stepper=Stepper(self._run.passes, optimization, preemption, batch_size),
+            stepper=Stepper(passes, optimization, preemption, batch_size),
             preemption=preemption,
             validate=lambda: self._score("valid", self.tasks, lambda: preemption.is_requested),
-            call=lambda callback: callback.action(self),
             epochs=epochs,
             steps_per_epoch=steps_per_epoch,
             seed=seed,
@@ -206,12 +216,12 @@ class Executor:
     @property
     def step(self) -> int:
         """How many steps have been taken."""
-        return self._run.step
+        return self._position.step
 
     @property
     def epoch(self) -> int:
         """How many epochs are finished."""
-        return self._run.epoch
+        return self._position.epoch
 
     @property
     def rank(self) -> int:
@@ -233,11 +243,11 @@ class Executor:
             stack.callback(run.wait)
             self.model.train()
             self._splits.forget()
-            if not run.resume(self._allowed):
+            if (changed := run.resume(self._allowed)) is None:
                 self._start_afresh()
             self._ranks.first(lambda: self._splits.require_apart(self.tasks))
             self._ranks.first(run.checkpoints.take_over)
-            record_data(run, lambda: self._score("valid", self.tasks))
+            record_data(run, self._splits, changed or (), lambda: self._score("valid", self.tasks))
             with preemption, self._training():
                 self._loop.train()
                 self._ranks.each(run.wait)
@@ -299,8 +309,8 @@ class Executor:
         folder = f"{self._output}deployed" if uri is None else str(storage.parse_uri(uri))
         self._choose_weights(checkpoint)
         classes = {task.name: task.classes for task in self.tasks}
-        description = {key: v for key, v in self._run.description.items() if key != "training"}
-        text = model_config(self._run.weights_step or 0, classes, description)
+        description = {key: v for key, v in self._description.items() if key != "training"}
+        text = model_config(self._position.weights_step or 0, classes, description)
         weights, task = self._replica.whole_weights(), self.tasks[0]
         feed = self._feed(task.train, task, task.name)
 
@@ -326,7 +336,7 @@ class Executor:
                 if getattr(task, split) is not None:
                     report.splits[f"{split}/{task.name}"] = read_split(task, split, self._reading)
         with generators_restored(), undone(self._replica, self._run.optimization):
-            if self._pretrained and self._run.weights_step is None:
+            if self._pretrained and self._position.weights_step is None:
                 load_pretrained(self._replica, self._pretrained, self._config)
             for task in self.tasks:
                 found = report.splits[f"train/{task.name}"]
@@ -352,16 +362,16 @@ class Executor:
         if self._pretrained:
             load_pretrained(self._replica, self._pretrained, self._config)
             self._pretrained = None
-        self._run.weights_step = self._run.step
+        self._position.weights_step = self._position.step
 
     def _choose_weights(self, checkpoint: Which) -> None:
         if checkpoint is not None and self._is_training:
             raise ConfigError("a callback cannot name a checkpoint; training would go on from it")
         if checkpoint is not None:
             self._run.load_weights(checkpoint, self._allowed)
-        elif self._run.weights_step is None:
+        elif self._position.weights_step is None:
             self._run.load_weights("best", self._allowed, required=False)
-            if self._run.weights_step is None:
+            if self._position.weights_step is None:
                 self._start_afresh()
 
     def _feed(self, data: Any, task: Task, what: str) -> Feed:
@@ -382,15 +392,18 @@ class Executor:
 
     def _conclude(self) -> dict[str, float]:
         run = self._run
-        if run.goal.name:
+        if run.checkpoints.goal.name:
             run.load_weights("best", None)
-        valid = run.history.validations.get(run.weights_step or 0)
+        valid = run.history.validations.get(self._position.weights_step or 0)
         valid = self._score("valid", self.tasks) if valid is None else valid
         test = self._score("test", self.tasks)
         scores = valid | {f"test/{name}": value for name, value in test.items()}
         weights = self._replica.whole_weights()
-        self._ranks.first(lambda: run.write_results(weights, scores, self._config))
-        say_results(f"Step {run.weights_step}", {"valid": valid, "test": test})
+        results = {"step": self._position.weights_step, "scores": scores}
+        write = partial(write_results, self._output, weights, results)
+        self._ranks.first(lambda: run.logs.write(run.history.rows))
+        self._ranks.first(lambda: write(run.checkpoints.require_owner, self._config))
+        say_results(f"Step {self._position.weights_step}", {"valid": valid, "test": test})
         say(f"Weights: {self._output}model.pt")
         return scores
 

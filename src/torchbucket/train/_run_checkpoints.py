@@ -16,7 +16,7 @@ class CheckpointsWithGoal(Checkpoints):
 
     def __init__(self, uri: str, goal: Goal, keep: int | None, config: StoreConfig | None) -> None:
         super().__init__(uri, keep=keep, best=goal.name or None, mode=goal.mode, config=config)
-        self._goal = goal
+        self.goal = goal
 
     def take_over(self) -> None:
         """At the start of training, and not at the first save, since logs come before that."""
@@ -26,6 +26,10 @@ class CheckpointsWithGoal(Checkpoints):
     def require_owner(self) -> None:
         """Before each write to the output: raise if a later job has taken over."""
         self._require_owner()
+
+    def metrics_of(self, scores: Mapping[str, float]) -> dict[str, float]:
+        goal = {self.goal.name: self.goal.value(scores)} if scores and self.goal.name else {}
+        return {**scores, **goal}
 
     def ranked(self) -> list[int]:
         """The steps that have a score, the best first."""
@@ -43,4 +47,4 @@ class CheckpointsWithGoal(Checkpoints):
                 self._folder.commit(replace(record, metrics=metrics))
 
     def _score(self, metrics: Mapping[str, float]) -> float | None:
-        return self._goal.value(metrics) if self._goal.is_among(metrics) else None
+        return self.goal.value(metrics) if self.goal.is_among(metrics) else None

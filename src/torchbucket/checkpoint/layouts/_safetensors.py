@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import torch
 
 from torchbucket._errors import ConfigError, DataError
+from torchbucket._util.safetensors_header import encode_header, is_safetensors
 from torchbucket.storage import Reader
 
-_LONGEST_HEADER = 100_000_000
 _NAMES = {
     "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32",
     "I32": "int32", "U64": "uint64", "I64": "int64", "F16": "float16", "BF16": "bfloat16",
@@ -32,10 +32,6 @@ class Sink(Protocol):
     def write(self, data: Any, /) -> object: ...
 
 
-def is_safetensors(start: bytes) -> bool:
-    return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _LONGEST_HEADER
-
-
 def write_safetensors(state: Any, file: Sink, metadata: Mapping[str, str] | None = None) -> None:
     """Tied tensors are written once under each name, since the format cannot share them."""
     for name, tensor in state.items() if isinstance(state, Mapping) else [("the state", state)]:
@@ -48,10 +44,8 @@ def write_safetensors(state: Any, file: Sink, metadata: Mapping[str, str] | None
             )
     # The widest first, so that each is aligned for readers that map the file.
     tensors = sorted(state.items(), key=lambda pair: -pair[1].element_size())
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
-    at = 0
+    entries = []
     for name, tensor in tensors:
-        span = [at, at := at + tensor.numel() * tensor.element_size()]
         code, shape = _CODES[tensor.dtype], list(tensor.shape)
         if code == _PACKED:
             if not shape:
@@ -59,10 +53,8 @@ def write_safetensors(state: Any, file: Sink, metadata: Mapping[str, str] | None
                     f"{file.uri} cannot hold {name}, a pair of floats without an axis"
                 )
             shape[-1] *= 2
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
+        entries.append((name, code, shape, tensor.numel() * tensor.element_size()))
+    file.write(encode_header({"format": "pt", **(metadata or {})}, entries)[0])
     for _, tensor in tensors:
         file.write(_bytes_of(tensor.detach().cpu().resolve_conj().contiguous()))
 

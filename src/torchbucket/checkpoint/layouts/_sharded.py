@@ -16,8 +16,7 @@ from torchbucket._util.collectives import RankGroup
 from torchbucket._util.versions import require_torch_for
 from torchbucket.checkpoint._folder import CheckpointFolder
 from torchbucket.checkpoint._record import FileSum, Record
-from torchbucket.checkpoint._snapshot import ShardsLike
-from torchbucket.checkpoint.layouts._dcp_dicts import unwrap_dicts, wrap_dicts
+from torchbucket.checkpoint.layouts._sharded_states import ShardsLike, unwrap_dicts, wrap_dicts
 from torchbucket.checkpoint.layouts.dcp import StorageReader, StorageWriter
 
 require_torch_for("sharded state")

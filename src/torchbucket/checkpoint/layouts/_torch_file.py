@@ -10,11 +10,8 @@ import torch
 
 from torchbucket import storage
 from torchbucket._errors import DataError
-from torchbucket.checkpoint.layouts._safetensors import (
-    is_safetensors,
-    read_safetensors,
-    write_safetensors,
-)
+from torchbucket._util.safetensors_header import is_safetensors
+from torchbucket.checkpoint.layouts._safetensors import read_safetensors, write_safetensors
 from torchbucket.storage import Reader, StoreConfig, Uri
 
 _REFUSED_TYPE = re.compile(

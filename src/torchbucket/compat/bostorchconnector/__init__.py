@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
 from torchbucket._errors import StoreError
 from torchbucket.compat._connector_files import ObjectReader, ObjectWriter
 from torchbucket.compat._connectors import (
     Checkpoint,
     MapObjects,
+    Objects,
     ReaderConstructor,
     StreamedObjects,
-    Transform,
-    Uris,
-    identity,
     whole_mib,
 )
 from torchbucket.storage import StoreConfig
@@ -34,8 +32,6 @@ __version__ = "1.5.0"
 
 BosException = StoreError
 BosReaderConstructor = ReaderConstructor
-_Map = TypeVar("_Map", bound="BosMapDataset")
-_Stream = TypeVar("_Stream", bound="BosIterableDataset")
 
 
 @dataclass
@@ -51,8 +47,10 @@ class BosClientConfig:
     prefect_limit_mb: int | None = None
 
 
-def _store_config(endpoint: str | None, settings: BosClientConfig | None) -> StoreConfig:
-    settings = settings or BosClientConfig()
+def _store_config(
+    endpoint: str | None = None, bos_client_config: BosClientConfig | None = None
+) -> StoreConfig:
+    settings = bos_client_config or BosClientConfig()
     is_there = os.path.exists(os.path.expanduser(settings.credentials_path))  # else it looks on
     return StoreConfig(
         endpoint=endpoint,
@@ -70,64 +68,20 @@ class BosWriter(ObjectWriter):
     pass
 
 
-class BosMapDataset(MapObjects):
-    _scheme, _reader = "bos", BosReader
+class _BosObjects(Objects):
+    _scheme, _reader, _config = "bos", BosReader, _store_config
 
     @classmethod
-    def from_prefix(
-        cls: type[_Map],
-        bos_uri: str,
-        *,
-        endpoint: str | None = None,
-        transform: Transform = identity,
-        bos_client_config: BosClientConfig | None = None,
-        reader_constructor: object = None,
-    ) -> _Map:
-        return cls(_store_config(endpoint, bos_client_config), transform, prefix=bos_uri)
-
-    @classmethod
-    def from_objects(
-        cls: type[_Map],
-        object_uris: Uris,
-        *,
-        endpoint: str | None = None,
-        transform: Transform = identity,
-        bos_client_config: BosClientConfig | None = None,
-        reader_constructor: object = None,
-    ) -> _Map:
-        return cls(_store_config(endpoint, bos_client_config), transform, uris=object_uris)
+    def from_prefix(cls, bos_uri: str, **options: Any) -> Any:
+        return cls(prefix=bos_uri, **options)
 
 
-class BosIterableDataset(StreamedObjects):
-    _scheme, _reader = "bos", BosReader
+class BosMapDataset(_BosObjects, MapObjects):
+    pass
 
-    @classmethod
-    def from_prefix(
-        cls: type[_Stream],
-        bos_uri: str,
-        *,
-        endpoint: str | None = None,
-        transform: Transform = identity,
-        bos_client_config: BosClientConfig | None = None,
-        enable_sharding: bool = True,
-        reader_constructor: object = None,
-    ) -> _Stream:
-        config = _store_config(endpoint, bos_client_config)
-        return cls(config, transform, prefix=bos_uri, is_sharded=enable_sharding)
 
-    @classmethod
-    def from_objects(
-        cls: type[_Stream],
-        object_uris: Uris,
-        *,
-        endpoint: str | None = None,
-        transform: Transform = identity,
-        bos_client_config: BosClientConfig | None = None,
-        enable_sharding: bool = True,
-        reader_constructor: object = None,
-    ) -> _Stream:
-        config = _store_config(endpoint, bos_client_config)
-        return cls(config, transform, uris=object_uris, is_sharded=enable_sharding)
+class BosIterableDataset(_BosObjects, StreamedObjects):
+    _is_sharded = True
 
 
 class BosCheckpoint(Checkpoint):

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
 from torchbucket._errors import StoreError
 from torchbucket.compat._connector_files import ObjectReader, ObjectWriter
 from torchbucket.compat._connectors import (
     Checkpoint,
     MapObjects,
+    Objects,
     ReaderConstructor,
     StreamedObjects,
-    Transform,
-    Uris,
-    identity,
     whole_mib,
 )
 from torchbucket.storage import StoreConfig
@@ -33,8 +31,6 @@ __version__ = "1.5.0"
 
 S3Exception = StoreError
 S3ReaderConstructor = ReaderConstructor
-_Map = TypeVar("_Map", bound="S3MapDataset")
-_Stream = TypeVar("_Stream", bound="S3IterableDataset")
 
 
 @dataclass(frozen=True)
@@ -50,9 +46,9 @@ class S3ClientConfig:
 
 
 def _store_config(
-    region: str, endpoint: str | None, settings: S3ClientConfig | None
+    region: str, endpoint: str | None = None, s3client_config: S3ClientConfig | None = None
 ) -> StoreConfig:
-    settings = settings or S3ClientConfig()
+    settings = s3client_config or S3ClientConfig()
     return StoreConfig(
         endpoint=endpoint or None,
         region=region,
@@ -72,68 +68,20 @@ class S3Writer(ObjectWriter):
     pass
 
 
-class S3MapDataset(MapObjects):
-    _scheme, _reader = "s3", S3Reader
+class _S3Objects(Objects):
+    _scheme, _reader, _config = "s3", S3Reader, _store_config
 
     @classmethod
-    def from_prefix(
-        cls: type[_Map],
-        s3_uri: str,
-        *,
-        region: str,
-        endpoint: str | None = None,
-        transform: Transform = identity,
-        s3client_config: S3ClientConfig | None = None,
-        reader_constructor: object = None,
-    ) -> _Map:
-        return cls(_store_config(region, endpoint, s3client_config), transform, prefix=s3_uri)
-
-    @classmethod
-    def from_objects(
-        cls: type[_Map],
-        object_uris: Uris,
-        *,
-        region: str,
-        endpoint: str | None = None,
-        transform: Transform = identity,
-        s3client_config: S3ClientConfig | None = None,
-        reader_constructor: object = None,
-    ) -> _Map:
-        return cls(_store_config(region, endpoint, s3client_config), transform, uris=object_uris)
+    def from_prefix(cls, s3_uri: str, **options: Any) -> Any:
+        return cls(prefix=s3_uri, **options)
 
 
-class S3IterableDataset(StreamedObjects):
-    _scheme, _reader = "s3", S3Reader
+class S3MapDataset(_S3Objects, MapObjects):
+    pass
 
-    @classmethod
-    def from_prefix(
-        cls: type[_Stream],
-        s3_uri: str,
-        *,
-        region: str,
-        endpoint: str | None = None,
-        transform: Transform = identity,
-        s3client_config: S3ClientConfig | None = None,
-        enable_sharding: bool = False,
-        reader_constructor: object = None,
-    ) -> _Stream:
-        config = _store_config(region, endpoint, s3client_config)
-        return cls(config, transform, prefix=s3_uri, is_sharded=enable_sharding)
 
-    @classmethod
-    def from_objects(
-        cls: type[_Stream],
-        object_uris: Uris,
-        *,
-        region: str,
-        endpoint: str | None = None,
-        transform: Transform = identity,
-        s3client_config: S3ClientConfig | None = None,
-        enable_sharding: bool = False,
-        reader_constructor: object = None,
-    ) -> _Stream:
-        config = _store_config(region, endpoint, s3client_config)
-        return cls(config, transform, uris=object_uris, is_sharded=enable_sharding)
+class S3IterableDataset(_S3Objects, StreamedObjects):
+    _is_sharded = False
 
 
 class S3Checkpoint(Checkpoint):

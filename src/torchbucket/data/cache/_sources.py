@@ -21,6 +21,7 @@ from torchbucket._util.digest import digest_of
 from torchbucket.data._dataset import ObjectDataset
 from torchbucket.data._stacks import offers
 from torchbucket.data.cache._randomness import GENERATORS
+from torchbucket.data.loading._assembly import notes_of
 from torchbucket.data.manifest._indexing import find_existing
 from torchbucket.data.order._fingerprint import is_image_folder
 from torchbucket.storage import StoreConfig
@@ -118,7 +119,7 @@ class Source(NamedTuple):
         if isinstance(leaf, ObjectDataset):
             objects = map(leaf._manifest.object_of, leaf._manifest.rows_of(index))
             paths = [leaf._fetcher.locate(object_)[1].key for object_ in objects]
-            return paths, (paths, leaf._notes(index))
+            return paths, (paths, notes_of(leaf._manifest, leaf._labels, index))
         path, label = leaf.samples[index]
         path = os.fspath(path)
         return [path], (path.removeprefix(os.fspath(leaf.root)).lstrip("/"), label)

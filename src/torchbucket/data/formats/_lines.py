@@ -59,7 +59,7 @@ class Lines(Format):
                 raise not_decodable(f"{uri}:{line_number}", encoding) from None
         bucket, key, mark = store.bucket, info.key, codecs.BOM_UTF8  # left where files were joined
         return [
-            whole_item(line.removeprefix(mark), bucket, key, f"{uri}:{n}", None)
+            whole_item(line.removeprefix(mark), bucket, key, f"{uri}:{n}")
             for n, line in enumerate(lines, line_number)
         ]
 

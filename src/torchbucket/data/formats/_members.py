@@ -19,7 +19,7 @@ class TarMembers(Format):
     def decode(self, data: bytes, chunk: Chunk) -> list[Item]:
         name = chunk.note
         key, uri = f"{chunk.info.key}/{name}", f"{chunk.uri}/{name}"
-        return [whole_item(data, chunk.store.bucket, key, uri, None)]
+        return [whole_item(data, chunk.store.bucket, key, uri)]
 
     def _open_large(self, chunk: Chunk) -> Item:
         size = chunk.manifest.columns["lengths"][chunk.number]

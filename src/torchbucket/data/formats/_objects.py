@@ -13,7 +13,7 @@ class Objects(Format):
     _columns, _has_large_items = ("labels",), True
 
     def decode(self, data: bytes, chunk: Chunk) -> list[Item]:
-        return [whole_item(data, chunk.store.bucket, chunk.info.key, chunk.uri, None)]
+        return [whole_item(data, chunk.store.bucket, chunk.info.key, chunk.uri)]
 
     def _open_large(self, chunk: Chunk) -> Item:
         return LargeItem(chunk.store, chunk.info)

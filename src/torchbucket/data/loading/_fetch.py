@@ -115,12 +115,17 @@ class Fetcher:
             self._located[object_] = found
         return found
 
-    def size(self, row: int) -> int:
-        """Its share of its chunk as stored, or a guess where that is unknown."""
-        start, stop = self.manifest.range_of(chunk := self.manifest.chunk_of(row))
-        return (
-            self._typical_size if stop < 0 else (stop - start) // len(self.manifest.rows_in(chunk))
-        )
+    def size_of(self, sample: int) -> int:
+        """As stored: its share of a chunk, or a guess where that is unknown."""
+        manifest, size = self.manifest, 0
+        for row in manifest.rows_of(sample):
+            if manifest.row_ends is None:
+                start, stop = manifest.range_of(row)
+                size += self._typical_size if stop < 0 else stop - start
+            else:
+                chunk = bisect_right(manifest.row_ends, row)
+                size += manifest.columns["lengths"][chunk] // len(manifest.rows_in(chunk))
+        return size
 
     def identity(self, row: int) -> str:
         store, info = self.locate(self.manifest.object_of(self.manifest.chunk_of(row)))

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import TensorDataset, get_worker_info
 
 from torchbucket._counters import local as counts
@@ -16,6 +18,7 @@ from torchbucket._util.ranks import Ranks
 from torchbucket._util.seeds import derive, generators_restored, seed_generators, were_drawn_from
 from torchbucket.data._stacks import offers
 from torchbucket.data.loading._bad_samples import BAD_SAMPLE, noted, sample_failure
+from torchbucket.data.loading._fetch import Fetcher
 from torchbucket.data.loading._read_ahead import Announced, ReadAhead, samples_ahead
 from torchbucket.data.loading._torch_batches import (
     forwards_getitems,
@@ -23,11 +26,12 @@ from torchbucket.data.loading._torch_batches import (
     read_together,
 )
 from torchbucket.data.loading._workers import settle_worker
-from torchbucket.data.order._plans import IndexBatch, InOrder
+from torchbucket.data.order._plans import IndexBatch, InOrder, Plan
 
 Reasons = dict[int, str]  # why samples were replaced, by their place in the batch
 
 _SAMPLE, _COLLATE, _REPLACEMENT, _WATCH = range(4)
+_SMALL_BATCH, _SMALL_BATCH_BYTES = 16, 2 << 20
 _MOST_REPLACEMENTS = 32  # in a row, for one sample
 
 
@@ -198,6 +202,21 @@ def read_in_order(dataset: Any, batches: Iterable[IndexBatch] | None = None) -> 
     reader = SampleReader(dataset, None, 0, replace_bad=False)
     for samples, _ in reader.read_all(batches, samples_ahead(0)):
         yield from samples
+
+
+def in_small_batches(
+    fetcher: Fetcher, plan: Plan, positions: Iterable[NDArray[np.int64]]
+) -> Iterator[IndexBatch]:
+    """For streaming. A batch's upkeep costs as much as a GET, so small samples share it."""
+    most, count = _SMALL_BATCH + -_SMALL_BATCH % plan.block_size, 0
+    for some in positions:
+        places, indices, first, weight = some.tolist(), plan.at(some), 0, 0
+        for stop, index in enumerate(indices, start=1):
+            weight += fetcher.size_of(index)
+            if not (count + stop) % most or weight >= _SMALL_BATCH_BYTES or stop == len(indices):
+                yield IndexBatch(places[first:stop], indices[first:stop], count + stop)
+                first, weight = stop, 0
+        count += len(indices)
 
 
 def read_sample(leaf: Any, index: int) -> Any:

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from inspect import signature
+from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from torchbucket._errors import ConfigError, require_at_least, require_one_of
 from torchbucket._util.ranks import Ranks, find_ranks, given_ranks
 from torchbucket._util.shared_memory import is_spawning
-from torchbucket.data._dataset import ObjectDataset, Transform
+from torchbucket.data._dataset import ObjectDataset
 from torchbucket.data.loading._bad_samples import report_bad_samples
 from torchbucket.data.loading._read_ahead import samples_ahead
-from torchbucket.data.loading._samples import SampleReader
+from torchbucket.data.loading._samples import SampleReader, in_small_batches
 from torchbucket.data.order._cursor import Cursor
 from torchbucket.data.order._plans import Plan, choose_planner
 from torchbucket.data.order._shards import TAILS, Tail
 from torchbucket.data.order._state import make_state, read_state
 from torchbucket.data.order._stream_epochs import StreamEpochs
-from torchbucket.storage import Patterns, StoreConfig, Uri
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from torchbucket.storage import Uri
 
 _NEIGHBOURS = 64  # that one worker reads in a row from an archive or a file of lines
 
@@ -71,58 +69,26 @@ class ObjectStream(IterableDataset[Any]):
         self._resuming_in: int | None = None  # the process that has loaded a state
 
     @classmethod
-    def from_prefix(
-        cls,
-        uri: Uri,
-        *,
-        transform: Transform | None = None,
-        include: Patterns = None,
-        exclude: Patterns = None,
-        hidden: bool = False,
-        classes: Sequence[str] | None = None,
-        config: StoreConfig | None = None,
-        group: ProcessGroup | None = None,
-        **options: Any,
-    ) -> ObjectStream:
-        dataset = ObjectDataset.from_prefix(
-            uri,
-            transform=transform,
-            include=include,
-            exclude=exclude,
-            hidden=hidden,
-            classes=classes,
-            config=config,
-            group=group,
-        )
-        return cls(dataset, **options)
+    def from_prefix(cls, uri: Uri, **options: Any) -> ObjectStream:
+        """With the arguments of `ObjectDataset.from_prefix`, and those of this class."""
+        return cls._made_by(ObjectDataset.from_prefix, uri, options)
 
     @classmethod
-    def from_objects(
-        cls,
-        uris: Uri | Iterable[Uri],
-        *,
-        transform: Transform | None = None,
-        config: StoreConfig | None = None,
-        group: ProcessGroup | None = None,
-        **options: Any,
-    ) -> ObjectStream:
-        dataset = ObjectDataset.from_objects(uris, transform=transform, config=config, group=group)
-        return cls(dataset, **options)
+    def from_objects(cls, uris: Uri | Iterable[Uri], **options: Any) -> ObjectStream:
+        """With the arguments of `ObjectDataset.from_objects`, and those of this class."""
+        return cls._made_by(ObjectDataset.from_objects, uris, options)
 
     @classmethod
-    def from_manifest(
-        cls,
-        uri: Uri,
-        *,
-        transform: Transform | None = None,
-        classes: Sequence[str] | None = None,
-        config: StoreConfig | None = None,
-        **options: Any,
+    def from_manifest(cls, uri: Uri, **options: Any) -> ObjectStream:
+        """With the arguments of `ObjectDataset.from_manifest`, and those of this class."""
+        return cls._made_by(ObjectDataset.from_manifest, uri, options)
+
+    @classmethod
+    def _made_by(
+        cls, make: Callable[..., Any], source: Any, options: dict[str, Any]
     ) -> ObjectStream:
-        dataset = ObjectDataset.from_manifest(
-            uri, transform=transform, classes=classes, config=config
-        )
-        return cls(dataset, **options)
+        taken = {name: options.pop(name) for name in signature(make).parameters.keys() & options}
+        return cls(make(source, **taken), **options)
 
     @property
     def classes(self) -> list[str]:
@@ -190,7 +156,7 @@ class ObjectStream(IterableDataset[Any]):
         replace_bad = self._max_bad_samples > 0
         seed = self._seed if self.dataset.transform or replace_bad else None
         reader = SampleReader(self.dataset, seed, plan.epoch, replace_bad=replace_bad)
-        batches = self.dataset._in_small_batches(plan, positions)
+        batches = in_small_batches(self.dataset._fetcher, plan, positions)
         for samples, bad in reader.read_all(batches, samples_ahead(num_workers, plan.block_size)):
             for sample in samples:
                 if own.taken in bad:

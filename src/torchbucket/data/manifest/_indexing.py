@@ -21,6 +21,7 @@ from torchbucket._errors import (
 )
 from torchbucket._util.collectives import RankGroup
 from torchbucket._util.progress import Progress
+from torchbucket._util.safetensors_header import is_safetensors
 from torchbucket._util.shared_memory import SharedMemory
 from torchbucket.data.manifest._columns import Piece, pack
 from torchbucket.data.manifest._manifest import Manifest, compact
@@ -119,7 +120,7 @@ def unlabelled(keys: Sequence[str], sizes: Sequence[int], etags: Sequence[str]) 
 def load_manifest(uri: Uri, config: StoreConfig | None) -> Manifest:
     store, key = storage.connect(uri, config)
     with _open_manifest(store, key) as file:
-        if file.read(9)[8:] != b"{":  # before a large file of another kind is downloaded
+        if not is_safetensors(file.read(9)):  # before a large file of another kind is downloaded
             return Manifest.parse(b"", file.uri)
         if store.is_local:
             memory = SharedMemory(os.open(file.key, os.O_RDONLY), writable=False)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
 from torchbucket._errors import DataError
+from torchbucket._util.safetensors_header import LONGEST_HEADER, encode_header
 from torchbucket._util.shared_memory import SharedMemory
 from torchbucket.data.manifest._columns import (
     COLUMNS,
@@ -40,7 +42,6 @@ _FINGERPRINTED = (
 )  # fmt: skip
 _INHERITED = ("fields", "label", "encoding")  # by a manifest that is made from another
 _ALWAYS = ("format", "version", "data_format", "root", "classes", "skipped", "fingerprint", "crc32")
-_LONGEST_HEADER = 100 << 20
 _SHARED_FROM_BYTES = 1 << 20  # a smaller one is not worth two descriptors
 
 Block = bytes | SharedMemory
@@ -229,7 +230,7 @@ class Manifest:
         view = memoryview(block) if isinstance(block, bytes) else block.view
         try:
             length = int.from_bytes(view[:8], "little")
-            metadata = json.loads(bytes(view[8 : 8 + min(length, _LONGEST_HEADER)]))["__metadata__"]
+            metadata = json.loads(bytes(view[8 : 8 + min(length, LONGEST_HEADER)]))["__metadata__"]
             if metadata["format"] != _FORMAT:
                 raise KeyError(_FORMAT)
             version = metadata["version"]
@@ -305,16 +306,11 @@ def compact(memory: SharedMemory) -> Block:
 def _header(
     metadata: dict[str, str], shapes: dict[str, tuple[int, ...]]
 ) -> tuple[bytes, dict[str, slice]]:
-    header: dict[str, object] = {"__metadata__": metadata}
-    spans, at = {}, 0
+    tensors = []
     for name, shape in shapes.items():
         dtype = COLUMNS[name].dtype
-        stop = at + int(np.prod(shape)) * np.dtype(dtype).itemsize
-        header[name] = {"dtype": _SAFETENSORS[dtype], "shape": shape, "data_offsets": [at, stop]}
-        spans[name], at = slice(at, stop), stop
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text, spans
+        tensors.append((name, _SAFETENSORS[dtype], shape, math.prod(shape) * int(dtype[-1])))
+    return encode_header(metadata, tensors)
 
 
 def _fingerprint(metadata: dict[str, str], columns: Piece) -> str:

@@ -15,15 +15,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
 from typing import Any, NamedTuple, TypeVar
 
 from torchbucket.storage.http._outage import Outage
 
 T = TypeVar("T")
 Bytes = bytes | memoryview
-
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 
 @dataclass(frozen=True)
@@ -106,11 +103,11 @@ class Response:
         ) and b"\ncontent-encoding:" not in head
 
     def time(self, name: str) -> float:
-        """A header's date in seconds since 1970, or 0. The standard parser is slow to import."""
+        """A header's date in seconds since 1970, or 0."""
+        from email.utils import mktime_tz, parsedate_tz  # slow to import
+
         try:
-            day, month, year, clock = self.header(name).split()[1:5]
-            date: Any = int(year), _MONTHS.index(month) + 1, int(day), *map(int, clock.split(":"))
-            return datetime(*date, tzinfo=timezone.utc).timestamp()  # type: ignore[misc]
+            return mktime_tz(date) if (date := parsedate_tz(self.header(name))) else 0.0
         except (ValueError, TypeError, OverflowError):
             return 0.0
 

@@ -9,7 +9,7 @@ import gc
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count, islice
@@ -116,6 +116,27 @@ class Feed(ABC):
     def _finish(self) -> None:
         """Let the loader see its own end, and tidy up."""
         next(self._batches or iter(()), None)
+
+
+def positions_of(feeds: Mapping[str, Feed], ranks: RankGroup) -> dict[str, Any]:
+    """For a checkpoint. Every rank must call this."""
+    cursors = {name: feed.cursor for name, feed in feeds.items()}
+    counts = ranks.each(lambda: {name: cursor.bad_samples for name, cursor in cursors.items()})
+    return {
+        "feeds": {name: (cursor.epoch, cursor.position) for name, cursor in cursors.items()},
+        "bad_samples": {name: [count[name] for count in counts] for name in feeds},
+    }
+
+
+def place_feeds(feeds: Mapping[str, Feed], saved: Mapping[str, Any], ranks: RankGroup) -> None:
+    """With another number of ranks, each gets an even share of the bad samples so far."""
+    for name, feed in feeds.items():
+        counts = saved.get("bad_samples", {}).get(name, ())
+        share = len(range(ranks.rank, sum(counts), ranks.size))
+        epoch, position = saved["feeds"].get(name, (0, 0))
+        feed.place(
+            Cursor(epoch, position, counts[ranks.rank] if len(counts) == ranks.size else share)
+        )
 
 
 def identify(data: Any) -> str:

@@ -11,9 +11,9 @@ from typing import Any, Literal
 from torch import Tensor
 
 from torchbucket._errors import ConfigError, Error, require_at_least, require_one_of
-from torchbucket._util.progress import say_table
 from torchbucket.checkpoint import best_step
 from torchbucket.train._task import Task
+from torchbucket.train.reporting._log_pages import LogPages
 from torchbucket.train.step._step import Outcome
 
 Mode = Literal["min", "max"]
@@ -81,7 +81,8 @@ class History:
         shown: The latest scores and callbacks' values, for the bar.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, pages: LogPages) -> None:
+        self._pages = pages
         self.rows: list[dict[str, float]] = []
         self.validations: dict[int, dict[str, float]] = {}
         self.shown: dict[str, float] = {}
@@ -144,29 +145,24 @@ class History:
         self._this_epoch = _Stretch()
 
     def state_dict(self) -> dict[str, Any]:
+        pages, rows = self._pages.store(self.rows)
         return {
-            "rows": json.dumps(self.rows),  # as text, since torch loads many small dicts slowly
+            "pages": pages,
+            "rows": json.dumps(rows),  # as text, since torch loads many small dicts slowly
             "validations": self.validations,
             "shown": self.shown,
             "losses": [self._since_row.losses, self._this_epoch.losses],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.rows, self._unread = json.loads(state["rows"]), []
+        self.rows = self._pages.load(state.get("pages", ())) + json.loads(state["rows"])
+        self._unread = []
         self.validations, self.shown = state["validations"], state["shown"]
         self._since_row.losses, self._this_epoch.losses = state["losses"]
 
 
 def in_a_line(values: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:.4f}" for name, value in values.items())
-
-
-def say_results(title: str, columns: Mapping[str, Mapping[str, float]]) -> None:
-    columns = {split: scores for split, scores in columns.items() if scores}
-    names = dict.fromkeys(name for scores in columns.values() for name in scores)
-    rows = [[n, *(f"{s[n]:.4f}" if n in s else "" for s in columns.values())] for n in names]
-    if rows:
-        say_table([[title, *columns], *rows])
 
 
 class _Stretch:

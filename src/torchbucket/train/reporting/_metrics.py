@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchbucket._util.collectives import RankGroup
+from torchbucket._util.trees import tree_map
 
 
 def compute(name: str, metric: Any, ranks: RankGroup) -> dict[str, float]:
@@ -50,11 +51,7 @@ def _merge(metric: Any, ranks: RankGroup) -> None:
 
 
 def _moved(value: Any, device: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _moved(part, device) for key, part in value.items()}
-    if isinstance(value, list):
-        return [_moved(part, device) for part in value]
-    return value.to(device) if isinstance(value, Tensor) else value
+    return tree_map(lambda tensor: tensor.to(device), value, torch.is_tensor)
 
 
 def _numbers(name: str, value: Any) -> dict[str, float]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from torchbucket._errors import ConfigError
 from torchbucket._util.text import as_cell
+from torchbucket._util.trees import tree_map
 
 _ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
 
@@ -56,14 +57,11 @@ class Table:
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, with null for NaN and infinity."""
     try:
-        return json.dumps(_finite(value), ensure_ascii=False, indent=indent)
+        finite = tree_map(lambda _: None, value, _is_not_finite)
+        return json.dumps(finite, ensure_ascii=False, indent=indent)
     except TypeError as error:
         raise ConfigError(f"only numbers, text, lists and dicts can be written: {error}") from error
 
 
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(part) for part in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _is_not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from torchbucket._errors import ConfigError
+from torchbucket._util.trees import tree_leaves, tree_map
 
 
 class Piece(NamedTuple):
@@ -48,7 +48,9 @@ class InPieces:
 
 def ready_made(data: Any, size: int | None, known_count: int | None) -> Batch:
     """A batch from the user's own loader. Its samples are gone, so it can only be sliced."""
-    count = known_count or next((len(leaf) for leaf in _leaves(data) if _is_rows(leaf)), 1)
+    count = known_count or next(
+        (len(leaf) for leaf in tree_leaves(data, _is_rows) if _is_rows(leaf)), 1
+    )
     cut = partial(_sliced, data, count)
     return Batch(cut(size or count, 0), cut)
 
@@ -70,13 +72,13 @@ def joined(batches: list[Batch]) -> Batch:
 def _sliced(data: Any, count: int, size: int, start: int) -> list[Piece]:
     if size >= count and not start:
         return [Piece(data, count)]
-    if any(not _is_rows(leaf) or len(leaf) != count for leaf in _leaves(data)):
+    if any(not _is_rows(leaf) or len(leaf) != count for leaf in tree_leaves(data, _is_rows)):
         raise ConfigError(
             "a batch from your DataLoader cannot be divided, since not all its fields have "
             f"{count} rows. Give the task the dataset and collate_fn, or use smaller batches"
         )
     spans = _even_spans(start, count, size)
-    return [Piece(_slice(data, slice(first, stop)), stop - first) for first, stop in spans]
+    return [Piece(tree_map(itemgetter(slice(a, b)), data, _is_rows), b - a) for a, b in spans]
 
 
 def _even_spans(start: int, stop: int, size: int | None) -> list[tuple[int, int]]:
@@ -90,34 +92,3 @@ def _is_rows(value: Any) -> bool:
     if isinstance(value, Tensor | np.ndarray):
         return value.ndim > 0
     return isinstance(value, list | tuple) and all(isinstance(v, str | bytes) for v in value)
-
-
-def _leaves(data: Any) -> Iterator[Any]:
-    if isinstance(data, Mapping | list | tuple) and not _is_rows(data):
-        for value in data.values() if isinstance(data, Mapping) else data:
-            yield from _leaves(value)
-    else:
-        yield data
-
-
-def _slice(data: Any, rows: slice) -> Any:
-    if _is_rows(data):
-        return data[rows]
-    return map_fields(partial(_slice, rows=rows), data)
-
-
-def map_fields(function: Callable[[Any], Any], data: Any) -> Any:
-    """A container of the same type, where that can be made. Anything else stays as it is."""
-    if isinstance(data, Mapping):
-        found = {name: function(value) for name, value in data.items()}
-        with contextlib.suppress(TypeError):
-            return type(data)(found)  # type: ignore[call-arg]
-        return found
-    if isinstance(data, list | tuple):
-        values = list(map(function, data))
-        return type(data)(*values) if hasattr(data, "_fields") else type(data)(values)
-    if is_dataclass(data) and not isinstance(data, type):
-        data = copy.copy(data)
-        for field in fields(data):
-            object.__setattr__(data, field.name, function(getattr(data, field.name)))
-    return data

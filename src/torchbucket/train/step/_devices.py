@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchbucket._errors import ConfigError
 from torchbucket._util.seeds import seed_generators
-from torchbucket.train.step._batches import map_fields
+from torchbucket._util.trees import tree_map
 
 # In the order that "auto" tries them: each kind's plug-in, and its backend for collectives.
 _KINDS = {
@@ -52,7 +52,7 @@ class Device:
             return batch.to(self.place, non_blocking=self.place.type == "cuda")
         if self.place.type == "cpu":
             return batch
-        return batch.to(self.place) if hasattr(batch, "to") else map_fields(self.move, batch)
+        return batch.to(self.place) if _can_move(batch) else tree_map(self.move, batch, _can_move)
 
 
 def choose_device(name: str | torch.device) -> Device:
@@ -77,6 +77,10 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     signs = ("out of memory", "can't allocate memory", "alloc_failed")
     return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+
+
+def _can_move(value: Any) -> bool:
+    return hasattr(value, "to")
 
 
 def _is_there(kind: str) -> bool:

@@ -94,6 +94,7 @@ class Replica:
             for part in model.modules()
         )
         self._card_seed: int | None = None
+        self._trainable_at_first = self.trainable()
 
     def seed_step(self, seed: int) -> None:
         """Seed the random numbers of one step of training.
@@ -134,6 +135,17 @@ class Replica:
         self.model.train("" not in names)  # a model's own method may do more than set flags
         for name, part in self.model.named_modules():
             part.training = name not in names
+
+    def flags(self) -> dict[str, Any]:
+        """What callbacks have frozen, thawed or put in evaluation mode."""
+        changed = dict(sorted(self.trainable().items() - self._trainable_at_first.items()))
+        return {"trainable": changed, "in_evaluation_mode": self.in_evaluation_mode()}
+
+    def load_flags(self, flags: Mapping[str, Any]) -> None:
+        trainable = self._trainable_at_first | flags["trainable"]
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(trainable.get(name, True))
+        self.set_modes(flags.get("in_evaluation_mode", ()))
 
     def watch_gradients(self) -> None:
         """Call this before training, and whenever parameters may have been frozen or thawed."""

@@ -1,18 +1,39 @@
-"""Dicts that a sharded save keeps whole. torch would drop an empty one, and make keys text."""
+"""States with DTensors in them: telling them from others, and readying their dicts for torch."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from torchbucket._errors import ConfigError
-from torchbucket.checkpoint._snapshot import has_shards
+from torchbucket._util.trees import tree_leaves
 
 _MARK = "torchbucket.whole"
 
 
+class ShardsLike(NamedTuple):
+    """The Executor's `into`, for a state whose keys, like an optimizer's, are not known beforehand.
+
+    A saved tensor whose path starts with one of these, and which has that DTensor's shape, is
+    loaded as shards like it. All else is loaded whole, but for what is under the key `skip`.
+    """
+
+    tensors: Mapping[tuple[str, str], Tensor]
+    skip: str = ""
+
+
+def is_sharded(tensor: object) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def has_shards(state: Any) -> bool:
+    return any(map(is_sharded, tree_leaves(state)))
+
+
 def wrap_dicts(state: Any, path: str = "state") -> Any:
-    """Put each such dict into a tuple, which torch pickles as it is. This changes `state`."""
+    """torch would drop an empty dict and make keys text, so wrap such dicts in place, in tuples."""
     if isinstance(state, Mapping) and not (state and all(isinstance(key, str) for key in state)):
         if has_shards(state):
             raise ConfigError(
