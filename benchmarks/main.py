@@ -87,6 +87,20 @@ def loader(options):
             compare("Shuffled", table, options.rounds, RATE)
 
 
+def wrappers(options):
+    """A user's wrapper without `prefetch`, and torch's ConcatDataset, against serial reads."""
+    with server_with_objects() as server:
+        table, serial = Table(server), "One at a time"
+        for title, shape, is_stock in [
+            ("Wrapper, Loader", "wrapper", False),
+            ("Wrapper, DataLoader", "wrapper", True),
+            ("ConcatDataset, DataLoader", "concatenated", True),
+        ]:
+            table.add(title, "ours.wrapped", shape=shape, is_stock=is_stock, against=[serial])
+        table.add(serial, "ours.wrapped", shape="hidden", is_stock=True)
+        compare("Wrappers", table, options.rounds, RATE)
+
+
 def shards(options):
     """Tar shards of 110 KB samples, shuffled, against webdataset."""
     contents, count, each = [os.urandom(OBJECT_SIZE) for _ in range(2000)], 32, 1000
@@ -337,6 +351,7 @@ SUITES = {
         reading,
         unchanged,
         loader,
+        wrappers,
         shards,
         lines,
         listing,

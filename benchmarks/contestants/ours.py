@@ -23,6 +23,30 @@ def loader(workers, nested=False):
     return result | {"duplicates": tb.counters().duplicate_requests}
 
 
+class Wrapper:
+    """With `hides`, it keeps its dataset where no loader finds it, so reads are serial."""
+
+    def __init__(self, dataset, hides):
+        self.length, self.read = len(dataset), dataset.__getitem__
+        self.dataset = None if hides else dataset
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+
+def wrapped(shape, is_stock):
+    dataset = tb.ObjectDataset.from_prefix("s3://bucket/data", transform=read_all)
+    if shape == "concatenated":
+        dataset = ConcatDataset(dataset.split(0.5, 0.5))
+    else:
+        dataset = Wrapper(dataset, hides=shape == "hidden")
+    kind = DataLoader if is_stock else tb.Loader
+    return time_epoch(kind(dataset, batch_size=64, shuffle=True, num_workers=2))
+
+
 def decoding(folder=None):
     from PIL import Image
     from torchvision import datasets, transforms
