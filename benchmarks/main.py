@@ -304,6 +304,36 @@ def step(options):
         compare("LeNet-5", table, options.rounds, columns)
 
 
+def ranks(options):
+    """A step of 50 million parameters on two ranks, by the Executor and by plain DDP."""
+    with Server() as server:
+        table = Table(server)
+        table.add("2 ranks", "stepping.on_two_ranks")
+        columns = {
+            "cost": ("Executor over DDP", "{:.3f}"),
+            "ours_ms": ("Executor, ms", "{:.0f}"),
+            "bare_ms": ("DDP, ms", "{:.0f}"),
+        }
+        compare("Linear layers", table, options.rounds, columns)
+
+
+def restart(options):
+    """To the first step at 90% of an epoch of a million lines, beside each framework's own way."""
+    with Server(**STANDARD_PROFILE) as server:
+        for part in range(4):
+            numbers = range(part * 250_000, (part + 1) * 250_000)
+            text = b"".join(b'{"n": %d, "text": "%s"}\n' % (n, b"x" * 200) for n in numbers)
+            server.put({f"lines/{part}.jsonl": text})
+        table, preparing = Table(server), Table(server)
+        for home in ("Plain loop", "Accelerate", "Lightning", "Trainer", "Executor"):
+            for way in ("fresh", "resumed", "theirs")[: 2 if home == "Executor" else 3]:
+                table.add(f"{home}, {way}", "restarting.first_step", home=home, way=way)
+                if way == "resumed" or (way == "theirs" and home in ("Lightning", "Trainer")):
+                    preparing.add("", "restarting.first_step", home=home, way=way, prepares=True)
+                    preparing[""][0].run()
+        compare("Restart", table, options.rounds, SECONDS)
+
+
 def copying(options):
     """torchbucket cp, down and up, against rclone and boto3; and its memory with 200,000 files."""
     loads = {
@@ -361,6 +391,8 @@ SUITES = {
         checkpoints,
         background,
         step,
+        ranks,
+        restart,
         copying,
         starting,
     )

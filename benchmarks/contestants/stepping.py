@@ -5,12 +5,18 @@ bare loop take turns of 20 steps in one process, each with its own model, data a
 """
 
 import contextlib
+import multiprocessing
+import os
+import socket
 import time
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from PIL import Image
+from torch import nn
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.transforms.functional import to_tensor
 
@@ -89,3 +95,48 @@ def in_turns(data, workers):
     bare_ms, ours_ms = turns_ms[0::2].mean(), turns_ms[1::2].mean()
     seconds = marks[-1] - marks[2]
     return {"cost": ours_ms / bare_ms, "ours_ms": ours_ms, "bare_ms": bare_ms, "seconds": seconds}
+
+
+def _as_rank(rank, port, results):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+
+    def parts():
+        layers = [part for _ in range(12) for part in (nn.Linear(2048, 2048), nn.ReLU())]
+        return (model := nn.Sequential(*layers)), torch.optim.SGD(model.parameters(), 1e-3)
+
+    def square(model, batch):
+        return model(batch[0]).square().mean()
+
+    (plain, plain_optimizer), (model, optimizer) = parts(), parts()
+    plain, data, marks = DistributedDataParallel(plain), torch.randn(64 * 100, 2048), []
+
+    def plain_turn(executor):
+        marks.append(time.perf_counter())
+        if executor.step == 27:
+            raise SystemExit
+        for _ in range(3):
+            plain_optimizer.zero_grad()
+            square(plain, [data[:32]]).backward()
+            plain_optimizer.step()
+        marks.append(time.perf_counter())
+
+    task = tb.Task("t", train=TensorDataset(data), loss=square)
+    options = {"batch_size": 64, "callbacks": [tb.Callback(plain_turn, every_steps=3)]}
+    with contextlib.suppress(SystemExit):
+        tb.Executor(model, [task], optimizer=optimizer, output="run", **options).train()
+    turns_ms = np.diff(marks)[2:] * 1000 / 3
+    bare_ms, ours_ms = turns_ms[0::2].mean(), turns_ms[1::2].mean()
+    result = {"cost": ours_ms / bare_ms, "ours_ms": ours_ms, "bare_ms": bare_ms}
+    results.put(result | {"seconds": marks[-1] - marks[2]})
+
+
+def on_two_ranks():
+    """50 million parameters, beside plain DDP, in turns of three steps."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    results = multiprocessing.SimpleQueue()
+    torch.multiprocessing.start_processes(_as_rank, (port, results), 2, start_method="fork")
+    return results.get()

@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from torchbucket.train import Callback as Callback
     from torchbucket.train import CheckReport as CheckReport
     from torchbucket.train import Executor as Executor
+    from torchbucket.train import Run as Run
     from torchbucket.train import Task as Task
 
 __version__ = "0.1.0"
@@ -63,7 +64,7 @@ _NAMES = {
     "storage": "CopyResult Credentials StoreConfig copy open",
     "job": "Job prepare",
     "recipes": "DeployedModel Recipe load_model",
-    "train": "Callback CheckReport Executor Task",
+    "train": "Callback CheckReport Executor Run Task",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

@@ -36,6 +36,14 @@ def seed_generators(value: int) -> None:
     random.seed(value)
 
 
+def seed_all_devices(value: int) -> None:
+    """Also the accelerator in use. `torch.manual_seed` does too, but takes far longer."""
+    seed_generators(value)
+    for kind in ("cuda", "xpu", "npu", "mlu", "musa"):
+        if getattr(module := getattr(torch, kind, None), "is_initialized", bool)():
+            module.manual_seed(value & 0xFFFFFFFF)  # type: ignore[union-attr]
+
+
 def were_drawn_from(value: int) -> bool:
     """Whether any generator was used since `seed_generators(value)`. It leaves them used."""
     return _draws() != _first_draws(value)

@@ -5,7 +5,6 @@ import torch
 from torchbucket._errors import ConfigError
 
 _NEEDED = {
-    "freezing or thawing under DDP": (2, 1),
     "precision 'fp16'": (2, 3),
     "StorageReader and StorageWriter": (2, 4),
     "ONNX": (2, 6),

@@ -2,6 +2,7 @@
 
 from torchbucket.checkpoint._background import Background
 from torchbucket.checkpoint._checkpoints import Checkpoint, Checkpoints
+from torchbucket.checkpoint._file_checkpoints import FileCheckpoints
 from torchbucket.checkpoint._health import check_health
 from torchbucket.checkpoint._owner import claim_on
 from torchbucket.checkpoint._retention import best_step
@@ -11,5 +12,5 @@ from torchbucket.checkpoint.layouts._safetensors import (
     read_safetensors,
     write_safetensors,
 )
-from torchbucket.checkpoint.layouts._sharded_states import ShardsLike, is_sharded
+from torchbucket.checkpoint.layouts._sharded_states import ShardsLike, has_shards, is_sharded
 from torchbucket.checkpoint.layouts._torch_file import load, save

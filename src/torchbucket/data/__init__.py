@@ -7,12 +7,19 @@ from torchbucket.data._stacks import resolve
 from torchbucket.data.formats._format import Chunk, Format
 from torchbucket.data.formats._images import open_image
 from torchbucket.data.loading._bad_samples import BAD_SAMPLE
-from torchbucket.data.loading._loader import Loader, cursor_of, place_cursor, read_again
+from torchbucket.data.loading._loader import (
+    Loader,
+    cursor_of,
+    divide_evenly,
+    index_batches,
+    place_cursor,
+    read_again,
+)
 from torchbucket.data.loading._read_ahead import prefetch
 from torchbucket.data.loading._samples import read_in_order, read_sample
-from torchbucket.data.loading._stream import ObjectStream
+from torchbucket.data.loading._stream import ObjectStream, loader_like
 from torchbucket.data.loading._torch_batches import ReadTogether
-from torchbucket.data.loading._workers import stop_workers
+from torchbucket.data.loading._workers import start_workers, stop_workers
 from torchbucket.data.manifest._finding import find_objects
 from torchbucket.data.manifest._indexing import MANIFEST_NAME, index_objects, index_string_prefix
 from torchbucket.data.order._cursor import Cursor

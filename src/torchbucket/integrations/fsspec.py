@@ -11,6 +11,7 @@ import io
 import os
 import pkgutil
 import shutil
+import weakref
 from datetime import datetime, timezone
 from importlib.metadata import entry_points
 from typing import Any
@@ -34,6 +35,8 @@ from torchbucket.storage import (
 
 __all__ = ["register"]
 
+# Uploads in the background, by URI. Whoever asks about such a file first waits for it.
+pending_writes: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _default_config: list[StoreConfig | None] = [None]
 
 
@@ -206,7 +209,9 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return storage.connect(self._uri(path), self._config)
 
     def _uri(self, path: str) -> str:
-        return f"{self.protocol}://{self._strip_protocol(path)}"
+        if job := pending_writes.get(uri := f"{self.protocol}://{self._strip_protocol(path)}"):
+            job.join()
+        return uri
 
 
 _CLASSES: dict[str, Any] = {

@@ -14,7 +14,7 @@ from torchbucket.storage._selection import (
 )
 from torchbucket.storage._store import ObjectInfo, Page, Store, seconds_of
 from torchbucket.storage._trees import file_at, is_folder, remove_tree
-from torchbucket.storage._uri import Location, Uri, as_folder, parse_uri
+from torchbucket.storage._uri import Location, Uri, as_folder, is_in_bucket, parse_uri
 from torchbucket.storage.backends._local import partial_path, translated
 from torchbucket.storage.backends._remote import RemoteStore
 from torchbucket.storage.copying._atomic_file import Destination, safe_name

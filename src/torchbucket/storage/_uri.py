@@ -60,6 +60,12 @@ def parse_uri(uri: Uri) -> Location:
     return Location(scheme, bucket, key)
 
 
+def is_in_bucket(value: object) -> bool:
+    """Whether it is a URI with one of the stores' schemes, and not a local path."""
+    match = isinstance(value, str) and _SCHEME.match(value)
+    return bool(match and match[1].lower() in bucket_schemes())
+
+
 def as_folder(key: str) -> str:
     """The prefix of everything inside `key`, so that `flowers` never matches `flowers_old/`."""
     return key if not key or key.endswith("/") else f"{key}/"

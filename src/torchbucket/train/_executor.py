@@ -14,6 +14,7 @@ from torch import nn
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, require_at_least, require_one_of
+from torchbucket._util.preemption import EXIT_CODE
 from torchbucket._util.progress import say
 from torchbucket._util.seeds import generators_restored
 from torchbucket.storage import StoreConfig, Uri
@@ -22,10 +23,10 @@ from torchbucket.train._changes import identity_of
 from torchbucket.train._check import CheckReport, read_split, rehearse, undone
 from torchbucket.train._evaluation import predict, rows_of_output, score
 from torchbucket.train._loop import Loop
-from torchbucket.train._preemption import EXIT_CODE, Preemption
 from torchbucket.train._pretrained import load_pretrained
 from torchbucket.train._rescoring import record_data
 from torchbucket.train._run_checkpoints import CheckpointsWithGoal
+from torchbucket.train._saving import Saving
 from torchbucket.train._schedule import Schedule
 from torchbucket.train._state import Position, RunState
 from torchbucket.train._task import SPLITS, Callback, Task, choose_task, is_loader, require_samples
@@ -196,21 +197,20 @@ class Executor:
             data_change=self._splits.change_in,
             trust=trust,
         )
-        preemption = Preemption()
+        saving = Saving(self._run.save, self._run.wait, self._ranks, checkpoint_every_steps, None)
+        preemption = saving.preemption
         self._loop = Loop(
             **parts,
-            state=self._run,
+            saving=saving,
             tasks=self.tasks,
             goal=goal,
             schedule=Schedule(lengths, tau, seed),
             stepper=Stepper(passes, optimization, preemption, batch_size),
-            preemption=preemption,
             validate=lambda: self._score("valid", self.tasks, lambda: preemption.is_requested),
             epochs=epochs,
             steps_per_epoch=steps_per_epoch,
             seed=seed,
             log_every_steps=log_every_steps,
-            checkpoint_every_steps=checkpoint_every_steps,
         )
 
     @property
@@ -238,7 +238,7 @@ class Executor:
             DataError: The data or a setting differs from the checkpoint's, or a later job has
                 taken over the output.
         """
-        run, preemption = self._run, self._loop.preemption
+        run, preemption = self._run, self._loop.saving.preemption
         with generators_restored(), contextlib.ExitStack() as stack:
             stack.callback(run.wait)
             self.model.train()

@@ -6,12 +6,13 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from torchbucket._util.preemption import Preempted
 from torchbucket._util.progress import Progress, say
 from torchbucket._util.seeds import derive
 from torchbucket.train._callbacks import Callbacks
-from torchbucket.train._preemption import EXIT_CODE, Preempted, Preemption
+from torchbucket.train._saving import Saving, seed_of_step
 from torchbucket.train._schedule import Schedule
-from torchbucket.train._state import Position, RunState
+from torchbucket.train._state import Position
 from torchbucket.train._task import Task
 from torchbucket.train.feeding._feeds import Feed
 from torchbucket.train.reporting._history import Goal, History, in_a_line
@@ -23,7 +24,7 @@ from torchbucket.train.step._step import Stepper
 
 @dataclass(kw_only=True, eq=False)
 class Loop:
-    state: RunState
+    saving: Saving
     position: Position
     tasks: Sequence[Task]
     feeds: Mapping[str, Feed]
@@ -35,13 +36,11 @@ class Loop:
     goal: Goal
     schedule: Schedule
     stepper: Stepper
-    preemption: Preemption
     validate: Callable[[], dict[str, float]]
     epochs: int
     steps_per_epoch: int
     seed: int
     log_every_steps: int
-    checkpoint_every_steps: int
 
     def train(self) -> None:
         at = self.position
@@ -58,11 +57,7 @@ class Loop:
                     self._finish_epoch(scores)
                     say(f"Epoch {at.epoch}/{self.epochs}  {summary}  {in_a_line(scores)}".rstrip())
         except Preempted:
-            self.state.save()
-            # No rank may leave early, or torchrun kills all.
-            self.passes.replica.ranks.each(self.state.wait)
-            say(f"Stopped and saved at step {at.step}; run the same command to go on")
-            raise SystemExit(EXIT_CODE) from None
+            self.saving.stop(at.step)
         if at.epoch < self.epochs:
             say(f"Stopping early, since {self.goal.name} no longer improves")
 
@@ -80,8 +75,8 @@ class Loop:
                     self._log()
                 if should_stop:
                     raise Preempted
-                if at.step % self.checkpoint_every_steps == 0 and not is_last:
-                    self.state.save()
+                if self.saving.is_due(at.step) and not is_last:
+                    self.saving.save()
                 note = f"{self._summary()}  {in_a_line(history.shown)}" if bar.is_due else ""
                 bar.advance(note=note)
         return self._summary()
@@ -90,7 +85,7 @@ class Loop:
         at = self.position
         task = self.tasks[self.schedule.task_at(at.step)]
         feed = self.feeds[task.name]
-        seed = derive(self.seed, at.step, self.passes.replica.ranks.rank)
+        seed = seed_of_step(self.seed, at.step, self.passes.replica.ranks.rank)
         outcome = self.stepper.step(task, feed, seed, at.step / self.optimization.total_steps)
         feed.advance()
         at.step = at.weights_step = at.step + 1
@@ -108,7 +103,7 @@ class Loop:
         # Seeded afresh, since a run that resumed into validation has not made the last step.
         self.passes.replica.device.seed(derive(self.seed, at.step, -1))
         self._call_back("every_epochs", at.epoch, at.epoch)
-        self.state.save(scores)
+        self.saving.save(scores)
 
     def _call_back(self, unit: str, count: int, epoch: int) -> None:
         replica = self.passes.replica

@@ -33,7 +33,7 @@ def rest_of(loader):
 
 def global_steps(ranks):
     """The remaining steps of lock-stepped ranks, each as one list of samples."""
-    return [sum(parts, []) for parts in zip(*map(rest_of, ranks), strict=True)]  # noqa: RUF017
+    return [sum(parts, []) for parts in zip(*map(rest_of, ranks), strict=True)]
 
 
 def stop_and_resume(make, stop, workers=(0, 0)):
@@ -351,3 +351,39 @@ def test_getitems_must_not_collate():
 
     with pytest.raises(tb.ConfigError, match="a sample for each index"):
         list(tb.Loader(Batching(range(8)), 4))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 3, "shuffle": True},
+        {"batch_size": 3, "tail": "drop"},
+        {"global_batch_size": 4, "tail": "exact", "rank": 1, "world_size": 2},
+        {"batch_order": lambda seed, epoch: [[epoch], [4, 5, 6], [7, 8]]},
+    ],
+)
+def test_seek_and_step(options):
+    loader = tb.Loader(range(13), **options)
+    loader.set_epoch(2)
+    whole = [(batch.tolist(), loader.step) for batch in loader]
+    assert [step for _, step in whole] == [*range(1, len(loader) + 1)]
+    for step in range(len(whole) + 2):
+        early = iter(loader)  # as Lightning makes one before it names the epoch
+        loader.seek(2, step)
+        assert loader.step == min(step, len(whole))
+        assert [(batch.tolist(), loader.step) for batch in early] == whole[step:]
+        assert loader.epoch == 3
+
+
+def test_workers_that_pass_over_signals_do_not_hold_up_the_exit(server):
+    source = """
+        import torchbucket as tb
+        loader = tb.Loader(range(1000), 2, num_workers=2, persistent_workers=True)
+        batches = iter(loader)
+        print(next(batches).tolist())
+        import multiprocessing.util
+        workers = multiprocessing.active_children()
+        report = lambda: print([worker.exitcode for worker in workers])
+        multiprocessing.util.Finalize(None, report, exitpriority=-1)
+    """
+    assert run_python(script(source), server) == "[0, 1]\n[0, 0]\n"

@@ -22,14 +22,16 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from torchbucket._counters import FamilyTie
 from torchbucket._counters import local as counts
 from torchbucket._errors import ConfigError, require_at_least, require_one_of
+from torchbucket._util.preemption import pass_over_signals
 from torchbucket._util.ranks import Ranks, find_ranks, given_ranks
 from torchbucket._util.seeds import derive
 from torchbucket.data._concatenation import clashing_classes
 from torchbucket.data.loading._bad_samples import report_bad_samples
 from torchbucket.data.loading._batch_pickle import PickledBatch
+from torchbucket.data.loading._frameworks import adapt_frameworks
 from torchbucket.data.loading._read_ahead import samples_ahead
 from torchbucket.data.loading._samples import SampleReader
-from torchbucket.data.loading._workers import stop_workers
+from torchbucket.data.loading._workers import start_workers, stop_workers
 from torchbucket.data.order._cursor import Cursor
 from torchbucket.data.order._fingerprint import fingerprint
 from torchbucket.data.order._loops import Loops
@@ -106,7 +108,9 @@ class Loader:
                 stacklevel=2,
             )
 
-        self.dataset = dataset
+        adapt_frameworks()
+        self.dataset, self.num_workers = dataset, num_workers
+        self.collate_fn = collate_fn or default_collate
         self._batch_size = int(batch_size or 1)
         self._global_batch_size = int(global_batch_size or 0)
         self._seed, self._tail, self._max_bad_samples = int(seed), tail, max_bad_samples
@@ -121,7 +125,7 @@ class Loader:
 
         self._tickets = _Tickets(num_workers, samples_ahead(num_workers, block_size))
         options = {"replace_bad": max_bad_samples > 0, "restore": self._restores_generators}
-        self._worker = _Worker(dataset, collate_fn or default_collate, seed, options)
+        self._worker = _Worker(dataset, self.collate_fn, seed, options)
         self._generator = torch.Generator()  # or workers' seeds would be drawn from the caller's
         self._loader: DataLoader[Any] = DataLoader(
             self._worker,
@@ -142,6 +146,25 @@ class Loader:
         """The epoch that the next batch belongs to."""
         return self._loops.epoch
 
+    @property
+    def step(self) -> int:
+        """How many batches of the latest epoch are done; `len(loader)` at its end."""
+        (epoch, position, _), ranks = self._loops.cursor, self._ranks
+        count = partial(self._plan(epoch).count_steps, self._global_size(ranks), ranks, self._tail)
+        return count(0) - count(position)
+
+    @property
+    def global_batch_size(self) -> int:
+        return self._global_size(self._ranks)
+
+    def seek(self, epoch: int, step: int) -> None:
+        """Make the next loop that epoch without its first `step` batches, which are not read."""
+        require_at_least(0, epoch=epoch, step=step)
+        plan, ranks = self._plan(int(epoch)), self._ranks
+        position = plan.position_after(int(step), self._global_size(ranks), ranks, self._tail)
+        place_cursor(self, Cursor(int(epoch), position))
+        self.set_epoch(epoch)
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop that epoch. A position just loaded for the same epoch is kept."""
         require_at_least(0, epoch=epoch)
@@ -156,10 +179,7 @@ class Loader:
         self._restart(self._loops.begin(is_in_order=self._is_in_order))
         cursor = self._loops.cursor
         self._tickets.plan(self._passes, cursor.epoch, self._batches(cursor))
-        if self._loader.num_workers or self._loader.pin_memory:
-            self._generator.manual_seed(derive(self._seed, cursor.epoch, self._ranks.rank))
-            return self._consume(self._passes, iter(self._loader))
-        return self._consume(self._passes, map(self._worker.__getitem__, self._tickets))
+        return self._consume(self._passes)
 
     def close(self) -> None:
         """Stop persistent workers now. Another loop starts new ones."""
@@ -214,11 +234,27 @@ class Loader:
             "order": self._plan(epoch).name,
         }
 
+    def _samples_in_last_batch(self) -> int:
+        """Over all ranks and without the padding; 0 if that batch is a whole one."""
+        is_whole = self._batch_order or self._tail == "drop"
+        return 0 if is_whole else len(self.dataset) % self.global_batch_size
+
+    def _start(self) -> Iterator[Any]:
+        """Only for the first batch, since frameworks make iterators that they never use."""
+        if not (self.num_workers or self._loader.pin_memory):
+            return map(self._worker.__getitem__, self._tickets)
+        self._generator.manual_seed(derive(self._seed, self._loops.cursor.epoch, self._ranks.rank))
+        return start_workers(self._loader)  # type: ignore[no-any-return]
+
     def _restart(self, loops: Loops) -> None:
         self._loops = loops
         self._passes += 1
 
-    def _consume(self, number: int, results: Iterator[Any]) -> Iterator[Any]:
+    def _consume(self, number: int) -> Iterator[Any]:
+        if number != self._passes and self._loops.before is None:
+            yield from self  # a position was chosen between `iter` and the first `next`
+            return
+        results = self._start() if number == self._passes else iter(())
         try:
             size = self._plan(self._loops.cursor.epoch).size
             while number == self._passes:
@@ -251,6 +287,17 @@ def cursor_of(loader: Loader) -> Cursor:
 def place_cursor(loader: Loader, cursor: Cursor, *, is_peeking: bool = False) -> None:
     """Make the next loop go on from `cursor`."""
     loader._restart(Loops.load(cursor, loader._plan(cursor.epoch).size, is_peeking=is_peeking))
+
+
+def index_batches(loader: Loader) -> Iterator[list[int]]:
+    """This rank's indices for the whole of the next epoch."""
+    return (batch.indices for batch in loader._batches(Cursor(loader.epoch))())
+
+
+def divide_evenly(loader: Loader, rank: int, world_size: int) -> None:
+    """For a framework that gathers a batch from every rank in each step."""
+    loader._given_ranks = loader._given_ranks or Ranks(rank, world_size)
+    loader._tail = "pad" if loader._tail == "exact" else loader._tail
 
 
 def read_again(loader: Loader, cursor: Cursor, collate: Callable[..., Any]) -> Any:
@@ -321,6 +368,7 @@ class _Worker(Dataset[Any]):
 
 def _start_worker(initialize: Callable[[int], None] | None, number: int) -> None:
     """Have `get_worker_info` show the user's dataset, as under torch's own DataLoader."""
+    pass_over_signals()
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)
     if initialize:

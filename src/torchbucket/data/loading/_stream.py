@@ -5,21 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from inspect import signature
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from torchbucket._errors import ConfigError, require_at_least, require_one_of
+from torchbucket._errors import ConfigError, DataError, require_at_least, require_one_of
 from torchbucket._util.ranks import Ranks, find_ranks, given_ranks
 from torchbucket._util.shared_memory import is_spawning
 from torchbucket.data._dataset import ObjectDataset
 from torchbucket.data.loading._bad_samples import report_bad_samples
+from torchbucket.data.loading._frameworks import adapt_frameworks
+from torchbucket.data.loading._loader import Loader
 from torchbucket.data.loading._read_ahead import samples_ahead
 from torchbucket.data.loading._samples import SampleReader, in_small_batches
 from torchbucket.data.order._cursor import Cursor
 from torchbucket.data.order._plans import Plan, choose_planner
-from torchbucket.data.order._shards import TAILS, Tail
+from torchbucket.data.order._shards import TAILS, Shard, Tail, turns_taken
 from torchbucket.data.order._state import make_state, read_state
 from torchbucket.data.order._stream_epochs import StreamEpochs
 from torchbucket.storage import Uri
@@ -60,7 +63,9 @@ class ObjectStream(IterableDataset[Any]):
         require_one_of(TAILS, tail=tail)
         run = _NEIGHBOURS if dataset._fetcher.are_ranges else 1
         self._planner = choose_planner(shuffle=shuffle, block_size=block_size, run=run)
-        self.dataset = dataset
+        adapt_frameworks()
+        self.dataset, self._order = dataset, {"shuffle": shuffle, "block_size": block_size}
+        self._sought: tuple[int, list[int], int] | None = None  # an epoch, and its `turns_taken`
         self._seed, self._tail, self._max_bad_samples = int(seed), tail, max_bad_samples
         self._given_ranks = given_ranks(rank, world_size)
         self._parent_ranks: Ranks | None = None
@@ -98,6 +103,7 @@ class ObjectStream(IterableDataset[Any]):
         """Make the next pass that epoch, in workers that are already running too."""
         require_at_least(0, epoch=epoch)
         self._epochs.choose(self._ranks.rank, int(epoch))
+        self._sought = None
 
     def __len__(self) -> int:
         """This rank's samples, over all of its workers."""
@@ -112,7 +118,12 @@ class ObjectStream(IterableDataset[Any]):
         resumed = None if self._resuming_in is None else self._pass.cursor
         epoch = self._epochs.begin(self, self._ranks.rank, resumed.epoch if resumed else None)
         self._pass, self._resuming_in = _Pass(resumed or Cursor(epoch)), None
-        return self._samples(self._pass)
+        (worker, num_workers), (sought, self._sought) = _workers(), (self._sought, None)
+        if sought and sought[0] == epoch and not resumed:
+            # A DataLoader begins with its first worker, so that one takes the part of the next.
+            worker = (worker + sought[2]) % num_workers
+            self._pass.cursor = Cursor(epoch, sought[1][worker])
+        return self._samples(self._pass, worker, num_workers)
 
     def state_dict(self) -> dict[str, Any]:
         """This worker's position, as torchdata's StatefulDataLoader collects it."""
@@ -150,8 +161,35 @@ class ObjectStream(IterableDataset[Any]):
             "num_workers": _workers()[1],
         }
 
-    def _samples(self, own: _Pass) -> Iterator[Any]:
-        (worker, num_workers), plan = _workers(), self._plan(own.cursor.epoch)
+    def _layout(self, loader: Any) -> dict[str, Any]:
+        """All that decides the batches of `loader`, which is a DataLoader or this stream itself."""
+        return self._identity(0) | {
+            "num_workers": getattr(loader, "num_workers", 0) or 1,
+            "batch_size": getattr(loader, "batch_size", None) or 1,
+        }
+
+    def _seek(self, loader: Any, layout: Mapping[str, Any], epoch: int, batches: int) -> None:
+        """Have the next pass of `loader` go on after that many batches, without reading them."""
+        if changed := [
+            name for name, value in self._layout(loader).items() if layout[name] != value
+        ]:
+            raise DataError(
+                f"a stream cannot resume in the middle of an epoch with another {changed[0]}. Undo "
+                "that change. A tb.Loader resumes with any number of ranks and workers"
+            )
+        plan, count = self._plan(epoch), layout["num_workers"]
+        sizes = [Shard(len(self), plan.block_size, n, count).size for n in range(count)]
+        turns = partial(
+            turns_taken, sizes, layout["batch_size"], getattr(loader, "drop_last", False)
+        )
+        # A loader that is shorter than another beside it has started its next epochs.
+        while batches > (length := turns(0)[2]) > 0:
+            epoch, batches = epoch + 1, batches - length
+        self.set_epoch(epoch)
+        self._sought, self._resuming_in = (epoch, *turns(batches)[:2]), None
+
+    def _samples(self, own: _Pass, worker: int, num_workers: int) -> Iterator[Any]:
+        plan = self._plan(own.cursor.epoch)
         positions = plan.stream(self._ranks, self._tail, worker, num_workers, own.cursor.position)
         replace_bad = self._max_bad_samples > 0
         seed = self._seed if self.dataset.transform or replace_bad else None
@@ -174,6 +212,20 @@ class _Pass:
 
     cursor: Cursor
     taken: int = 0  # of the batch at the cursor
+
+
+def loader_like(batches: Any) -> Loader:
+    """A `Loader` with the order of a DataLoader's stream, and that DataLoader's settings."""
+    stream: ObjectStream = batches.dataset
+    if type(stream).__iter__ is not ObjectStream.__iter__ or batches.batch_size is None:
+        raise ConfigError("this takes a DataLoader with a batch_size over a plain ObjectStream")
+    names = ["collate_fn", "pin_memory", "worker_init_fn", "multiprocessing_context"]
+    names += ["num_workers", "persistent_workers", "prefetch_factor"]
+    options: dict[str, Any] = {name: getattr(batches, name) for name in names} | stream._order
+    options |= stream._given_ranks._asdict() if stream._given_ranks else {}
+    options |= {"seed": stream._seed, "max_bad_samples": stream._max_bad_samples}
+    options["tail"] = "drop" if batches.drop_last or stream._tail == "drop" else "pad"
+    return Loader(stream.dataset, batches.batch_size, **options)
 
 
 def _workers() -> tuple[int, int]:

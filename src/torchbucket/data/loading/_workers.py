@@ -6,8 +6,13 @@ import gc
 import multiprocessing
 import os
 import threading
+import weakref
+from multiprocessing.util import Finalize
+from typing import Any
 
 from torch.utils.data import get_worker_info
+
+from torchbucket._util.preemption import workers_shielded
 
 _settled_in: set[int] = set()
 
@@ -18,6 +23,16 @@ def settle_worker() -> None:
         _settled_in.add(os.getpid())
         gc.freeze()  # or the collector would visit, and so copy, the parent's pages
         threading.Thread(target=_end_with_parent, name="torchbucket-orphan", daemon=True).start()
+
+
+def start_workers(loader: Any) -> Any:
+    """A DataLoader's iterator, whose workers outlive a signal to the job, but not its exit."""
+    with workers_shielded():
+        results = iter(loader)
+    # multiprocessing would send them SIGTERM at exit, and then wait for ever. The priority puts
+    # this before it closes the queues (at 10), through which the workers are told to stop.
+    Finalize(results, lambda held: stop_workers(held()), (weakref.ref(results),), exitpriority=20)
+    return results
 
 
 def stop_workers(results: object) -> None:

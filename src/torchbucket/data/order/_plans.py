@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import operator
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -57,6 +58,13 @@ class Plan(ABC):
     def count_steps(self, global_size: int, ranks: Ranks, tail: Tail, position: int = 0) -> int:
         steps, left = divmod(self.size - position, global_size)
         return steps + {"pad": left > 0, "drop": False, "exact": left > ranks.rank}[tail]
+
+    def position_after(self, steps: int, global_size: int, ranks: Ranks, tail: Tail) -> int:
+        return (
+            self.size
+            if 0 < self.count_steps(global_size, ranks, tail) <= steps
+            else steps * global_size
+        )
 
     def batches(
         self, global_size: int, ranks: Ranks, tail: Tail, position: int = 0
@@ -140,6 +148,7 @@ class GivenBatches(Plan):
                 )
             digest.update(batch.astype("<i8").tobytes() + b"\xff" * 8)
         self._digest = digest.hexdigest()[:16]
+        self._known_ends: dict[tuple[Ranks, Tail], list[int]] = {}
         super().__init__(sum(map(len, self._batches)), seed, epoch)
 
     @property
@@ -150,7 +159,16 @@ class GivenBatches(Plan):
         return np.concatenate(self._batches)[positions]
 
     def count_steps(self, global_size: int, ranks: Ranks, tail: Tail, position: int = 0) -> int:
-        return sum(1 for _ in self.batches(global_size, ranks, tail, position))
+        return len(ends := self._ends(ranks, tail)) - bisect_right(ends, position)
+
+    def position_after(self, steps: int, global_size: int, ranks: Ranks, tail: Tail) -> int:
+        return [0, *self._ends(ranks, tail)[:steps]][-1]
+
+    def _ends(self, ranks: Ranks, tail: Tail) -> list[int]:
+        if (ranks, tail) not in self._known_ends:
+            ends = [batch.next_position for batch in self.batches(0, ranks, tail)]
+            self._known_ends[ranks, tail] = ends
+        return self._known_ends[ranks, tail]
 
     def batches(
         self, global_size: int, ranks: Ranks, tail: Tail, position: int = 0

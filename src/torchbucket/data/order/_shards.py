@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -37,6 +37,28 @@ class Shard(NamedTuple):
         in_runs = (rounds * self.readers + self.number) * self.run + inside
         is_in_run = rounds < self.total // (self.run * self.readers)
         return np.where(is_in_run, in_runs, places * self.readers + self.number)
+
+
+def turns_taken(
+    sizes: Sequence[int], batch_size: int, drop_last: bool, batches: int
+) -> tuple[list[int], int, int]:
+    """A DataLoader takes a batch from each worker in turn, and passes over those that are done.
+
+    Given the workers' samples, return how many each has given after `batches`, who is next,
+    and how many batches there are in all.
+    """
+    counts = [size // batch_size if drop_last else -(-size // batch_size) for size in sizes]
+    rounds = min(*counts, batches // len(sizes))
+    given, left, worker = [rounds] * len(sizes), min(batches, sum(counts)) - rounds * len(sizes), 0
+    while left:
+        if given[worker] < counts[worker]:
+            given[worker], left = given[worker] + 1, left - 1
+        worker = (worker + 1) % len(sizes)
+    return (
+        [min(n * batch_size, size) for n, size in zip(given, sizes, strict=True)],
+        worker,
+        sum(counts),
+    )
 
 
 def padded_length(length: int, world_size: int, tail: Tail) -> int:

@@ -22,6 +22,7 @@ from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
 from torchbucket._errors import ConfigError, DataError
 from torchbucket._util.collectives import RankGroup
+from torchbucket._util.preemption import workers_shielded
 from torchbucket._util.progress import say
 from torchbucket._util.seeds import derive, generators_restored, seed_generators
 from torchbucket.data import (
@@ -34,7 +35,6 @@ from torchbucket.data import (
     read_again,
     stop_workers,
 )
-from torchbucket.train._preemption import ignore_signals, workers_shielded
 from torchbucket.train._task import Task, is_loader
 from torchbucket.train.feeding._by_length import batches_by_length
 from torchbucket.train.feeding._each_once import each_sample_once
@@ -171,7 +171,6 @@ class _DatasetFeed(Feed):
             collate_fn=InPieces(collate, how.micro_batch_size),
             pin_memory=how.pin_memory,
             persistent_workers=True,
-            worker_init_fn=ignore_signals,
         )
 
     def advance(self) -> None:
@@ -197,8 +196,7 @@ class _DatasetFeed(Feed):
 
     def _start(self) -> Iterator[Any]:
         place_cursor(self._loader, self.cursor)
-        with workers_shielded():
-            return iter(self._loader)
+        return iter(self._loader)
 
     def _next(self, batches: Iterator[Any]) -> Batch:
         cursor = self.cursor
@@ -243,7 +241,7 @@ def _streams_in(dataset: Any) -> list[ObjectStream]:
 
 
 class _LoaderFeed(Feed):
-    """The user's own loader. The position counts batches, and is reached by reading them."""
+    """The user's own loader. The position counts batches, which only a `Loader` can skip unread."""
 
     def __init__(self, loader: Any, how: Reading) -> None:
         self._given = loader
@@ -262,6 +260,11 @@ class _LoaderFeed(Feed):
         self._generators = [(generator, generator.initial_seed()) for generator in own]
         self._workers: object = None
         self._last: Piece | None = None
+
+    def advance(self) -> None:
+        if isinstance(self._loader, Loader):
+            self.cursor = self.cursor._replace(bad_samples=cursor_of(self._loader).bad_samples)
+        super().advance()
 
     def close(self) -> None:
         self._batches = None
@@ -288,7 +291,11 @@ class _LoaderFeed(Feed):
         for part in (*self._streams, loader, *samplers, loader.dataset):
             if set_epoch := getattr(part, "set_epoch", None):
                 set_epoch(self.cursor.epoch)
-        if self._how.shuffle and not isinstance(loader, Loader):
+        if isinstance(loader, Loader):
+            loader.seek(self.cursor.epoch, self.cursor.position)
+            place_cursor(loader, cursor_of(loader)._replace(bad_samples=self.cursor.bad_samples))
+            return iter(loader)
+        if self._how.shuffle:
             self._forget_earlier_epochs()
         with generators_restored(), workers_shielded():
             seed_generators(derive(self._how.seed, self.cursor.epoch, self._how.ranks.rank))

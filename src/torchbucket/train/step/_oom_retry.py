@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from torchbucket._errors import ConfigError, Error
+from torchbucket._util.preemption import Preempted
 from torchbucket._util.progress import Progress, say
 from torchbucket._util.seeds import derive, generators_restored
-from torchbucket.train._preemption import Preempted
 from torchbucket.train.feeding._feeds import Feed
 from torchbucket.train.step._batches import Batch, Piece
 from torchbucket.train.step._devices import is_out_of_memory

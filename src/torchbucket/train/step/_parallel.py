@@ -1,4 +1,4 @@
-"""The model as one rank holds it: on its device, and tied to the other ranks by DDP or FSDP2."""
+"""The model as one rank holds it: on its device, as a whole copy or sharded by FSDP2."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from torchbucket._util.ranks import find_ranks
 from torchbucket._util.seeds import seed_generators
 from torchbucket._util.versions import require_torch_for
 from torchbucket.checkpoint import is_sharded
+from torchbucket.train.step._averaging import Averager
 from torchbucket.train.step._devices import Device
 
 T = TypeVar("T")
 
+_BROADCAST_BYTES = 64 << 20
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -74,7 +76,7 @@ class Replica:
         self.device, self.ranks = device, ranks
         self.dtype = _PRECISIONS[precision]
         self._root: Callable[..., Any] = lambda function, *inputs: function(model, *inputs)
-        self._averager: Any = None
+        self.averager: Averager | None = None
         self._watched: dict[str, bool] = {}
         before = dict(model.named_parameters())
         if not any(map(is_sharded, before.values())):
@@ -150,22 +152,12 @@ class Replica:
     def watch_gradients(self) -> None:
         """Call this before training, and whenever parameters may have been frozen or thawed."""
         if self.ranks.size > 1 and not self.is_sharded and self.trainable() != self._watched:
-            if self._averager:
-                require_torch_for("freezing or thawing under DDP")
-                self._averager._remove_autograd_hooks()
-            anchor, self._watched = _Anchor(self.model, self.device.place), self.trainable()
-            self._averager = DistributedDataParallel(anchor, find_unused_parameters=True)
-
-    def average_gradients(self) -> None:
-        """FSDP2 has done it already. A parameter that no rank used keeps having no gradient."""
-        if self._averager:
-            self._averager().backward()
+            self.averager, self._watched = Averager(self.model), self.trainable()
 
     def share_buffers(self) -> None:
-        """Give every rank rank 0's, such as BatchNorm's statistics. DDP does so with each step."""
-        if self.is_sharded:
-            for buffer in self.model.buffers():
-                dist.broadcast(buffer, 0)
+        """Give every rank rank 0's, such as BatchNorm's statistics."""
+        if self.ranks.size > 1 and (buffers := list(self.model.buffers())):
+            dist._broadcast_coalesced(dist.group.WORLD, buffers, _BROADCAST_BYTES, 0)  # type: ignore[attr-defined, arg-type]
 
     def reshard(self) -> None:
         """Without a backward pass, FSDP2 leaves some weights gathered."""
@@ -203,22 +195,6 @@ def like(present: Any, value: Any) -> Any:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(value, present.device_mesh, present.placements)
-
-
-class _Anchor(nn.Module):
-    """Lets DDP average the model's gradients in an empty pass of its own.
-
-    The real passes then hold no collective, so a rank can repeat them after running out of
-    memory, and a loss may call any method of the model. The price is that averaging does not
-    overlap with the backward pass.
-    """
-
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        super().__init__()
-        self.model, self.zero = model, nn.Parameter(torch.zeros((), device=device))
-
-    def forward(self) -> Tensor:
-        return self.zero * 0
 
 
 class _Root(nn.Module):

@@ -7,6 +7,7 @@ the sum of the pieces' sums over the sum of their counts.
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,9 +15,10 @@ import torch
 from torch import Tensor
 
 from torchbucket._errors import ConfigError
-from torchbucket.train._preemption import Preemption
+from torchbucket._util.preemption import Preemption
 from torchbucket.train._task import Task
 from torchbucket.train.feeding._feeds import Feed
+from torchbucket.train.step._averaging import Averager
 from torchbucket.train.step._batches import Batch, Piece
 from torchbucket.train.step._oom_retry import Passes, sum_and_count
 from torchbucket.train.step._optimization import Optimization
@@ -39,7 +41,7 @@ class Stepper:
 
     def step(self, task: Task, feed: Feed, seed: int, progress: float) -> Outcome:
         """`progress`, from 0 to 1, is the weight of the labels against a teacher."""
-        waited_s, is_whole = 0.0, False
+        waited_s, is_whole, averager = 0.0, False, self._replica.averager
 
         def take() -> Batch:
             nonlocal waited_s
@@ -54,6 +56,8 @@ class Stepper:
             while True:
                 is_whole = len(pieces) == 1 and self._replica.ranks.size == 1
                 self._replica.seed_step(seed)
+                if averager:
+                    averager.begin(task.name)
                 self._optimization.optimizer.zero_grad(set_to_none=True)
                 try:
                     total, count = self._accumulate(task, pieces, progress, is_whole)
@@ -65,8 +69,10 @@ class Stepper:
                     return [total, count, samples, waited_s, self._preemption.is_requested]
                 pieces = smaller_pieces()
 
-        total, count, samples, waited_s, stops = self._passes.together(feed, take, work, 5)
-        self._replica.average_gradients()
+        if averager:
+            total, count, samples, waited_s, stops = self._averaged(averager, feed, take, work)
+        else:
+            total, count, samples, waited_s, stops = self._passes.together(feed, take, work, 5)
         world_size, factor, loss = self._replica.ranks.size, 1.0, total
         if not is_whole:
             count = float(count) or 1.0
@@ -74,6 +80,37 @@ class Stepper:
         self._optimization.step(factor, loss)
         should_stop = stops > 0 if world_size > 1 else self._preemption.is_requested
         return Outcome(loss, int(samples), waited_s / world_size, should_stop)
+
+    def _averaged(
+        self,
+        averager: Averager,
+        feed: Feed,
+        take: Callable[[], Batch],
+        work: Callable[[Batch], list[Any]],
+    ) -> Sequence[Any]:
+        """The buckets go out before the ranks meet, even from a rank that has failed."""
+
+        def take_or_flush() -> Batch:
+            try:
+                return take()
+            except Exception:
+                if not self._replica.is_lockstep:  # there the ranks meet before any sends
+                    averager.flush()
+                raise
+
+        def work_and_flush(batch: Batch) -> list[Any]:
+            try:
+                numbers = work(batch)
+            finally:
+                report = averager.flush()
+            return numbers + report
+
+        sums = self._passes.together(
+            feed, take_or_flush, work_and_flush, 5 + averager.report_length
+        )
+        averager.finish(sums[5:])
+        self._replica.share_buffers()
+        return sums[:5]
 
     def _accumulate(
         self, task: Task, pieces: list[Piece], progress: float, is_whole: bool
@@ -92,6 +129,9 @@ class Stepper:
             if not value.requires_grad:
                 raise ConfigError(f"the loss of task {task.name!r} depends on no trainable weight")
             scale = task.weight * (1 if is_whole else bool(piece.size) / self._batch_size)
+            # In lockstep the model's own collectives would come between the buckets.
+            if piece is pieces[-1] and self._replica.averager and not self._replica.is_lockstep:
+                self._replica.averager.watch()
             self._optimization.backward(value if scale == 1 else value * scale)
             if is_whole:
                 return value.detach(), 1

@@ -1,4 +1,4 @@
-"""Turning SIGTERM and Ctrl-C into a request that the loop honours between steps."""
+"""Turning SIGTERM and Ctrl-C into a request that a training loop honours between steps."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ import contextlib
 import multiprocessing
 import signal
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from torchbucket._util.collectives import RankGroup
+from torchbucket._util.progress import say
 
 EXIT_CODE = 75  # EX_TEMPFAIL: everything is saved, so try again
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -35,6 +38,10 @@ class Preemption:
             number, handler = self._earlier.popitem()
             signal.signal(number, handler or signal.SIG_DFL)
 
+    def is_agreed(self, ranks: RankGroup) -> bool:
+        """Whether any rank has had a signal. Every rank must ask at the same step."""
+        return bool(ranks.add_up(lambda: [self.is_requested], 1)[0])
+
     def _note(self, number: int, _: object) -> None:
         self.is_requested = True
         if number == signal.SIGINT:
@@ -43,8 +50,17 @@ class Preemption:
             self._was_interrupted = True
 
 
+def exit_once_saved(step: int, wait: Callable[[], None], ranks: RankGroup) -> NoReturn:
+    """No rank may leave before the upload has ended, or torchrun kills the others."""
+    ranks.each(wait)
+    say(f"Stopped and saved at step {step}; run the same command to go on")
+    raise SystemExit(EXIT_CODE) from None
+
+
 # torchrun, Slurm and terminals signal a whole group of processes. A loader's worker that died of
 # it would raise in the middle of a step, before anything is saved.
+
+
 @contextlib.contextmanager
 def workers_shielded() -> Iterator[None]:
     """Processes started inside inherit a mask that blocks the signals from their first moment."""
@@ -57,7 +73,8 @@ def workers_shielded() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
-def ignore_signals(_worker_id: int) -> None:
-    """For workers that come from a fork server, and so inherit no mask."""
+def pass_over_signals() -> None:
+    """For a worker. With a handler in place of the mask, programs that it starts can be stopped."""
     for number in _SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)

@@ -1,0 +1,139 @@
+"""`ExactResume`."""
+
+from __future__ import annotations
+
+import contextlib
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from torchbucket._errors import ConfigError
+from torchbucket._util.collectives import RankGroup
+from torchbucket._util.preemption import Preemption, exit_once_saved, workers_shielded
+from torchbucket._util.seeds import derive, seed_all_devices
+from torchbucket.integrations.lightning._positions import KEY, Positions
+
+_BATCH, _EPOCH, _EPOCH_END, _VALIDATION, _LOADERS = range(5)
+
+
+class ExactResume(Positions):
+    """Makes a run that is killed and resumed with ckpt_path="last" equal to an unbroken one.
+
+    It seeds the random numbers of every batch, and keeps gradients that are half accumulated. After
+    SIGTERM or Ctrl-C, all ranks save at one step and exit with 75. That checkpoint is a
+    `ModelCheckpoint`'s last one. Its `save_last` is turned on, unless you have set that.
+    """
+
+    _seed = 0
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit" and (saver := _saver(trainer)).save_last is None:
+            saver.save_last = True
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._ranks, self._preemption = RankGroup(alone=trainer.world_size == 1), Preemption()
+        saved = self._saved or {}
+        self._seed = (
+            int(saved["seed"]) if "seed" in saved else self._ranks.first(torch.initial_seed)
+        )
+        for name, parameter in pl_module.named_parameters():
+            if name in saved.get("gradients", ()):
+                parameter.grad = saved["gradients"][name].to(parameter.device)
+        super().on_train_start(trainer, pl_module)
+        self._undo, self._saves = contextlib.ExitStack(), list[Any]()
+        self._undo.enter_context(self._preemption)
+        self._replace(trainer.fit_loop.epoch_loop, "advance", partial(self._advance, trainer))
+        # Its checkpoints would miss what the module's own on_train_batch_end does, such as an EMA.
+        for saver in trainer.checkpoint_callbacks:
+            later = partial(self._later, saver.on_train_batch_end)
+            self._replace(saver, "on_train_batch_end", later)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._seed_for(_EPOCH, trainer.current_epoch)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._seed_for(_EPOCH_END, trainer.current_epoch)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if hasattr(self, "_undo"):
+            self._seed_for(_VALIDATION, trainer.fit_loop.total_batch_idx)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(trainer, pl_module, checkpoint)
+        if not self._is_active or KEY not in checkpoint:
+            return
+        checkpoint[KEY]["seed"] = str(self._seed)
+        is_whole = isinstance(trainer.strategy, SingleDeviceStrategy) or (
+            type(trainer.strategy) is DDPStrategy
+        )
+        if is_whole and checkpoint[KEY]["batches"] and trainer.fit_loop._should_accumulate():
+            gradients = {n: p.grad for n, p in pl_module.named_parameters() if p.grad is not None}
+            checkpoint[KEY]["gradients"] = self._averaged(gradients, pl_module)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._finish()
+
+    def _finish(self) -> None:
+        """Leave nothing that could not be pickled for the next spawned `fit`."""
+        vars(self).pop("_undo", contextlib.ExitStack()).close()
+        for name in ("_ranks", "_preemption", "_saves"):
+            vars(self).pop(name, None)
+
+    def _replace(self, owner: Any, name: str, method: Any) -> None:
+        setattr(owner, name, method)
+        self._undo.callback(delattr, owner, name)
+
+    def _later(self, hook: Any, *args: Any, **kwargs: Any) -> None:
+        self._saves.append(partial(hook, *args, **kwargs))
+
+    def _seed_for(self, stage: int, number: int) -> None:
+        seed_all_devices(derive(self._seed, stage, number, self._ranks.rank))
+
+    def _start_fetching(self, loop: Any, fetcher: Any, epoch: int) -> None:
+        self._seed_for(_LOADERS, epoch)
+        with workers_shielded():
+            super()._start_fetching(loop, fetcher, epoch)
+
+    def _advance(self, trainer: Any, fetcher: Any) -> None:
+        loop = trainer.fit_loop.epoch_loop
+        done = loop.batch_progress.current.ready
+        if done % trainer.accumulate_grad_batches == 0 and self._preemption.is_agreed(self._ranks):
+            saver = _saver(trainer)
+            saver.save_last = True
+            saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+            wait = trainer.strategy.checkpoint_io.teardown
+            exit_once_saved(trainer.global_step, wait, self._ranks)
+        self._seed_for(_BATCH, loop.batch_progress.total.ready)
+        type(loop).advance(loop, fetcher)
+        self._is_before_validation = True
+        while self._saves:
+            self._saves.pop(0)()
+        self._is_before_validation = False
+
+    def _averaged(self, gradients: dict[str, Any], module: Any) -> dict[str, Any]:
+        """Each rank has its own so far. All go on from their mean, as a resumed run will."""
+        if self._ranks.size == 1:
+            return gradients
+        names = set().union(*self._ranks.each(lambda: set(gradients)))
+        for name, parameter in module.named_parameters():
+            if name in names:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                dist.all_reduce(parameter.grad.div_(self._ranks.size))
+                gradients[name] = parameter.grad
+        return gradients
+
+
+def _saver(trainer: Any) -> Any:
+    savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+    if savers := [saver for saver in savers if not saver.save_weights_only]:
+        return max(savers, key=lambda saver: (bool(saver.save_last), saver.save_last is None))
+    raise ConfigError("ExactResume needs a ModelCheckpoint that saves more than the weights")

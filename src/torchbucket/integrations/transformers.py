@@ -1,0 +1,330 @@
+"""Hugging Face's `Trainer` with data from a bucket and checkpoints to one."""
+
+from __future__ import annotations
+
+import atexit
+import copy
+import json
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from typing import Any
+from unittest import mock
+
+import transformers
+from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
+
+from torchbucket import storage
+from torchbucket._errors import DataError, NotFoundError
+from torchbucket._util.collectives import RankGroup
+from torchbucket._util.preemption import Preemption, exit_once_saved
+from torchbucket._util.progress import say
+from torchbucket._util.seeds import derive, seed_all_devices
+from torchbucket.checkpoint import FileCheckpoints
+from torchbucket.data import Loader
+from torchbucket.integrations.accelerate import PreparedLoader
+from torchbucket.storage import StoreConfig, Uri, is_in_bucket
+
+__all__ = ["Trainer", "TrainerMixin", "from_pretrained"]
+
+_VERSION = 1
+_OWN_FILE, _LAST_FILE = "torchbucket.json", "trainer_state.json"
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)/?$")
+_ONLY_FOR_TRAINING = ["*optimizer*", "*scheduler.pt", "*rng_state*", "*global_step*/"]
+_WEIGHTS = ["*.safetensors", "*.bin", "*.pt", "*.pth", "*.onnx", "*.h5", "*.msgpack"]
+
+
+def from_pretrained(
+    kind: Any, uri: Uri, *, config: StoreConfig | None = None, **options: Any
+) -> Any:
+    """`kind.from_pretrained` for a folder at any URI, such as a checkpoint's.
+
+    Args:
+        kind: A class such as `AutoModel` or `AutoTokenizer`. Weights are fetched only for a model.
+        options: For its `from_pretrained`.
+    """
+    is_small = re.search("Tokenizer|Processor|Extractor|Config", kind.__name__)
+    folder = tempfile.mkdtemp(prefix="torchbucket-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)  # a tokenizer may read it again
+    exclude = ["*checkpoint-*/", *_ONLY_FOR_TRAINING, *(_WEIGHTS if is_small else ())]
+    storage.copy(storage.as_folder(os.fspath(uri)), folder, exclude=exclude, config=config)
+    return kind.from_pretrained(folder, **options)
+
+
+class TrainerMixin:
+    """Put it before a subclass of `Trainer`: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
+
+    `output_dir` may be a URI, and `train(resume_from_checkpoint=True)` goes on from the newest
+    whole checkpoint there, or starts if there is none. After SIGTERM or Ctrl-C it saves, and exits
+    with 75. `store_config` is the `tb.StoreConfig` for the output.
+    """
+
+    args: Any
+    state: Any
+    control: Any
+    accelerator: Any
+
+    def __init__(self, *args: Any, store_config: StoreConfig | None = None, **kwargs: Any) -> None:
+        self._store_config, self._preemption = store_config, Preemption()
+        self._bucket: FileCheckpoints | None = None
+        self._loader: PreparedLoader | None = None
+        self._ranks: RankGroup | None = None
+        self._resumed: dict[str, Any] | None = None
+        self._seeded_step = self._saved_step = self._checked_step = -1
+        given = {name: self._staged(value) for name, value in kwargs.items()}
+        self._plain.__init__(*map(self._staged, args), **given)
+
+    @property
+    def _plain(self) -> Any:
+        return super()
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._ranks = self._bucket.ranks if self._bucket else self._ranks or RankGroup()
+        folder = self._find_checkpoint(resume_from_checkpoint)
+        self._resumed = folder and self._read_own_file(folder)
+        self._seeded_step = self._saved_step = self._checked_step = -1
+        # The Trainer calls this function by its name, and only its latest versions have a hook.
+        skipping = mock.patch("transformers.trainer.skip_first_batches", self._skip)
+        with self._preemption, skipping:
+            result = self._plain.train(folder, *args, **kwargs)
+            if self._bucket:
+                self._bucket.prune(self._local_steps())
+                self._upload_others()
+                if best := self.state.best_model_checkpoint:
+                    self.state.best_model_checkpoint = self._bucket.uri + os.path.basename(best)
+        return result
+
+    def get_train_dataloader(self) -> Any:
+        """A `tb.Loader` in place of theirs, unless a setting or a subclass chooses the order."""
+        theirs = self._plain.get_train_dataloader()
+        self._loader = theirs if isinstance(theirs, PreparedLoader) else self._loader_for(theirs)
+        if self._loader and self._resumed and self._resumed["loader"]:
+            self._loader.loader.load_state_dict(self._resumed["loader"])  # which checks the data
+            self._loader.loader.seek(self._resumed["loader"]["epoch"], 0)
+        return self._loader or theirs
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._seeded_step != (step := self.state.global_step):
+            seed_all_devices(derive(self.args.seed, step, self.args.process_index))
+            self._seeded_step = step
+        return self._plain.training_step(*args, **kwargs)
+
+    def save_model(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        """`output_dir` may be a URI."""
+        if not is_in_bucket(output_dir):
+            self._plain.save_model(output_dir, *args, **kwargs)
+            return self._upload_others() if output_dir in (None, self.args.output_dir) else None
+        with tempfile.TemporaryDirectory(prefix="torchbucket-") as folder:
+            self._plain.save_model(folder, *args, **kwargs)
+            if os.listdir(folder):
+                storage.copy(folder, output_dir, config=self._store_config)
+
+    def save_metrics(self, *args: Any, **kwargs: Any) -> None:
+        self._plain.save_metrics(*args, **kwargs)
+        self._upload_others()
+
+    def save_state(self) -> None:
+        self._plain.save_state()
+        self._upload_others()
+
+    def _staged(self, args: Any) -> Any:
+        """Training arguments with a URI become a copy that has a local folder in its place."""
+        if not isinstance(args, transformers.TrainingArguments) or not is_in_bucket(
+            args.output_dir
+        ):
+            return args
+        uri, args = str(args.output_dir), copy.copy(args)
+        self._bucket = bucket = FileCheckpoints(uri, _LAST_FILE, self._store_config)
+        args.output_dir = bucket.local
+        if str(getattr(args, "logging_dir", None)).startswith(uri):
+            args.logging_dir = os.path.join(bucket.local, args.logging_dir[len(uri) :].lstrip("/"))
+        atexit.register(self._upload_others_at_exit, bucket, args.should_save, os.getpid())
+        return args
+
+    @staticmethod
+    def _upload_others_at_exit(bucket: FileCheckpoints, should_save: bool, pid: int) -> None:
+        """Scripts also write to `trainer.args.output_dir` by themselves."""
+        if should_save and pid == os.getpid():
+            bucket.upload_others()
+
+    def _upload_others(self) -> None:
+        if self._bucket and self.args.should_save:
+            self._bucket.upload_others()
+
+    def _loader_for(self, theirs: Any) -> PreparedLoader | None:
+        base: Any = transformers.Trainer
+        is_usual = all(
+            getattr(self._plain, name).__func__ is getattr(base, name)
+            for name in ("get_train_dataloader", "_get_train_sampler")
+        )
+        if not is_usual or isinstance(theirs.dataset, IterableDataset):
+            return None
+        if (sampler := type(self._plain._get_train_sampler())) not in (
+            RandomSampler,
+            SequentialSampler,
+        ):
+            return None
+        args = self.args
+        loader = Loader(
+            theirs.dataset,
+            global_batch_size=theirs.total_batch_size,
+            shuffle=sampler is RandomSampler,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            tail="drop" if args.dataloader_drop_last else "pad",
+            num_workers=args.dataloader_num_workers,
+            collate_fn=theirs.collate_fn,
+            pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
+            persistent_workers=args.dataloader_persistent_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            multiprocessing_context=theirs.multiprocessing_context,
+        )
+        return self.accelerator.prepare(loader)  # type: ignore[no-any-return]
+
+    def _skip(self, loader: Any, count: int = 0) -> Any:
+        # The Trainer would take one step more if it has reached max_steps already.
+        is_finished = self.state.global_step >= self.state.max_steps
+        return self.accelerator.skip_first_batches(
+            loader, len(loader) if is_finished and self._loader else count
+        )
+
+    def _find_checkpoint(self, wanted: Any) -> Any:
+        """A local folder with the checkpoint to go on from, or None."""
+        bucket = self._bucket
+        steps = bucket.steps() if bucket else self._local_steps(only_whole=True)
+        for step in steps if bucket and bucket.is_first_here else ():
+            self._empty(step)  # the Trainer decides from its folders which ones to keep
+        if wanted is True and not steps:
+            return None
+        if wanted is True and not bucket:
+            return os.path.join(self.args.output_dir, f"checkpoint-{steps[-1]}")
+        if wanted is not True and not is_in_bucket(wanted):
+            return wanted or None
+        if wanted is not True and not (bucket and str(wanted).startswith(bucket.uri)):
+            folder = tempfile.mkdtemp(prefix="torchbucket-")
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+            storage.copy(storage.as_folder(wanted), folder, config=self._store_config)
+            return folder
+        named = wanted is not True and _CHECKPOINT.search(wanted)
+        if wanted is not True and not (named and int(named[1]) in steps):
+            raise NotFoundError(f"{wanted} is no whole checkpoint; there are the steps {steps}")
+        assert bucket
+        folder = bucket.download(int(named[1]) if named else steps[-1])
+        bucket.ranks.each(lambda: self._point_at_best(folder) if bucket.is_first_here else None)
+        return folder
+
+    def _point_at_best(self, folder: str) -> None:
+        """The state names the best checkpoint by its folder on the machine that saved it."""
+        with storage.open(path := os.path.join(folder, _LAST_FILE), "r") as file:
+            state = json.load(file)
+        if best := state.get("best_model_checkpoint"):
+            state["best_model_checkpoint"] = os.path.join(
+                self.args.output_dir, os.path.basename(best)
+            )
+            with storage.open(path, "w") as file:
+                json.dump(state, file)
+
+    def _read_own_file(self, folder: str) -> dict[str, Any] | None:
+        """Also keeps the number of samples in a step, if that of the ranks has changed."""
+        try:
+            with storage.open(os.path.join(folder, _OWN_FILE), "r") as file:
+                saved: dict[str, Any] = json.load(file)
+        except NotFoundError:
+            warnings.warn(
+                f"{folder} is from another Trainer, whose order of samples differs. In the rest of "
+                "this epoch some samples come twice, and others not at all",
+                stacklevel=3,
+            )
+            return None
+        if saved["version"] != _VERSION:
+            raise DataError(f"{folder} has version {saved['version']}; upgrade torchbucket")
+        if (then := saved["samples_a_step"]) != (now := self._samples_a_step()):
+            count, rest = divmod(then * self.args.gradient_accumulation_steps, now)
+            if rest:
+                raise DataError(
+                    f"a step had {then} samples when {folder} was saved, and has {now} now. "
+                    f"Choose a per_device_train_batch_size which, times the ranks, divides {then}"
+                )
+            say(f"Accumulating {count} batches, so that a step still has {then} samples")
+            self.args.gradient_accumulation_steps = count
+            self._plain.create_accelerator_and_postprocess()
+        stopping = transformers.EarlyStoppingCallback
+        if any(isinstance(each, stopping) for each in self.callback_handler.callbacks):  # type: ignore[attr-defined]
+            self.args.restore_callback_states_from_checkpoint = True
+        return saved
+
+    def _samples_a_step(self) -> int:
+        args = self.args
+        return int(args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        step = self._saved_step = self.state.global_step
+        if self._bucket:
+            self._bucket.ranks.each(self._bucket.wait)
+            for earlier in self._local_steps() if self._bucket.is_first_here else ():
+                self._empty(earlier)
+            self._bucket.ranks.each(lambda: None)
+        own = {"version": _VERSION, "samples_a_step": self._samples_a_step()}
+        own["loader"] = self._loader.state_dict() if self._loader else None  # type: ignore[assignment]
+        if self.args.should_save:
+            folder = os.path.join(self._plain._get_output_dir(trial), f"checkpoint-{step}")
+            with storage.open(os.path.join(folder, _OWN_FILE), "w") as file:
+                json.dump(own, file)
+        self._plain._save_checkpoint(model, trial, *args, **kwargs)
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """It is called after each step, and again at the end of each epoch."""
+        step, saved_before = self.state.global_step, self._saved_step
+        self._saved_step = -1
+        self._plain._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        awaits_epoch_end = self._checked_step != step and float(self.state.epoch).is_integer()
+        self._checked_step = step
+        assert self._ranks
+        should_stop = not (awaits_epoch_end or self.control.should_training_stop) and (
+            self._preemption.is_agreed(self._ranks)
+        )
+        if should_stop and self._saved_step != step:
+            self._save_checkpoint(model, trial)
+        # Only now, since callbacks add files of their own to a checkpoint.
+        if self._bucket and self._saved_step == step:
+            self._bucket.upload(step, keep=self._local_steps())
+            self._upload_others()
+        self._saved_step = max(saved_before, self._saved_step)
+        if should_stop:
+            exit_once_saved(step, self._bucket.wait if self._bucket else lambda: None, self._ranks)
+
+    def _load_best_model(self) -> None:
+        if self._bucket and (named := _CHECKPOINT.search(self.state.best_model_checkpoint)):
+            is_sharded = self.is_deepspeed_enabled  # type: ignore[attr-defined]
+            self._bucket.download(int(named[1]), () if is_sharded else _ONLY_FOR_TRAINING)
+        self._plain._load_best_model()
+
+    def _local_steps(self, *, only_whole: bool = False) -> list[int]:
+        folder = self.args.output_dir
+        names = os.listdir(folder) if os.path.isdir(folder) else []
+        return sorted(
+            int(match[1])
+            for match in map(_CHECKPOINT.match, names)
+            if match and (not only_whole or _is_json(os.path.join(folder, match[0], _LAST_FILE)))
+        )
+
+    def _empty(self, step: int) -> None:
+        """Leave a folder that stands for the checkpoint in the bucket, as old as its step."""
+        shutil.rmtree(folder := os.path.join(self.args.output_dir, f"checkpoint-{step}"), True)
+        os.mkdir(folder)
+        os.utime(folder, (2 * step, 2 * step))
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer` with `TrainerMixin`."""
+
+
+def _is_json(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return bool(json.load(file))
+    except (OSError, ValueError):
+        return False
