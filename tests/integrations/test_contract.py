@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +13,6 @@ from samples import numbered
 from support import TESTS, environment_for, free_port, logged
 
 HOMES = ["lightning", "trainer", "accelerate", "plain", "executor"]
-EVALUATION = "eval_strategy" if version("transformers")[:4] != "4.40" else "evaluation_strategy"
 STEPS = 18  # three epochs of six batches, with a checkpoint after every second
 
 
@@ -180,7 +178,7 @@ def test_the_trainer_keeps_a_steps_samples_when_ranks_go(run):
 def test_the_trainer_prunes_and_ends_with_the_best(run, server):
     arguments = {"save_total_limit": 2, "load_best_model_at_end": True, "eval_steps": 2}
     arguments |= {"metric_for_best_model": "loss", "greater_is_better": True}  # so an early one
-    arguments[EVALUATION] = "steps"
+    arguments["eval_strategy"] = "steps"
     resumed = assert_resumes(run, "trainer", [("kill", 14)], arguments=arguments)
     best = resumed.log.split("BEST bos://bucket/run/")[1].split()[0]
     assert int(best.partition("-")[2]) < 12

@@ -118,7 +118,9 @@ def test_loggers_write_to_the_bucket(server, config, trainer_with, tmp_path, sch
         folder = f"{scheme}://bucket/logs"
         return [CSVLogger(folder, "csv"), TensorBoardLogger(folder, "board")]
 
-    trainer_with(logger=loggers).fit(Model(), tb.Loader(DATA, 4))
+    (model := Model()).save_hyperparameters({"width": 2})
+    trainer_with(logger=loggers).fit(model, tb.Loader(DATA, 4))
+    assert server.get("logs/csv/version_0/hparams.yaml") == b"width: 2\n"
     assert list(tmp_path.iterdir()) == []
     rows = csv.DictReader(server.get("logs/csv/version_0/metrics.csv").decode().splitlines())
     assert [float(row["step_number"]) for row in rows] == [1, 3, 5, 7]

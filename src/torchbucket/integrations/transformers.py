@@ -98,6 +98,8 @@ class TrainerMixin:
 
     def get_train_dataloader(self) -> Any:
         """A `tb.Loader` in place of theirs, unless a setting or a subclass chooses the order."""
+        if not self.args.auto_find_batch_size:  # Trainers of version 4 take the checkpoint's
+            self._train_batch_size = self.args.train_batch_size
         theirs = self._plain.get_train_dataloader()
         self._loader = theirs if isinstance(theirs, PreparedLoader) else self._loader_for(theirs)
         if self._loader and self._resumed and self._resumed["loader"]:
@@ -295,6 +297,10 @@ class TrainerMixin:
         self._saved_step = max(saved_before, self._saved_step)
         if should_stop:
             exit_once_saved(step, self._bucket.wait if self._bucket else lambda: None, self._ranks)
+
+    def _load_rng_state(self, *args: Any, **kwargs: Any) -> None:
+        if not self._loader:  # with ours, each step and each sample has a seed of its own
+            self._plain._load_rng_state(*args, **kwargs)
 
     def _load_best_model(self) -> None:
         if self._bucket and (named := _CHECKPOINT.search(self.state.best_model_checkpoint)):

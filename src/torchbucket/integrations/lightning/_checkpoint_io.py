@@ -18,7 +18,7 @@ from lightning.pytorch.trainer.connectors.checkpoint_connector import _Checkpoin
 from torchbucket import storage
 from torchbucket.checkpoint import Background, Snapshots, load, save
 from torchbucket.integrations.fsspec import pending_writes, register
-from torchbucket.integrations.lightning._loggers import teach_tensorboard
+from torchbucket.integrations.lightning._loggers import teach_loggers
 from torchbucket.storage import StoreConfig, Uri, is_in_bucket
 
 _MOST_COPIES = 2  # a ModelCheckpoint saves a best and a last one at the same step
@@ -39,13 +39,13 @@ class CheckpointIO(_CheckpointIO):
         self._jobs: deque[tuple[Background, Snapshots | None]] = deque()
         self._failures: list[BaseException] = []
         register(config)
-        teach_tensorboard()
+        teach_loggers()
         find_checkpoints_in_buckets()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         register(self._config)  # in a rank that was spawned
-        teach_tensorboard()
+        teach_loggers()
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Uri, storage_options: Any = None

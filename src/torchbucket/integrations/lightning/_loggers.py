@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import os
+from functools import cache
 from typing import Any
 
 import fsspec
+from lightning.fabric.utilities import cloud_io
 from lightning.pytorch.loggers import CSVLogger
 
 from torchbucket.storage import bucket_schemes, is_in_bucket
 
 
-def teach_tensorboard() -> None:
-    """It would write s3:// through boto3, with other settings, and upload for each number."""
+@cache
+def teach_loggers() -> None:
+    # Lightning wants a folder to exist before it writes there, unless it knows the kind of store.
+    plain = cloud_io._is_object_storage
+    cloud_io._is_object_storage = lambda fs: fs.protocol in bucket_schemes() or plain(fs)
+    # TensorBoard would write s3:// through boto3, with other settings, and upload for each number.
     with contextlib.suppress(ImportError):  # tensorboardX has ways of its own
         from tensorboard.compat.tensorflow_stub.io import gfile
 
