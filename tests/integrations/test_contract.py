@@ -108,6 +108,12 @@ def assert_resumes(run, home, stops, is_exact=True, **options):
     return last
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("home", [*HOMES, "accelerate alone"])
+def test_four_ranks_add_up_in_the_same_order_after_a_resume(run, home):
+    assert_resumes(run, home, [("kill", 10)], ranks=4)
+
+
 AT_EPOCH_ENDS = {"saver": {}}
 LIGHTNING = {
     "at the ends of epochs": AT_EPOCH_ENDS,

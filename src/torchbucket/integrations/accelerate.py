@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from torchbucket import storage
 from torchbucket._errors import NotFoundError
+from torchbucket._util.ddp_buckets import settle_buckets
 from torchbucket.checkpoint import FileCheckpoints
 from torchbucket.data import Loader, ObjectStream, divide_evenly, index_batches, loader_like
 from torchbucket.storage import is_in_bucket
@@ -125,6 +126,12 @@ def _prepare_loader(
     is_placed = self.device_placement if device_placement is None else device_placement
     prepared = PreparedLoader(loader, self.device if is_placed else None, self.non_blocking)
     return plain(self, prepared)
+
+
+@_extends("prepare_model")
+def _prepare_model(plain: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    settle_buckets(model := plain(self, *args, **kwargs))
+    return model
 
 
 @_extends("skip_first_batches")

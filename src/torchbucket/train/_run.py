@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from torchbucket._errors import ConfigError, DataError, require_at_least
 from torchbucket._util.collectives import RankGroup
+from torchbucket._util.ddp_buckets import settle_buckets
 from torchbucket._util.progress import say
 from torchbucket._util.seeds import seed_all_devices
 from torchbucket.checkpoint import Checkpoints, has_shards
@@ -73,6 +74,8 @@ class Run:
         self._is_due = self._is_accumulating = self._is_in_epochs = False
         self._positions: dict[str, Any] = {}  # the loaders' states from before the batch in hand
         self._restore(uri)
+        for value in objects.values():
+            settle_buckets(value)
 
     def epochs(self, count: int) -> Iterator[int]:
         """The epochs that are left of `count`. After the last, it saves and waits."""

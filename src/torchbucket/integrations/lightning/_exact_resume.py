@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from torchbucket._errors import ConfigError
 from torchbucket._util.collectives import RankGroup
+from torchbucket._util.ddp_buckets import settle_buckets
 from torchbucket._util.preemption import Preemption, exit_once_saved, workers_shielded
 from torchbucket._util.seeds import derive, seed_all_devices
 from torchbucket.integrations.lightning._positions import KEY, Positions
@@ -45,6 +46,7 @@ class ExactResume(Positions):
             if name in saved.get("gradients", ()):
                 parameter.grad = saved["gradients"][name].to(parameter.device)
         super().on_train_start(trainer, pl_module)
+        settle_buckets(trainer.strategy.model)
         self._undo, self._saves = contextlib.ExitStack(), list[Any]()
         self._undo.enter_context(self._preemption)
         self._replace(trainer.fit_loop.epoch_loop, "advance", partial(self._advance, trainer))
@@ -113,6 +115,8 @@ class ExactResume(Positions):
             exit_once_saved(trainer.global_step, wait, self._ranks)
         self._seed_for(_BATCH, loop.batch_progress.total.ready)
         type(loop).advance(loop, fetcher)
+        if done + 1 < trainer.num_training_batches and trainer.fit_loop._should_accumulate():
+            self._saves.clear()  # averaging the ranks' gradients for it would change the last bits
         self._is_before_validation = True
         while self._saves:
             self._saves.pop(0)()
