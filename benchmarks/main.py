@@ -4,21 +4,32 @@ import argparse
 import contextlib
 import hashlib
 import io
+import json
 import os
 import random
 import tarfile
 import tempfile
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import trustme
 from harness import OTHER_VERSION, STANDARD_PROFILE, Table, compare
+from zlib_ng import gzip_ng
 
 from torchbucket.testing import Fault, Server
 
 OBJECTS, OBJECT_SIZE = 30_000, 110_000
 RATE = {"per_s": ("Objects/s", "{:,.0f}")}
 SAMPLES = {"per_s": ("Samples/s", "{:,.0f}"), "index_s": ("Index, s", "{:.1f}")}
+CORPUS = {
+    "per_s": ("Samples/s", "{:,.0f}"),
+    "first_s": ("First batch, s", "{:.2f}"),
+    "fetched": ("Fetched over stored", "{:.2f}"),
+    "peak_mib": ("A worker's peak, MiB", "{:.0f}"),
+}
 SECONDS = {"seconds": ("Seconds", "{:.2f}")}
 
 
@@ -140,6 +151,57 @@ def lines(options):
             table.add(title, "shapes.ours", shape="lines", against=[baseline], **settings)
         table.add(baseline, "shapes.streamed_lines", files=files, is_peer=True, **shared)
         compare("Lines", table, options.rounds, SAMPLES)
+
+
+def documents(count, seed):
+    """3,000 characters each, of made-up words with Zipf's frequencies, to compress like text."""
+    choose = np.random.default_rng(0)
+    words = [
+        "".join(choose.choice([*"etaoinshrdlucmfwypvbg"], n)) for n in choose.integers(2, 9, 30_000)
+    ]
+    words, choose = np.array(words, object), np.random.default_rng(seed)
+    numbers = (30_000 ** choose.random((count, 760))).astype(int) - 1
+    return [" ".join(words[row])[:3000].ljust(3000) for row in numbers]
+
+
+def corpus_file(kind, texts):
+    if kind == "parquet":
+        table, file = pa.table({"id": range(len(texts)), "text": texts}), io.BytesIO()
+        pq.write_table(table, file, row_group_size=1000)
+        return file.getvalue()
+    data = "".join(json.dumps({"id": n, "text": t}) + "\n" for n, t in enumerate(texts)).encode()
+    return gzip_ng.compress(data, 6) if kind.endswith("gz") else pa.compress(data, "zstd", True)
+
+
+def corpora(options):
+    """Parquet and compressed lines, shuffled, against Hugging Face datasets and litData."""
+    files, each = 16, 22_000
+    texts = [documents(each, seed) for seed in range(2)]
+    for kind in options.kinds:
+        contents = [corpus_file(kind, some) for some in texts]
+        with Server(**STANDARD_PROFILE) as server:
+            server.put({f"{kind}/{n:03}.{kind}": contents[n % 2] for n in range(files)})
+            table, size = Table(server), {"count": files * each}
+            peers = ["datasets", "litData"][: 2 if kind == "parquet" else 1]
+            stored = sum(map(len, contents)) * files // 2
+            table.add("Loader", "corpora.ours", kind=kind, stored=stored, against=peers, **size)
+            table.add("datasets", "corpora.hugging_face", kind=kind, is_peer=True, **size)
+            if kind == "parquet":
+                table.add("litData", "corpora.litdata", is_peer=True, **size)
+            compare(f"{kind}, {stored / 1e6:.0f} MB", table, options.rounds, CORPUS)
+            server.put({f"{kind}/{n:03}.{kind}": contents[n % 2] for n in range(10 * files)})
+            table, size = Table(server), {"count": 10 * files * each, "stored": 10 * stored}
+            table.add("Loader", "corpora.ours", kind=kind, **size)
+            compare("Ten times the corpus", table, 1, CORPUS)
+
+
+def tokens(options):
+    """Samples of 2,048 tokens from 1 GiB of files, in a full shuffle."""
+    with Server(**STANDARD_PROFILE) as server:
+        server.put({f"tokens/{n}.bin": os.urandom(128 << 20) for n in range(8)})
+        table = Table(server)
+        table.add("Loader", "corpora.tokens", count=1 << 18, stored=1 << 30)
+        compare("Tokens", table, options.rounds, CORPUS)
 
 
 @contextlib.contextmanager
@@ -384,6 +446,8 @@ SUITES = {
         wrappers,
         shards,
         lines,
+        corpora,
+        tokens,
         listing,
         manifest,
         *NEED_IMAGES,
@@ -410,6 +474,8 @@ if __name__ == "__main__":
     parser.add_argument(
         "--beside", metavar="PYTHON", help="compare with the torchbucket of that environment"
     )
+    kinds = ["parquet", "jsonl.zst", "jsonl.gz"]
+    parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds, help="for corpora")
     options = parser.parse_args()
     if options.beside:
         os.environ[OTHER_VERSION] = os.path.abspath(options.beside)

@@ -1,10 +1,15 @@
+import contextlib
 import csv
 import threading
 
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+)
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -142,3 +147,42 @@ def test_a_note_of_version_1_resumes(trainer_with):
     loader = tb.Loader(DATA, 2, shuffle=True)
     trainer.fit(model, loader, ckpt_path=FIXTURES / "frameworks-v1/lightning.ckpt")
     assert (model.steps_taken, trainer.global_step) == (5, 8)
+
+
+class Freezing(Model):
+    stop_at = None
+
+    def on_train_epoch_start(self):
+        self.layer.bias.requires_grad = self.current_epoch == 0
+
+    def on_train_batch_start(self, batch, number):
+        if (self.current_epoch, number) == self.stop_at:
+            raise SystemExit
+
+
+@pytest.mark.parametrize("root", ["bos://bucket/{}", "{}"])
+def test_a_default_folder_and_what_an_epochs_start_sets_survive(
+    config, tmp_path, monkeypatch, root
+):
+    monkeypatch.chdir(tmp_path)
+
+    def fit(name, stop_at=None):
+        (model := Freezing()).stop_at, plugin = stop_at, CheckpointIO(config)
+        saver = ModelCheckpoint(every_n_train_steps=1)
+        callbacks = [saver, ExactResume(), GradientAccumulationScheduler({0: 1, 1: 2})]
+        options = {"plugins": [plugin], "default_root_dir": root.format(name), "max_epochs": 2}
+        with contextlib.suppress(SystemExit):
+            trainer = lightning.Trainer(callbacks=callbacks, accelerator="cpu", **options)
+            trainer.fit(model, tb.Loader(DATA, 2), ckpt_path="last")
+        plugin.wait()
+        return model.steps_taken, [parameter.tolist() for parameter in model.parameters()]
+
+    fit("broken", stop_at=(1, 2))
+    assert fit("broken") == (2, fit("whole")[1])
+
+
+def test_a_fit_that_has_stopped_early_trains_no_further(trainer_with):
+    for steps in (6, 0):
+        trainer = trainer_with(EarlyStopping("score", patience=1), ExactResume(), epochs=9)
+        trainer.fit(model := Model(), tb.Loader(DATA, 4), tb.Loader(DATA, 4), ckpt_path="last")
+        assert model.steps_taken == steps

@@ -18,6 +18,14 @@ def index(
         bool, typer.Option("--archives", help="The samples are in zip or tar files.")
     ] = False,
     lines: Annotated[bool, typer.Option("--lines", help="Each line is a sample.")] = False,
+    parquet: Annotated[bool, typer.Option("--parquet", help="Each row is a sample.")] = False,
+    column: Annotated[
+        list[str] | None, typer.Option(help="One to read from Parquet. [default: all]")
+    ] = None,
+    tokens: Annotated[
+        int | None, typer.Option(metavar="LENGTH", help="Each so many tokens are a sample.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="Of the tokens, such as uint16.")] = None,
     by_stem: Annotated[
         bool | None,
         typer.Option(
@@ -38,16 +46,29 @@ def index(
     from torchbucket.data import MANIFEST_NAME
 
     config = tb.StoreConfig(endpoint=endpoint, anonymous=anonymous)
-    if lines and (archives or include or exclude or hidden):
-        raise tb.ConfigError("--lines goes with no other choice of samples; put a * in the URI")
+    given = {"lines": lines, "parquet": parquet, "tokens": tokens is not None}
+    kinds = [name for name, is_given in given.items() if is_given]
+    if kinds and (kinds[1:] or archives or include or exclude or hidden):
+        raise tb.ConfigError(
+            f"--{kinds[0]} goes with no other choice of samples; put a * in the URI"
+        )
+    if (column and not parquet) or (dtype and tokens is None):
+        raise tb.ConfigError("--column goes with --parquet, and --dtype with --tokens")
     if (by_stem is not None and not archives) or (encoding != "utf-8" and not (lines or archives)):
         raise tb.ConfigError("--by-stem goes with --archives, and --encoding with that or --lines")
-    if (lines or archives) and not output:
+    if (kinds or archives) and not output:
         raise tb.ConfigError("say where the manifest goes, with --output")
     if lines:
         dataset = tb.ObjectDataset.from_lines(
             uri, encoding=encoding, manifest=output, config=config
         )
+    elif parquet:
+        dataset = tb.ObjectDataset.from_parquet(
+            uri, columns=column or None, manifest=output, config=config
+        )
+    elif tokens is not None:
+        dataset = tb.ObjectDataset.from_tokens(uri, length=tokens, dtype=dtype, config=config)
+        dataset.save_manifest(output or "")
     else:
         options: dict[str, Any] = {"include": include, "exclude": exclude, "hidden": hidden}
         if archives:

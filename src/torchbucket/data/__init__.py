@@ -11,7 +11,9 @@ from torchbucket.data.loading._loader import (
     Loader,
     cursor_of,
     divide_evenly,
+    follow_order,
     index_batches,
+    order_of,
     place_cursor,
     read_again,
 )

@@ -27,10 +27,12 @@ from torchbucket.data.formats._archives import index_archives
 from torchbucket.data.formats._format import Format, index_chunks
 from torchbucket.data.formats._lines import index_lines
 from torchbucket.data.formats._pairs import index_pairs
+from torchbucket.data.formats._parquet_index import index_parquet
 from torchbucket.data.formats._registry import format_of, require_format
 from torchbucket.data.formats._table_formats import Table
 from torchbucket.data.formats._table_labels import Labels
 from torchbucket.data.formats._tables import index_table
+from torchbucket.data.formats._tokens import index_tokens
 from torchbucket.data.loading._assembly import names_of, notes_of, read_samples
 from torchbucket.data.loading._fetch import Fetcher
 from torchbucket.data.loading._samples import in_small_batches, read_in_order
@@ -47,6 +49,7 @@ from torchbucket.data.order._plans import InOrder
 from torchbucket.data.order._position_splits import Lineage, follow, note_lineage
 from torchbucket.data.order._shards import in_arrays
 from torchbucket.data.order._splits import folders_below, rows_by_name, rows_by_position
+from torchbucket.data.order._windows import Windows
 from torchbucket.storage import Patterns, Selection, StoreConfig, Uri
 
 if TYPE_CHECKING:
@@ -157,7 +160,7 @@ class ObjectDataset(Dataset[Any]):
         config: StoreConfig | None = None,
         group: ProcessGroup | None = None,
     ) -> ObjectDataset:
-        """The members of zip files or uncompressed tar files, without unpacking them.
+        """The members of zip files or tar files, which may be compressed, without unpacking them.
 
         Args:
             uris: Archives, folders of them, or patterns: "train-*.tar", "train-{000..127}.tar".
@@ -187,6 +190,8 @@ class ObjectDataset(Dataset[Any]):
     ) -> ObjectDataset:
         """Each line that is not blank, as UTF-8 without its end. See `from_archive`'s arguments.
 
+        Files that end in .gz, .zst, .bz2 or .xz are decompressed as they are read.
+
         Args:
             encoding: Of the files that have no byte order mark.
 
@@ -195,6 +200,56 @@ class ObjectDataset(Dataset[Any]):
         """
         encoding, uris = require_encoding(encoding), _listed(uris)
         found = from_first_rank(lambda: index_lines(uris, encoding, manifest, config), group)
+        return cls(found, transform, config)._named_from(uris)
+
+    @classmethod
+    def from_parquet(
+        cls,
+        uris: Uri | Iterable[Uri],
+        *,
+        columns: Sequence[str] | None = None,
+        filter: Any = None,
+        transform: Transform | None = None,
+        classes: Sequence[str] | None = None,
+        manifest: Uri | None = None,
+        config: StoreConfig | None = None,
+        group: ProcessGroup | None = None,
+    ) -> ObjectDataset:
+        """The rows of Parquet files, each as a dict. See `from_archive`'s arguments.
+
+        Args:
+            columns: Only these are fetched. Folders such as `lang=en/` count as columns.
+            filter: Which rows to keep, as `[("score", ">", 3)]` or an expression of pyarrow's.
+
+        Raises:
+            DataError: A file is damaged, or its columns do not fit those of another.
+        """
+        uris = _listed(uris)
+        found = from_first_rank(
+            lambda: index_parquet(uris, columns, filter, manifest, config), group
+        )
+        return cls(found, transform, config, classes)._named_from(uris)
+
+    @classmethod
+    def from_tokens(
+        cls,
+        uris: Uri | Iterable[Uri],
+        *,
+        length: int,
+        dtype: Any = None,
+        transform: Transform | None = None,
+        config: StoreConfig | None = None,
+        group: ProcessGroup | None = None,
+    ) -> ObjectDataset:
+        """Token files, cut into int64 tensors of `length`. A file's shorter rest is left out.
+
+        Args:
+            uris: Raw `.bin` files, `.npy` files, Megatron's `.bin` beside their `.idx`, or folders
+                and patterns for these.
+            dtype: Such as "uint16", for files that do not say.
+        """
+        uris = _listed(uris)
+        found = from_first_rank(lambda: index_tokens(uris, length, dtype, config), group)
         return cls(found, transform, config)._named_from(uris)
 
     @classmethod
@@ -382,6 +437,16 @@ class ObjectDataset(Dataset[Any]):
         if "values" not in self._manifest.columns:
             return names
         return map(str.__add__, names, map(partial(self._manifest.text, "values"), indices))
+
+    def _windows(self) -> Windows | None:
+        if self._fetcher.windows is None:
+            return None
+        windows, columns = self._fetcher.windows[0], self._manifest.columns
+        if "file_ends" in columns:
+            return windows._replace(
+                ends=np.searchsorted(columns["file_ends"], windows.ends, "right")
+            )
+        return windows.of_part(np.asarray(columns["rows"])) if "rows" in columns else windows
 
     def _named_from(self, uris: Sequence[Uri]) -> ObjectDataset:
         self._name_prefix = folders_below(uris, self._root)

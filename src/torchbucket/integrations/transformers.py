@@ -288,8 +288,9 @@ class TrainerMixin:
         should_stop = not (awaits_epoch_end or self.control.should_training_stop) and (
             self._preemption.is_agreed(self._ranks)
         )
-        if should_stop and self._saved_step != step:
-            self._save_checkpoint(model, trial)
+        if should_stop and (self._saved_step != step or self.args.save_only_model):
+            with mock.patch.object(self.args, "save_only_model", False):
+                self._save_checkpoint(model, trial)
         # Only now, since callbacks add files of their own to a checkpoint.
         if self._bucket and self._saved_step == step:
             self._bucket.upload(step, keep=self._local_steps())

@@ -52,3 +52,4 @@ class LoggedRequest:
     query: dict[str, str]
     headers: dict[str, str]
     concurrent: int  # requests being served when it arrived, itself included
+    sent: int  # the bytes in the body of its reply

@@ -55,7 +55,7 @@ class Service:
         reply.headers[f"{dialect.header_prefix}request-id"] = "loopback"
         if self.behaviour.log:
             seen = (operation, request.key, reply.status, request.query, headers, self.concurrent)
-            self._log.append(LoggedRequest(*seen))
+            self._log.append(LoggedRequest(*seen, sum(map(len, reply.body))))
         return reply, fault
 
     def _admit(self, request: Request, dialect: Dialect, by_host: bool, now: float) -> None:

@@ -30,7 +30,7 @@ def identity_of(
             "classes": task.classes,
             "weight": float(task.weight),
             "lengths": task.lengths is not None,
-            "block_size": task.block_size,
+            "block_size": task.block_size or 1,
             "teacher": None if task.teacher is None else _checksum(task.teacher),
         }
         for task in tasks

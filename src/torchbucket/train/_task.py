@@ -56,7 +56,7 @@ class Task:
     weight: float = 1.0
     collate_fn: Callable[[list[Any]], Any] | None = None
     lengths: Sequence[int] | None = None
-    block_size: int = 1
+    block_size: int | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     metric_inputs: Callable[[Any, Any], tuple[Any, ...]] | None = None
     classes: Sequence[str] | None = None
@@ -78,8 +78,8 @@ class Task:
             raise ConfigError(
                 f"task {self.name!r}: lengths needs a dataset, and one for each sample"
             )
-        require_at_least(1, block_size=self.block_size)
-        if self.block_size > 1 and (is_loader(self.train) or self.lengths is not None):
+        require_at_least(1, block_size=1 if self.block_size is None else self.block_size)
+        if (self.block_size or 1) > 1 and (is_loader(self.train) or self.lengths is not None):
             raise ConfigError(f"task {self.name!r}: block_size needs a dataset, and no lengths")
         if self.metrics and not self.metric_inputs:
             raise ConfigError(f"task {self.name!r} has metrics, so it needs metric_inputs")

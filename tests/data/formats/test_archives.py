@@ -290,7 +290,7 @@ def bzip2_zip():
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"a.tar.gz": tarred(PETS, "w:gz")}, r"a.tar.gz is compressed with gzip.*`gzip -d`"),
+        ({"a.tar.gz": tarred(PETS)}, r"a.tar.gz is named as if compressed with gzip"),
         ({"a.tar": tarred(PETS, "w:xz")}, "compressed with xz"),
         ({"a.tar": tarred(PETS)[:50_000]}, "a.tar is damaged"),
         ({"a.tar": tarred({"a.jpg": b"1", "b.jpg": b"2"})[:1024]}, "breaks off"),

@@ -182,7 +182,7 @@ def test_a_bad_line_is_named_by_file_and_number(tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (gzip.compress(b"a\n"), r"compressed with gzip.*`gzip -d`"),
+        (gzip.compress(b"a\n"), "compressed with gzip, so its name must end in"),
         (zipped({"a": b""}), "use from_archive"),
         (tarred({"a": b""}), "use from_archive"),
         (b" \n\n", "has no samples as lines"),

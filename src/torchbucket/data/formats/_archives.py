@@ -1,4 +1,4 @@
-"""Indexing the members of zip files and uncompressed tar files."""
+"""Indexing the members of zip files and tar files."""
 
 from __future__ import annotations
 
@@ -23,12 +23,11 @@ from torchbucket.data.manifest._manifest import Manifest
 from torchbucket.data.manifest._scanning import (
     Note,
     indexed_once,
-    refuse_compressed,
     scan_objects,
 )
 from torchbucket.storage import BLOCK, Reader, Selection, StoreConfig, Uri
 
-_ARCHIVES = Selection(["*.zip", "*.tar", "*.tgz", "*.tar.*z", "*.tar.bz2", "*.tar.zst"])
+_ARCHIVES = Selection(["*.zip", "*.tar", "*.tgz", "*.tar.*z", "*.tar.bz2", "*.tar.zst", "*.tzst"])
 _WEBDATASET_NOTES = re.compile(r"__[^/]*__(/|$)")
 _PART_OF_A_NAME = re.compile(r"[\d\s.].*\.")  # such as "1.jpg", or " bernard.jpg" after "St"
 _WORD_AND_TYPE = re.compile(r"([a-z_]{3,}\.)?\w+")
@@ -72,7 +71,8 @@ def index_archives(
         return _contents(file, note, selection, by_stem, encoding)
 
     def index(notes: dict[str, str]) -> Manifest:
-        manifest = _join(objects, scan_objects(objects, config, scan), notes)
+        archives, more, held = scan_objects(objects, config, scan, unpack=True)
+        manifest = _join(objects, archives, more, notes | held)
         names = (manifest.text("names", file) for file in range(len(manifest.columns["offsets"])))
         place = objects.root + objects.key(0) * (len(objects) == 1)
         selection.require_effect(names, place)
@@ -86,7 +86,9 @@ def index_archives(
     return manifest
 
 
-def _join(objects: Manifest, archives: list[_Contents], notes: dict[str, str]) -> Manifest:
+def _join(
+    objects: Manifest, archives: list[_Contents], more: list[Piece], notes: dict[str, str]
+) -> Manifest:
     skipped = sum(archive.skipped for archive in archives)
     if len({archive.is_zip for archive in archives}) > 1:
         raise DataError(
@@ -103,7 +105,7 @@ def _join(objects: Manifest, archives: list[_Contents], notes: dict[str, str]) -
     fields = sorted({field for archive in archives for field in archive.fields})
     label_of = {"": -1} | {name: label for label, name in enumerate(classes)}
     field_of = {name: number for number, name in enumerate(fields)}
-    pieces = list(objects.pieces("objects"))
+    pieces = [*objects.pieces("objects"), *more]
     for number, (_, piece, own_folders, own_fields, *_) in enumerate(archives):
         labels = np.array([label_of[class_of[folder]] for folder in own_folders], np.int32)
         piece |= pack(
@@ -157,9 +159,9 @@ def _classes_of(folders: set[str]) -> dict[str, str]:
 def _contents(
     file: Reader, note: Note, selection: Selection, by_stem: bool | None, encoding: str
 ) -> _Contents:
-    start = file.read(8)
-    refuse_compressed(file, start, ", or stage it on local disk with tb.prepare()")
-    is_zip = start.startswith(ZIP_STARTS) or file.key.lower().endswith(".zip")
+    is_zip = isinstance(file, Reader) and (
+        file.read(8).startswith(ZIP_STARTS) or file.key.lower().endswith(".zip")
+    )
     by_stem = not is_zip if by_stem is None else by_stem
     try:
         found = list(_zip_members(file, encoding) if is_zip else _tar_members(file, note, encoding))
@@ -252,6 +254,11 @@ def _tar_members(file: Reader, note: Note, encoding: str) -> Iterator[_Member | 
             if entry.isreg():
                 if entry.size < 0:
                     raise tarfile.ReadError(f"{name} has a negative size")
+                if entry.size > _LARGEST_UNZIPPED and not isinstance(file, Reader):
+                    raise DataError(
+                        f"{file.uri}/{name} is larger than {format_bytes(_LARGEST_UNZIPPED)}, "
+                        "and would be unpacked in memory. Upload the archive decompressed"
+                    )
                 known[name] = _Member(name, entry.offset_data, entry.size)
                 yield known[name]
             elif entry.islnk():  # how tar stores a second name for the same file

@@ -15,11 +15,13 @@ import numpy as np
 
 from torchbucket._errors import DataError, Error
 from torchbucket.data._item import Item
+from torchbucket.data.formats._strands import CompressedStrand, Pick, Strand, compressed_windows
 from torchbucket.data.manifest._columns import Piece, pack
 from torchbucket.data.manifest._finding import find_objects
 from torchbucket.data.manifest._manifest import Manifest
 from torchbucket.data.manifest._scanning import Note, indexed_once, scan_objects
-from torchbucket.storage import ObjectInfo, Patterns, Reader, Selection, Store, StoreConfig, Uri
+from torchbucket.data.order._windows import Windows, count_lanes
+from torchbucket.storage import ObjectInfo, Op, Patterns, Reader, Selection, Store, StoreConfig, Uri
 
 
 class Chunk(NamedTuple):
@@ -54,6 +56,8 @@ class Format:
 
     _columns: ClassVar[tuple[str, ...]] = ("objects", "offsets", "lengths", "row_ends", "names")
     _has_large_items: ClassVar[bool] = False
+    _unpacks: ClassVar[bool] = False  # whether it takes compressed files for their content
+    _can_narrow: ClassVar[bool] = False  # whether rows can be fetched without their whole chunk
 
     def find_chunks(self, file: Reader) -> Iterable[tuple[Any, ...]]:
         """Yield `(offset, length, rows)` for each range of bytes that can be decoded alone.
@@ -88,9 +92,74 @@ class Format:
         offsets, lengths, counts, notes = zip(*found, strict=True) if found else [()] * 4
         return [pack(offsets=offsets, lengths=lengths, row_ends=counts, names=notes)]
 
-    def _narrow(self, manifest: Manifest, chunk: int, rows: range) -> tuple[int, int] | None:
-        """The bytes of just these rows, if they can be decoded without the rest of their chunk."""
-        return None
+    def _narrow(self, manifest: Manifest, chunk: int, rows: range) -> tuple[int, int]:
+        """The bytes of just these rows."""
+        return manifest.range_of(chunk)
+
+    def _windows(self, manifest: Manifest) -> tuple[Windows, Any] | None:
+        """In rows, with the bytes that each takes. None if rows are best fetched singly."""
+        if "compressions" in manifest.columns:
+            return compressed_windows(manifest)
+        if manifest.row_ends is None or manifest.row_ends[-1] == len(manifest.row_ends):
+            return None
+        ends, sizes = np.asarray(manifest.row_ends), np.asarray(manifest.columns["lengths"])
+        lanes = count_lanes(sizes, np.average(sizes, weights=sizes), are_long=False)
+        return Windows(ends, np.ones(len(ends), bool), lanes), sizes
+
+    def _fetch(self, chunk: Chunk) -> Op[Any]:
+        """What `_picker` takes."""
+        return chunk.store.read(chunk.info, *chunk.manifest.range_of(chunk.number))
+
+    def _picker(self, data: Any, chunk: Chunk) -> Pick:
+        """A row is handed out once, since its taker may change it."""
+        left: dict[int, Any] = {}
+
+        def pick(row: int) -> Any:
+            if row not in left:
+                left.update(enumerate(self._decode_all(data, chunk), chunk.first_row))
+            return left.pop(row)
+
+        return pick
+
+    def _open_strand(self, chunk: Chunk, size: int, rows: int) -> Strand:
+        """From its first chunk. Its windows have about `size` bytes, and the first has `rows`."""
+        manifest = chunk.manifest
+
+        def picker(number: int, data: bytes) -> Pick:
+            own, offset = manifest.rows_in(number), manifest.range_of(number)[0]
+            return self._picker(
+                data,
+                Chunk(
+                    chunk.uri,
+                    offset,
+                    len(own),
+                    manifest,
+                    number,
+                    own.start,
+                    chunk.store,
+                    chunk.info,
+                ),
+            )
+
+        object_ = manifest.object_of(chunk.number)
+        return CompressedStrand(chunk.store, chunk.info, manifest, object_, size, picker)
+
+    def _decode_all(self, data: bytes, chunk: Chunk) -> list[Any]:
+        try:
+            rows = list(self.decode(data, chunk))
+            if len(rows) != chunk.rows:
+                raise ValueError(f"it has {len(rows):,} rows, and its index says {chunk.rows:,}")
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            raise self._not_decodable(chunk, error) from error
+        return rows
+
+    def _not_decodable(self, chunk: Chunk, error: Exception) -> DataError:
+        return DataError(
+            f"the chunk at byte {chunk.offset:,} of {chunk.uri} cannot be decoded as "
+            f"{self.name}: {type(error).__name__}: {error}"
+        )
 
     def _open_large(self, chunk: Chunk) -> Item:
         """A chunk that is too large to hold, as an item that is fetched as it is read."""
@@ -124,8 +193,9 @@ def index_chunks(
     objects = find_objects(uris, config, in_folders, saved_at)
 
     def index(source: dict[str, str]) -> Manifest:
-        pieces = list(objects.pieces("objects"))
-        for number, found in enumerate(scan_objects(objects, config, format._scan)):
+        scanned, more, held = scan_objects(objects, config, format._scan, unpack=format._unpacks)
+        pieces, source = [*objects.pieces("objects"), *more], source | held
+        for number, found in enumerate(scanned):
             count = sum(len(piece.get("offsets", ())) for piece in found)
             pieces += *found, pack(objects=np.full(count, number))
         if not any(len(piece.get("offsets", ())) for piece in pieces):

@@ -16,10 +16,11 @@ from torchbucket._util.progress import format_bytes
 from torchbucket._util.text import not_decodable
 from torchbucket.data._item import Item, whole_item
 from torchbucket.data.formats._format import Chunk, Format, index_chunks
+from torchbucket.data.formats._strands import Pick
 from torchbucket.data.manifest._columns import ENCODINGS, Piece, pack
 from torchbucket.data.manifest._line_chunks import in_chunks
 from torchbucket.data.manifest._manifest import Manifest
-from torchbucket.data.manifest._scanning import Note, refuse_compressed
+from torchbucket.data.manifest._scanning import Note
 from torchbucket.storage import Reader, Selection, StoreConfig, Uri
 
 _MARKS = {
@@ -38,6 +39,7 @@ _JSON_DOCUMENT = re.compile(r'\[\s*\{\s*"|\[ *[\r\n]\s*["\[\d-]|\{ *[\r\n]\s*"')
 class Lines(Format):
     name = "lines"
     _columns = ("objects", "offsets", "lengths", "line_numbers", "encodings", "row_starts")
+    _unpacks = _can_narrow = True
 
     def __init__(self, encoding: str = "utf-8") -> None:
         self._encoding = encoding
@@ -62,6 +64,20 @@ class Lines(Format):
             whole_item(line.removeprefix(mark), bucket, key, f"{uri}:{n}")
             for n, line in enumerate(lines, line_number)
         ]
+
+    def _picker(self, data: bytes, chunk: Chunk) -> Pick:
+        uri, _, count, manifest, number, first, store, info = chunk
+        if manifest.columns["encodings"][manifest.object_of(number)]:
+            return super()._picker(data, chunk)
+        starts, gap = manifest.columns["row_starts"], manifest.columns["gaps"][number]
+        last, shift = first + count - 1, _line_number(manifest, number, first) - first
+        bucket, key, mark = store.bucket, info.key, codecs.BOM_UTF8
+
+        def pick(row: int) -> Item:
+            line = data[starts[row] : starts[row + 1] - gap if row < last else None]
+            return whole_item(line.removeprefix(mark), bucket, key, f"{uri}:{row + shift}")
+
+        return pick
 
     def _scan(self, file: Reader, note: Note) -> list[Piece]:
         own, pieces = _scan(file, note, self._encoding)
@@ -103,7 +119,7 @@ def index_lines(
 def _scan(file: Reader, note: Note, encoding: str) -> tuple[str, list[Piece]]:
     """The file's encoding, and where its lines are."""
     data = file.read(_CHUNK)
-    refuse_compressed(file, data, "")
+    is_last = len(data) < _CHUNK
     # Lines are found by their bytes, so the mark has to be known here and not only when decoding.
     mark = next(filter(data.startswith, _MARKS), b"")
     encoding = _MARKS.get(mark, encoding)
@@ -114,7 +130,6 @@ def _scan(file: Reader, note: Note, encoding: str) -> tuple[str, list[Piece]]:
     unit = np.dtype(_UNITS.get(encoding, "u1"))
     line_end = 0
     while data:
-        is_last = file.tell() == file.size
         units = np.frombuffer(data, unit, len(data) // unit.itemsize)
         line_end = line_end or _line_end_in(units)
         stops = np.flatnonzero(units == (line_end or _LF))
@@ -136,7 +151,8 @@ def _scan(file: Reader, note: Note, encoding: str) -> tuple[str, list[Piece]]:
         if is_last:
             break
         note(file.tell())
-        data = data[used:] + file.read(_CHUNK)
+        more = file.read(_CHUNK)
+        data, is_last = data[used:] + more, len(more) < _CHUNK
         offset, lines_before = offset + used, lines_before + len(stops)
     return encoding, pieces
 
@@ -144,6 +160,8 @@ def _scan(file: Reader, note: Note, encoding: str) -> tuple[str, list[Piece]]:
 def _require_lines(file: Reader, start: bytes, encoding: str) -> None:
     """Refuse other kinds of files, which would be cut at places that mean nothing."""
     text = start.decode(encoding, "replace").lstrip()
+    if start.startswith(b"PAR1\x15"):
+        raise DataError(f"{file.uri} is Parquet; read it with from_parquet")
     if start.startswith(ZIP_STARTS) or "\0" in text[:1024]:
         raise DataError(
             f"{file.uri} is not text in {encoding}. For a zip or tar, use from_archive; for UTF-16 "

@@ -14,7 +14,7 @@ from torchbucket.data.manifest._manifest import Manifest
 class TarMembers(Format):
     name = "tar"
     _columns: ClassVar[tuple[str, ...]] = ("labels", "objects", "offsets", "lengths", "names")
-    _has_large_items = True
+    _has_large_items = _can_narrow = True
 
     def decode(self, data: bytes, chunk: Chunk) -> list[Item]:
         name = chunk.note

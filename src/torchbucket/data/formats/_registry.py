@@ -7,9 +7,14 @@ from torchbucket.data.formats._format import Format
 from torchbucket.data.formats._lines import Lines
 from torchbucket.data.formats._members import TarMembers, ZipMembers
 from torchbucket.data.formats._objects import Objects
+from torchbucket.data.formats._parquet import Parquet
+from torchbucket.data.formats._tokens import Tokens
 from torchbucket.data.manifest._manifest import Manifest
 
-FORMATS = {format.name: format for format in (Objects(), TarMembers(), ZipMembers(), Lines())}
+FORMATS = {
+    format.name: format
+    for format in (Objects(), TarMembers(), ZipMembers(), Lines(), Parquet(), Tokens())
+}
 
 
 def require_format(format: object) -> None:

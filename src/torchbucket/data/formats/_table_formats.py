@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torchbucket import storage
 from torchbucket._errors import DataError
 from torchbucket._util.text import decode_text
-from torchbucket.data.manifest._scanning import refuse_compressed
+from torchbucket.data.manifest._compression import refuse_compressed
 from torchbucket.storage import StoreConfig, Uri
 
 Row = tuple[int, dict[str, Any]]  # with its line number
@@ -39,7 +39,7 @@ def read_table(
     """Return the table's URI and its rows. The names in `needed` help to find its header."""
     with storage.open(table.uri, config=config) as file:
         name, data = file.uri, file.read()
-        refuse_compressed(file, data, "")
+        refuse_compressed(file.uri, data)
     if data.startswith(b"PK\3\4"):
         raise DataError(f"{name} is a workbook or a zip file; save the table as CSV")
     text = decode_text(data, name, table.encoding)

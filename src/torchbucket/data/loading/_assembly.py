@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -35,6 +36,8 @@ def read_samples(
             found, parts = fetcher.take(rows, at), []
             if manifest.labels is not None:
                 found[0].label = labels[manifest.labels[indices[at]]]
+            elif "label" in manifest.metadata:
+                _relabel(found, manifest.metadata["label"], labels)
         if fetcher.serial_reads >= _SERIAL_READS_TO_WARN:
             _warn_of_serial_reads(fetcher)
         try:
@@ -60,9 +63,21 @@ def notes_of(manifest: Manifest, labels: Labels, index: int) -> list[str]:
         notes += [_field_of(manifest, row) for row in manifest.rows_of(index)]
     if "values" in manifest.columns:
         notes += manifest.text("values", index), manifest.metadata.get("label", "")
+    if manifest.labels is None and "label" in manifest.metadata:
+        notes.append(f"{zlib.crc32(repr(labels).encode()):08x}")
     if "encoding" in manifest.metadata:
         notes.append(manifest.metadata["encoding"])
     return notes
+
+
+def _relabel(rows: list[dict[str, Any]], column: str, labels: Labels) -> None:
+    """Rows that carry their label in a column of their own. A negative one stands for none."""
+    for row in rows:
+        if (label := row[column]) is not None and label >= 0:
+            row[column] = labels[label]
+            for value in row.values():
+                if isinstance(value, Item):
+                    value.label = row[column]
 
 
 def _field_of(manifest: Manifest, row: int) -> str:

@@ -1,7 +1,8 @@
 """Fetching and decoding a manifest's rows.
 
 The unit of work is a run: rows that lie next to each other in one chunk. Neighbouring runs of an
-object share a request, and a run is decoded at once when the first of its rows is taken.
+object share a request, and a run is decoded at once when the first of its rows is taken. Chunks
+that are wanted whole are left to `_held_windows.py`.
 """
 
 from __future__ import annotations
@@ -11,20 +12,23 @@ import secrets
 import weakref
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from torchbucket import storage
-from torchbucket._errors import DataError, Error, StoreError
+from torchbucket._errors import StoreError
 from torchbucket._util.shared_memory import is_spawning
 from torchbucket.data._item import Item
 from torchbucket.data.formats._format import Chunk, Format
 from torchbucket.data.loading._bad_samples import noted
+from torchbucket.data.loading._held_windows import HeldWindows
 from torchbucket.data.loading._large_items import LargeItem, LargeZipItem
 from torchbucket.data.loading._read_ahead import Download, ReadAhead
 from torchbucket.data.manifest._manifest import Manifest
+from torchbucket.data.order._windows import Windows
 from torchbucket.storage import Future, ObjectInfo, Store, StoreConfig
 
 _LARGEST_WHOLE = 16 << 20
@@ -79,16 +83,17 @@ class Fetcher:
         self.manifest, self.format, self.config = manifest, format, config
         self.is_pinned = True  # the replaced connectors read whichever version is there
         self.are_ranges = "offsets" in manifest.columns
+        self._has_single_rows = format._can_narrow and "compressions" not in manifest.columns
         self.serial_reads = 0  # from a bucket, in a row
         self._root = storage.connect(manifest.root, config) if manifest.root else None
         self._stores: dict[tuple[str, str], Store] = {}
         self._located: dict[int, tuple[Store, ObjectInfo]] = {}  # objects that hold many chunks
-        self._latest: tuple[_Run, _Fetched] | None = None  # of several rows, read unannounced
         self._typical_size = 1 << 20
         self._register()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_latest": None, "_token": self._token * is_spawning()}
+        state = {name: value for name, value in vars(self).items() if name != "windows"}
+        return state | {"_token": self._token * is_spawning()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -96,6 +101,18 @@ class Fetcher:
             _by_token.setdefault(self._token, self)
         else:
             self._register()
+
+    @cached_property
+    def windows(self) -> tuple[Windows, Any] | None:
+        """In rows, and the bytes that each takes when it is held."""
+        return self.format._windows(self.manifest)
+
+    def whole_chunk(self, number: int) -> Chunk:
+        manifest = self.manifest
+        run = _Run(
+            number, manifest.object_of(number), manifest.rows_in(number), *manifest.range_of(number)
+        )
+        return self._chunk(run, *self.locate(run.object))
 
     def locate(self, object_: int) -> tuple[Store, ObjectInfo]:
         if found := self._located.get(object_):
@@ -133,6 +150,8 @@ class Fetcher:
 
     def prefetch(self, rows: list[int]) -> None:
         reader = ReadAhead.current()
+        if held := self._held_by(reader):
+            return held.prefetch(rows, reader)
         table, at = reader.tables[self], 0
         rows = sorted(rows) if self.are_ranges else rows
         requests: list[_Request] = []
@@ -144,12 +163,15 @@ class Fetcher:
             at = stop
         for request in requests:
             size = self._typical_size if request.stop < 0 else request.stop - request.start
+            assert request.future
             reader.window.add(request.future, size, request.store.budget)
 
     def take(self, rows: Sequence[int], at: int = 0) -> list[Any]:
         """Row `rows[at]`, and those after it for as long as they are its neighbours in a run."""
         reader, row, count = ReadAhead.current(), rows[at], 1
         try:
+            if held := self._held_by(reader):
+                return held.take(rows, at, reader)
             if (run := reader.tables[self].get(row)) is None:
                 run, fetched = self._fetch_now(row)
             else:
@@ -179,12 +201,19 @@ class Fetcher:
         item.origin = self._token, self._pid, row, info
         return item  # type: ignore[no-any-return]
 
+    def _held_by(self, reader: ReadAhead) -> HeldWindows | None:
+        if not self.are_ranges or (self._has_single_rows and not reader.reads_windows):
+            return None
+        if self not in reader.held and self.windows:
+            reader.held[self] = HeldWindows(self, reader)
+        return reader.held.get(self)
+
     def _register(self) -> None:
         self._token, self._pid = secrets.token_hex(8), os.getpid()
         _by_token[self._token] = self
 
     def _run_at(self, rows: list[int], at: int, table: dict[int, Any]) -> _Run:
-        """The longest that starts with `rows[at]`, or else its whole chunk."""
+        """The longest that starts with `rows[at]`."""
         manifest, first = self.manifest, rows[at]
         if manifest.row_ends is None:
             return _Run(
@@ -195,9 +224,8 @@ class Fetcher:
             if row > stop or row in table:
                 break
             stop = row + 1
-        if span := self.format._narrow(manifest, chunk, range(first, stop)):
-            return _Run(chunk, manifest.object_of(chunk), range(first, stop), *span)
-        return _Run(chunk, manifest.object_of(chunk), whole, *manifest.range_of(chunk))
+        span = self.format._narrow(manifest, chunk, range(first, stop))
+        return _Run(chunk, manifest.object_of(chunk), range(first, stop), *span)
 
     def _new_run(
         self, rows: list[int], at: int, table: dict[int, Any], requests: list[_Request]
@@ -222,17 +250,13 @@ class Fetcher:
         return run
 
     def _fetch_now(self, row: int) -> tuple[_Run, _Fetched]:
-        if (latest := self._latest) and row in latest[0].rows:
-            return latest
         run = self._run_at([row], 0, {})
         request = _Request(*self.locate(run.object), run, {})
         is_large = run.stop - run.start > _LARGEST_WHOLE and self.format._has_large_items
         if is_large and (self.are_ranges or self.is_pinned):
             return run, (request.store, request.info, 0, None)
         self.serial_reads += not (request.store.is_local or is_large)
-        found = run, storage.run(self._fetch, request)
-        self._latest = found if len(run.rows) > 1 else None
-        return found
+        return run, storage.run(self._fetch, request)
 
     def _fetch(self, request: _Request) -> storage.Op[_Fetched]:
         store, info = request.store, request.info
@@ -256,18 +280,7 @@ class Fetcher:
         chunk = self._chunk(run, store, info)
         if self.are_ranges:
             data = data[run.start - start : run.stop - start]
-        try:
-            rows = list(self.format.decode(data, chunk))
-            if len(rows) != chunk.rows:
-                raise ValueError(f"it has {len(rows):,} rows, and its index says {chunk.rows:,}")
-        except (Error, MemoryError):
-            raise
-        except Exception as error:
-            raise DataError(
-                f"the chunk at byte {run.start:,} of {chunk.uri} cannot be decoded as "
-                f"{self.format.name}: {type(error).__name__}: {error}"
-            ) from error
-        return rows
+        return self.format._decode_all(data, chunk)
 
 
 def _leave_worker(item: LargeItem) -> Any:

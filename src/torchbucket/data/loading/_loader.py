@@ -11,9 +11,9 @@ import contextlib
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +35,8 @@ from torchbucket.data.loading._workers import start_workers, stop_workers
 from torchbucket.data.order._cursor import Cursor
 from torchbucket.data.order._fingerprint import fingerprint
 from torchbucket.data.order._loops import Loops
-from torchbucket.data.order._plans import BatchOrder, IndexBatch, Plan, choose_planner
+from torchbucket.data.order._planner import Planner
+from torchbucket.data.order._plans import BatchOrder, IndexBatch, Plan
 from torchbucket.data.order._shards import TAILS, Tail
 from torchbucket.data.order._state import make_state, read_state
 
@@ -53,7 +54,10 @@ class Loader:
         global_batch_size: Over all ranks; keeps the steps the same when their number changes.
         batch_order: A function of (seed, epoch) that returns that epoch's global batches.
         block_size: Shuffle runs of this many neighbours, which in an archive or a file of lines
-            are then fetched with one request.
+            are then fetched with one request; 1 is a full shuffle. Without it, data in chunks
+            (lines, Parquet, compressed archives) gets a window shuffle, and other data a full one.
+        lanes: How many chunks each global batch of a window shuffle draws on; usually 16. With more
+            ranks than this, some fetch the same chunks.
         tail: For a last, short batch. "pad" repeats a few samples so that all ranks have equal
             parts, "drop" leaves it out, and "exact", for evaluation, has each sample once.
         max_bad_samples: How many samples an epoch may fail on this rank and be replaced.
@@ -72,7 +76,8 @@ class Loader:
         global_batch_size: int | None = None,
         batch_order: BatchOrder | None = None,
         shuffle: bool = False,
-        block_size: int = 1,
+        block_size: int | None = None,
+        lanes: int | None = None,
         seed: int = 0,
         tail: Tail = "pad",
         max_bad_samples: int = 0,
@@ -95,8 +100,8 @@ class Loader:
         if len(sizes) + (batch_order is not None) != 1:
             raise ConfigError("give exactly one of batch_size, global_batch_size and batch_order")
         require_at_least(1, **sizes)
-        self._planner = choose_planner(
-            shuffle=shuffle, block_size=block_size, batch_order=batch_order
+        self._planner = Planner(
+            shuffle=shuffle, lanes=lanes, block_size=block_size, batch_order=batch_order
         )
         require_at_least(0, seed=seed, max_bad_samples=max_bad_samples, num_workers=num_workers)
         require_one_of(TAILS, tail=tail)
@@ -115,7 +120,7 @@ class Loader:
         self._global_batch_size = int(global_batch_size or 0)
         self._seed, self._tail, self._max_bad_samples = int(seed), tail, max_bad_samples
         self._given_ranks = given_ranks(rank, world_size)
-        self._last_plan: tuple[tuple[int, int], Plan] | None = None
+        self._last_plan: tuple[tuple[int, ...], Plan] | None = None
         self._batch_order, self._is_in_order = batch_order, not (shuffle or batch_order)
         self._fingerprint = ""
         self._loops, self._passes = Loops(), 0  # a loop ends once `_passes` has moved on
@@ -123,7 +128,7 @@ class Loader:
         if tail == "drop" and not batch_order and len(dataset) < size:
             warnings.warn(f"{len(dataset)} samples fill no batch of {size}", stacklevel=2)
 
-        self._tickets = _Tickets(num_workers, samples_ahead(num_workers, block_size))
+        self._tickets = _Tickets(num_workers)
         options = {"replace_bad": max_bad_samples > 0, "restore": self._restores_generators}
         self._worker = _Worker(dataset, self.collate_fn, seed, options)
         self._generator = torch.Generator()  # or workers' seeds would be drawn from the caller's
@@ -178,7 +183,9 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         self._restart(self._loops.begin(is_in_order=self._is_in_order))
         cursor = self._loops.cursor
-        self._tickets.plan(self._passes, cursor.epoch, self._batches(cursor))
+        plan = self._plan(cursor.epoch)
+        ahead = samples_ahead(self.num_workers, plan, self._ranks.world_size)
+        self._tickets.plan(self._passes, plan, ahead, self._batches(cursor))
         return self._consume(self._passes)
 
     def close(self) -> None:
@@ -202,6 +209,7 @@ class Loader:
             DataError: It was saved with another dataset, seed or order.
         """
         self._fingerprint = ""  # the state may draw a split again
+        follow_order(self, state.get("order") if isinstance(state, Mapping) else None)
         cursor = read_state(state, "position", self.dataset, self._identity)
         place_cursor(self, cursor, is_peeking=bool(state.get("peeking")))
 
@@ -216,9 +224,13 @@ class Loader:
         return size
 
     def _plan(self, epoch: int) -> Plan:
-        key = len(self.dataset), epoch
+        size = self._global_batch_size or self._batch_size * self._ranks.world_size
+        key = len(self.dataset), epoch, size
         if self._last_plan is None or self._last_plan[0] != key:  # `batch_order` may be slow
-            self._last_plan = key, self._planner(key[0], self._seed, epoch)
+            self._last_plan = (
+                key,
+                self._planner.plan(self.dataset, self._seed, epoch, batch_size=size),
+            )
         return self._last_plan[1]
 
     def _batches(self, cursor: Cursor) -> Callable[[], Iterator[IndexBatch]]:
@@ -260,7 +272,7 @@ class Loader:
             while number == self._passes:
                 self._loops = self._loops.ask()
                 started_at = time.perf_counter()
-                result = next(results, None)
+                result = next(filter(None, results), None)  # a worker may have passed its turn
                 counts.loader_wait_s += time.perf_counter() - started_at
                 if result is None:
                     self._loops = self._loops.exhaust(size)
@@ -289,6 +301,16 @@ def place_cursor(loader: Loader, cursor: Cursor, *, is_peeking: bool = False) ->
     loader._restart(Loops.load(cursor, loader._plan(cursor.epoch).size, is_peeking=is_peeking))
 
 
+def order_of(loader: Loader) -> str:
+    return loader._plan(cursor_of(loader).epoch).name
+
+
+def follow_order(loader: Loader, name: object) -> None:
+    """Go on in the order that was saved, if that is one that the same arguments have stood for."""
+    loader._planner.follow(name)
+    loader._last_plan = None
+
+
 def index_batches(loader: Loader) -> Iterator[list[int]]:
     """This rank's indices for the whole of the next epoch."""
     return (batch.indices for batch in loader._batches(Cursor(loader.epoch))())
@@ -302,7 +324,13 @@ def divide_evenly(loader: Loader, rank: int, world_size: int) -> None:
 
 def read_again(loader: Loader, cursor: Cursor, collate: Callable[..., Any]) -> Any:
     """This rank's batch at `cursor`, read in this process and collated in another way."""
-    reader = SampleReader(loader.dataset, loader._seed, cursor.epoch, **loader._worker.options)
+    reader = SampleReader(
+        loader.dataset,
+        loader._seed,
+        cursor.epoch,
+        loader._plan(cursor.epoch).reading,
+        **loader._worker.options,
+    )
     with contextlib.closing(reader):
         return reader.read(next(loader._batches(cursor)()), collate)[0]
 
@@ -310,32 +338,33 @@ def read_again(loader: Loader, cursor: Cursor, collate: Callable[..., Any]) -> A
 class _Ticket(NamedTuple):
     number: int  # of the pass
     epoch: int
-    batch: IndexBatch
+    reading: tuple[bool, bool]
+    batch: IndexBatch | None  # None if it passes this turn
     later: list[IndexBatch]  # that the same worker will get, and has not been told of
 
 
 class _Tickets:
     """The DataLoader's sampler. Should it ever stop dealing in turn, only speed would suffer."""
 
-    def __init__(self, num_workers: int, ahead: int) -> None:
-        self._workers, self._ahead = max(1, num_workers), ahead
+    def __init__(self, num_workers: int) -> None:
+        self._workers = max(1, num_workers)
 
-    def plan(self, number: int, epoch: int, batches: Callable[[], Iterable[IndexBatch]]) -> None:
-        self._plan = number, epoch, batches
+    def plan(
+        self, number: int, plan: Plan, ahead: int, batches: Callable[[], Iterator[IndexBatch]]
+    ) -> None:
+        self._plan = number, plan, ahead, batches
 
     def __iter__(self) -> Iterator[_Ticket]:
-        number, epoch, make_batches = self._plan
-        batches, workers = iter(make_batches()), self._workers
-        window = deque(islice(batches, 1))
-        if not window:
+        (number, plan, ahead, make_batches), workers = self._plan, self._workers
+        if (opening := next(own := make_batches(), None)) is None:
             return
-        depth = max(1, self._ahead // len(window[0].indices))
-        window.extend(islice(batches, depth * workers))
-        step = 0
+        batches = plan.deal(chain([opening], own), workers)
+        depth = max(1, ahead // len(opening.indices))
+        window, step = deque(islice(batches, 1 + depth * workers)), 0
         while window:
             first = workers if step < workers else depth * workers
-            later = [window[at] for at in range(first, len(window), workers)]
-            yield _Ticket(number, epoch, window.popleft(), later)
+            later = [batch for at in range(first, len(window), workers) if (batch := window[at])]
+            yield _Ticket(number, plan.epoch, plan.reading, window.popleft(), later)
             window.extend(islice(batches, 1))
             step += 1
 
@@ -349,15 +378,19 @@ class _Worker(Dataset[Any]):
         self._readers: dict[int, SampleReader] = {}
         self._family = FamilyTie()
 
-    def __getitem__(self, ticket: _Ticket) -> tuple[Any, list[str], int]:
+    def __getitem__(self, ticket: _Ticket) -> tuple[Any, list[str], int] | None:
         reader = self._readers.get(ticket.number)
         if reader is None:
             for abandoned in list(self._readers):
                 self.end(abandoned)
-            reader = SampleReader(self.dataset, self._seed, ticket.epoch, **self.options)
+            reader = SampleReader(
+                self.dataset, self._seed, ticket.epoch, ticket.reading, **self.options
+            )
             self._readers[ticket.number] = reader
-        for batch in (ticket.batch, *ticket.later):
+        for batch in filter(None, (ticket.batch, *ticket.later)):
             reader.announce(batch)
+        if ticket.batch is None:
+            return None
         collated, bad = reader.read(ticket.batch, self._collate)
         return collated, list(bad.values()), ticket.batch.next_position
 

@@ -22,18 +22,26 @@ from torchbucket._counters import local as counts
 from torchbucket._counters import publish
 from torchbucket.data._stacks import Groups, by_leaf, offers, resolve_all
 from torchbucket.data.loading._wrappers import Guess, guesses_for
+from torchbucket.data.order._plans import Plan
+from torchbucket.data.order._windows import OPEN_BYTES
 from torchbucket.storage import Future, PrefetchWindow
 
 _SAMPLES_AHEAD = 2048  # for a whole loader; the byte budget may allow fewer
+_SPARE_BYTES = 32 << 20
 
 _active: ContextVar[ReadAhead | None] = ContextVar("read_ahead", default=None)
 _thread = threading.local()
 os.register_at_fork(after_in_child=lambda: _thread.__dict__.clear())
 
 
-def samples_ahead(num_workers: int, block_size: int = 1) -> int:
-    """A block is one request, so more samples are needed to keep as many in flight."""
-    return _SAMPLES_AHEAD * min(block_size, 4) // max(1, num_workers)
+def samples_ahead(num_workers: int, plan: Plan | None = None, world_size: int = 1) -> int:
+    """For each worker. A block is one request, so more samples keep as many in flight.
+
+    Open windows are held only while they are announced, so two whole rounds of them are.
+    """
+    in_a_request = 4 if plan and plan.reads_windows else min(plan.block_size if plan else 1, 4)
+    rounds = 2 * plan.round_size // world_size if plan else 0
+    return max(_SAMPLES_AHEAD * in_a_request // max(1, num_workers), rounds)
 
 
 def prefetch(dataset: Any, indices: Iterable[int]) -> None:
@@ -60,7 +68,7 @@ class Download:
     __slots__ = ("announced", "future", "rows", "table", "wanted", "was_used")
     table: dict[int, Any]
     rows: list[range]
-    future: Future[Any]
+    future: Future[Any] | None
     wanted: int
     was_used: bool
     announced: Announced | None  # the last batch that wants it
@@ -74,9 +82,17 @@ class _Trial:
 
 
 class ReadAhead:
-    """One reader's downloads."""
+    """One reader's downloads.
 
-    def __init__(self) -> None:
+    Attributes:
+        reads_windows: Fetch whole chunks even where single rows could be.
+        spare_bytes: How much may be kept of windows that no announced batch wants.
+    """
+
+    def __init__(self, reads_windows: bool = False, keeps_windows_apart: bool = False) -> None:
+        self.reads_windows = reads_windows
+        self.spare_bytes = _SPARE_BYTES if keeps_windows_apart else OPEN_BYTES
+        self.held: dict[object, Any] = {}
         self.tables: dict[object, dict[int, Any]] = defaultdict(dict)
         self.window = PrefetchWindow()
         self._batch: Announced | None = None  # the one that is being announced or read
@@ -107,9 +123,9 @@ class ReadAhead:
     def wait_for(self, download: Download, count: int) -> Any:
         """For leaves: its result, for taking `count` of its rows. This keeps the others moving."""
         future, download.was_used = download.future, True
-        started_at = 0.0 if future.is_done else time.perf_counter()
+        started_at = 0.0 if not future or future.is_done else time.perf_counter()
         try:
-            return future.result()
+            return future and future.result()
         finally:
             if started_at:
                 counts.store_wait_s += time.perf_counter() - started_at
@@ -117,14 +133,19 @@ class ReadAhead:
             if download.wanted <= 0:
                 self._drop(download)
 
+    def forget_bytes(self, download: Download) -> None:
+        """For leaves that have decoded it. Its bytes would live as long as the batches do."""
+        if download.future:
+            self.window.remove(download.future)
+            download.future = None
+
     def _drop(self, download: Download) -> None:
         if download.rows:
             for rows in download.rows:
                 for row in rows:
                     del download.table[row]
-            self.window.remove(download.future)
+            self.forget_bytes(download)
             download.rows, download.announced = [], None
-            del download.future  # or its bytes would live as long as the batches that wanted it
 
     def after_batch(self, action: Callable[[], None]) -> None:
         """For leaves: do something once when this batch has been read, or now if there is none."""
@@ -139,6 +160,8 @@ class ReadAhead:
             for download in {run.download for run in table.values()}:
                 self._drop(download)
         self._waiting.clear()
+        while self.held:
+            self.held.popitem()[1].close()
 
     def _guess_through(self, wrapper: Any, indices: list[int]) -> None:
         """A guess that is not confirmed waits until its batch is read, so little is lost on it."""

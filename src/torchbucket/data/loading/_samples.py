@@ -44,7 +44,14 @@ class SampleReader:
     """
 
     def __init__(
-        self, dataset: Any, seed: int | None, epoch: int, *, replace_bad: bool, restore: bool = True
+        self,
+        dataset: Any,
+        seed: int | None,
+        epoch: int,
+        reading: tuple[bool, bool],
+        *,
+        replace_bad: bool,
+        restore: bool = True,
     ) -> None:
         self._dataset, self._replace_bad = dataset, replace_bad
         self._seed = None if seed is None else derive(seed, epoch)
@@ -53,7 +60,7 @@ class SampleReader:
         self._draws = (
             True if replace_bad else False if seed is None else None
         )  # None: not known yet
-        self._read_ahead = ReadAhead()
+        self._read_ahead = ReadAhead(*reading)
         self._announced: dict[int, Announced] = {}
         self._forwards_getitems = forwards_getitems(dataset)
         settle_worker()
@@ -199,7 +206,7 @@ def read_in_order(dataset: Any, batches: Iterable[IndexBatch] | None = None) -> 
     """A map-style dataset's `__iter__`, with reading ahead."""
     if batches is None:
         batches = InOrder(len(dataset)).batches(16, Ranks(0, 1), "exact")
-    reader = SampleReader(dataset, None, 0, replace_bad=False)
+    reader = SampleReader(dataset, None, 0, InOrder(0).reading, replace_bad=False)
     for samples, _ in reader.read_all(batches, samples_ahead(0)):
         yield from samples
 

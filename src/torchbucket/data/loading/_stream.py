@@ -21,7 +21,8 @@ from torchbucket.data.loading._loader import Loader
 from torchbucket.data.loading._read_ahead import samples_ahead
 from torchbucket.data.loading._samples import SampleReader, in_small_batches
 from torchbucket.data.order._cursor import Cursor
-from torchbucket.data.order._plans import Plan, choose_planner
+from torchbucket.data.order._planner import Planner
+from torchbucket.data.order._plans import Plan
 from torchbucket.data.order._shards import TAILS, Shard, Tail, turns_taken
 from torchbucket.data.order._state import make_state, read_state
 from torchbucket.data.order._stream_epochs import StreamEpochs
@@ -37,7 +38,8 @@ class ObjectStream(IterableDataset[Any]):
     pairs or a table, pass the dataset. Each pass over the stream is the next epoch.
 
     Args:
-        shuffle: In the same global order as `Loader`.
+        shuffle: In the same global order as `Loader`. A window shuffle has its own for each
+            number of ranks and workers.
         block_size: Shuffle runs of this many neighbours, and give each whole to one worker.
         tail: "pad" repeats a few samples so that all ranks have equally many, "drop" leaves a few
             out, and "exact" has each sample once.
@@ -50,7 +52,7 @@ class ObjectStream(IterableDataset[Any]):
         dataset: ObjectDataset,
         *,
         shuffle: bool = False,
-        block_size: int = 1,
+        block_size: int | None = None,
         seed: int = 0,
         tail: Tail = "pad",
         max_bad_samples: int = 0,
@@ -62,13 +64,14 @@ class ObjectStream(IterableDataset[Any]):
         require_at_least(0, seed=seed, max_bad_samples=max_bad_samples)
         require_one_of(TAILS, tail=tail)
         run = _NEIGHBOURS if dataset._fetcher.are_ranges else 1
-        self._planner = choose_planner(shuffle=shuffle, block_size=block_size, run=run)
+        self._planner = Planner(shuffle=shuffle, block_size=block_size, run=run)
         adapt_frameworks()
         self.dataset, self._order = dataset, {"shuffle": shuffle, "block_size": block_size}
         self._sought: tuple[int, list[int], int] | None = None  # an epoch, and its `turns_taken`
         self._seed, self._tail, self._max_bad_samples = int(seed), tail, max_bad_samples
         self._given_ranks = given_ranks(rank, world_size)
         self._parent_ranks: Ranks | None = None
+        self._last_plan: tuple[tuple[int, ...], Plan] | None = None
         self._received_in: int | None = None
         self._epochs, self._pass = StreamEpochs(), _Pass(Cursor())
         self._resuming_in: int | None = None  # the process that has loaded a state
@@ -132,12 +135,14 @@ class ObjectStream(IterableDataset[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`. The numbers of ranks and workers must match."""
+        self._follow(state.get("order") if isinstance(state, Mapping) else None)
         cursor = read_state(state, "consumed", self.dataset, self._identity)
         self._pass, self._resuming_in = _Pass(cursor), os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
-        return self.__dict__ | {"_parent_ranks": self._ranks if is_spawning() else None}
+        ranks = self._ranks if is_spawning() else None
+        return self.__dict__ | {"_parent_ranks": ranks, "_last_plan": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _received_in=os.getpid())
@@ -150,7 +155,15 @@ class ObjectStream(IterableDataset[Any]):
         return self._given_ranks or inherited or find_ranks()
 
     def _plan(self, epoch: int) -> Plan:
-        return self._planner(len(self.dataset), self._seed, epoch)
+        key = len(self.dataset), epoch, self._ranks.world_size * _workers()[1]
+        if self._last_plan is None or self._last_plan[0] != key:  # each state names it
+            plan = self._planner.plan(self.dataset, self._seed, epoch, readers=key[2])
+            self._last_plan = key, plan
+        return self._last_plan[1]
+
+    def _follow(self, order: object) -> None:
+        self._planner.follow(order)
+        self._last_plan = None
 
     def _identity(self, epoch: int) -> dict[str, Any]:
         return {
@@ -170,6 +183,7 @@ class ObjectStream(IterableDataset[Any]):
 
     def _seek(self, loader: Any, layout: Mapping[str, Any], epoch: int, batches: int) -> None:
         """Have the next pass of `loader` go on after that many batches, without reading them."""
+        self._follow(layout["order"])
         if changed := [
             name for name, value in self._layout(loader).items() if layout[name] != value
         ]:
@@ -193,9 +207,11 @@ class ObjectStream(IterableDataset[Any]):
         positions = plan.stream(self._ranks, self._tail, worker, num_workers, own.cursor.position)
         replace_bad = self._max_bad_samples > 0
         seed = self._seed if self.dataset.transform or replace_bad else None
-        reader = SampleReader(self.dataset, seed, plan.epoch, replace_bad=replace_bad)
+        reader = SampleReader(self.dataset, seed, plan.epoch, plan.reading, replace_bad=replace_bad)
         batches = in_small_batches(self.dataset._fetcher, plan, positions)
-        for samples, bad in reader.read_all(batches, samples_ahead(num_workers, plan.block_size)):
+        for samples, bad in reader.read_all(
+            batches, samples_ahead(num_workers, plan, self._ranks.world_size * num_workers)
+        ):
             for sample in samples:
                 if own.taken in bad:
                     earlier, most = own.cursor.bad_samples, self._max_bad_samples

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from torchbucket.data.manifest._compression import CODECS
+
 # Some rows of some columns. Here a column of ends holds lengths, so that pieces can be joined.
 Piece = dict[str, NDArray[Any]]
 
@@ -47,6 +49,7 @@ COLUMNS = {
     "row_starts": Column("<u2", "rows"),
     "etags": Column("u1", "objects"),
     "encodings": Column("u1", "objects"),
+    "compressions": Column("u1", "objects"),
     "keys": Column("u1", "objects", "key_ends"),
     "names": Column("u1", "chunks", "name_ends"),
     "values": Column("u1", "samples", "value_ends"),
@@ -113,6 +116,7 @@ def check_columns(columns: Piece, classes: int, fields: int) -> None:
         "objects": (0, rows["objects"]),
         "rows": (0, rows.get("rows", 0)),
         "encodings": (0, len(ENCODINGS)),
+        "compressions": (0, 1 + len(CODECS)),
     }
     for name, column in columns.items():
         count, is_text = len(column), bool(COLUMNS[name].ends)

@@ -40,7 +40,13 @@ _FINGERPRINTED = (
     "key_ends", "keys", "sizes", "labels", "file_ends", "fields", "objects", "offsets", "lengths",
     "name_ends", "names", "value_ends", "values", "row_ends", "rows",
 )  # fmt: skip
-_INHERITED = ("fields", "label", "encoding")  # by a manifest that is made from another
+_INHERITED = (
+    "fields",
+    "label",
+    "encoding",
+    "held_bytes",
+    "parquet",
+)  # by a manifest that is made from another
 _ALWAYS = ("format", "version", "data_format", "root", "classes", "skipped", "fingerprint", "crc32")
 _SHARED_FROM_BYTES = 1 << 20  # a smaller one is not worth two descriptors
 
@@ -176,7 +182,7 @@ class Manifest:
 
     def lasting_digests(self) -> tuple[str, bytes]:
         """Its checksum and its SHA-256 as version 1, by which stored caches are keyed."""
-        if "row_starts" in self.columns:
+        if "row_starts" in self.columns and "compressions" not in self.columns:
             arrays = {name: self._array(name) for name in self.columns}
             pieces = [*one_by_one(arrays), *self.pieces("objects")]
             return self._of_lines(pieces).lasting_digests()

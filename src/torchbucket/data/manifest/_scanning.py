@@ -11,34 +11,46 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 from torchbucket import storage
-from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
+from torchbucket._errors import ConfigError, Error, NotFoundError
 from torchbucket._util.progress import Progress, format_bytes
+from torchbucket.data.manifest._columns import Piece, pack
+from torchbucket.data.manifest._compression import (
+    Unpacked,
+    compression_of,
+    held_bytes,
+    require_right_suffix,
+)
 from torchbucket.data.manifest._indexing import (
     load_manifest,
     save_manifest,
 )
 from torchbucket.data.manifest._manifest import Manifest
-from torchbucket.storage import ObjectInfo, Reader, StoreConfig, Uri
+from torchbucket.storage import ObjectInfo, Reader, Store, StoreConfig, Uri
 
 T = TypeVar("T")
 Note = Callable[[int], None]  # tells how far into its object a scan has come
 
 _THREADS = 8
-_COMPRESSORS = {
-    b"\x1f\x8b": "gzip",
-    b"BZh91AY": "bzip2",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
-}
+
+
+def located(objects: Manifest, number: int, config: StoreConfig | None) -> tuple[Store, ObjectInfo]:
+    store, key = storage.connect(objects.root + objects.key(number), config)
+    return store, ObjectInfo(key, objects.sizes[number], objects.etag(number))
 
 
 def scan_objects(
-    objects: Manifest, config: StoreConfig | None, scan: Callable[[Reader, Note], T]
-) -> list[T]:
-    """Call `scan` on each object, several at a time."""
+    objects: Manifest, config: StoreConfig | None, scan: Callable[[Any, Note], T], *, unpack: bool
+) -> tuple[list[T], list[Piece], dict[str, str]]:
+    """Call `scan` on each object, several at a time.
+
+    With `unpack` it gets the content of a compressed one. Also returns the columns and the notes
+    that the manifest needs for those.
+    """
+    kinds = [compression_of(objects.key(n)) * unpack for n in range(len(objects))]
+    held = [0]
     count, total = len(objects), sum(objects.sizes)
     reached, is_over = [0] * count, threading.Event()
 
@@ -48,9 +60,16 @@ def scan_objects(
             if is_over.is_set():
                 raise CancelledError
 
-        store, key = storage.connect(objects.root + objects.key(number), config)
-        with Reader(store, ObjectInfo(key, objects.sizes[number], objects.etag(number))) as file:
-            result = scan(file, note)
+        with Reader(*located(objects, number, config)) as file:
+            if unpack:
+                require_right_suffix(file.uri, start := file.read(32))
+                held.append(held_bytes(kinds[number], start))
+                file.seek(0)
+            if kinds[number]:
+                content = Unpacked(file.read, file.uri, kinds[number])
+                result = scan(content, lambda _: note(content.stored_position))
+            else:
+                result = scan(file, note)
         note(file.size)
         return result
 
@@ -65,19 +84,13 @@ def scan_objects(
                 for future in done:
                     future.result()
                 progress.move_to(sum(reached) >> 20, total >> 20, f"MiB of {format_bytes(total)}")
-        return [future.result() for future in futures]
+        results = [future.result() for future in futures]
+        if not any(kinds):
+            return results, [], {}
+        return results, [pack(compressions=kinds)], {"held_bytes": str(max(held))}
     finally:
         is_over.set()
         pool.shutdown(cancel_futures=True)
-
-
-def refuse_compressed(file: Reader, start: bytes, remedy: str) -> None:
-    for magic, program in _COMPRESSORS.items():
-        if start.startswith(magic):
-            raise DataError(
-                f"{file.uri} is compressed with {program}, so it can only be read from its start. "
-                f"Decompress it (`{program} -d`) and upload the result{remedy}"
-            )
 
 
 def indexed_once(

@@ -2,7 +2,7 @@
 
 A plan is a pure function of the seed, the epoch and the position. A position counts the samples of
 an epoch over all ranks, so it means the same whatever the number of ranks or workers. A new order
-is a subclass of `Plan` with a `name` and `indices`, and a case in `choose_planner`.
+is a subclass of `Plan` with a `name` and `indices`, and a case in `Planner.plan`.
 """
 
 from __future__ import annotations
@@ -12,13 +12,12 @@ import operator
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torchbucket._errors import ConfigError, require_at_least
+from torchbucket._errors import ConfigError
 from torchbucket._util.ranks import Ranks
 from torchbucket._util.seeds import derive, generators_restored, seed_generators
 from torchbucket.data.order._permutation import ROUNDS, permute
@@ -38,8 +37,17 @@ class IndexBatch(NamedTuple):
 class Plan(ABC):
     """One epoch of `size` positions. A stream's worker takes `block_size` of them in a row."""
 
+    reads_windows = False  # whether a reader will want all the rows of the chunks that it touches
+    round_size = 0  # within so many positions, each open window is read from
+    keeps_windows_apart = False  # or else a reader may come back to one at any time
+
     def __init__(self, size: int, seed: int = 0, epoch: int = 0, *, block_size: int = 1) -> None:
         self.size, self.seed, self.epoch, self.block_size = size, seed, epoch, block_size
+
+    @property
+    def reading(self) -> tuple[bool, bool]:
+        """What a worker needs to know of it."""
+        return self.reads_windows, self.keeps_windows_apart
 
     @property
     @abstractmethod
@@ -81,6 +89,10 @@ class Plan(ABC):
             whole = [next(indices) for _ in range(length)]
             yield _part_of(whole, start, self.size if step == steps - 1 else start + length, ranks)
 
+    def deal(self, batches: Iterable[IndexBatch], workers: int) -> Iterator[IndexBatch | None]:
+        """Workers take these in turn, and pass where there is None."""
+        return iter(batches)
+
     def shard(self, ranks: Ranks, tail: Tail) -> Shard:
         """This rank's positions in a stream."""
         return Shard(padded_length(self.size, ranks.world_size, tail), self.block_size, *ranks)
@@ -95,10 +107,9 @@ class Plan(ABC):
             yield of_rank.positions(of_worker.positions(places))
 
 
-Planner = Callable[[int, int, int], Plan]  # from the dataset's length, the seed and the epoch
-
-
 class InOrder(Plan):
+    keeps_windows_apart = True
+
     @property
     def name(self) -> str:
         return "sequential" + f" in blocks of {self.block_size}" * (self.block_size > 1)
@@ -182,22 +193,6 @@ class GivenBatches(Plan):
         parts = [part for part in parts if part.indices]
         yield from parts[:-1]
         yield from (last._replace(next_position=self.size) for last in parts[-1:])
-
-
-def choose_planner(
-    *, shuffle: bool, block_size: int, batch_order: BatchOrder | None = None, run: int = 1
-) -> Planner:
-    """From the arguments of a loader or a stream. `run` is the block size without a shuffle."""
-    require_at_least(1, block_size=block_size)
-    if batch_order and shuffle:
-        raise ConfigError("batch_order makes the order itself; leave shuffle out")
-    if block_size > 1 and not shuffle:
-        raise ConfigError("block_size is a way to shuffle; pass shuffle=True too")
-    if batch_order:
-        return partial(GivenBatches, batch_order)
-    if not shuffle:
-        return partial(InOrder, block_size=run)
-    return partial(BlockShuffle, block_size=int(block_size)) if block_size > 1 else FullShuffle
 
 
 def _part_of(whole: list[int], start: int, next_position: int, ranks: Ranks) -> IndexBatch:

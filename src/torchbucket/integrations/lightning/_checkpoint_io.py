@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -137,7 +138,7 @@ def _find(trainer: Any, which: str) -> str | None:
             for time, uri in _files_of(saver, trainer)
             if os.path.basename(uri).startswith(saver.CHECKPOINT_NAME_LAST)
         ]
-        return max(found)[1] if found else None
+        return max(reversed(found), key=lambda file: file[0])[1] if found else None
     if not savers or savers[0].best_model_path:
         return None
     # A new process does not know the best one, but the newest checkpoints record it.
@@ -150,9 +151,23 @@ def _find(trainer: Any, which: str) -> str | None:
 
 
 def _files_of(saver: Any, trainer: Any) -> list[tuple[Any, str]]:
-    """The times and URIs of its checkpoints, if they are in a bucket."""
-    folder = str(saver._ModelCheckpoint__resolve_ckpt_dir(trainer))
-    if not is_in_bucket(folder) or not (files := get_filesystem(folder)).exists(folder):
+    """The times and URIs of its checkpoints, unless Lightning finds them by itself."""
+    # Without a folder of its own, it would look only in the one that a logger makes for this start.
+    is_numbered = not saver.dirpath and getattr(trainer.logger, "_version", 0) is None
+    folders = [folder := str(saver._ModelCheckpoint__resolve_ckpt_dir(trainer))]
+    match = re.fullmatch(r"(.*/version_)(\d+)/checkpoints", folder)
+    if (
+        is_numbered
+        and match
+        and any(hasattr(c, "looks_in_all_versions") for c in trainer.callbacks)
+    ):
+        folders = [f"{match[1]}{number}/checkpoints" for number in range(int(match[2]) + 1)]
+    elif not is_in_bucket(folder):
         return []
-    uris = [os.path.join(folder, os.path.basename(name)) for name in files.ls(folder, detail=False)]
+    files = get_filesystem(folder)
+    uris = [
+        os.path.join(each, os.path.basename(name))
+        for each in filter(files.exists, folders)
+        for name in files.ls(each, detail=False)
+    ]
     return [(files.modified(uri), uri) for uri in uris if uri.endswith(saver.FILE_EXTENSION)]

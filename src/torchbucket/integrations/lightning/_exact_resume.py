@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from torchbucket._errors import ConfigError
@@ -29,12 +29,17 @@ class ExactResume(Positions):
     `ModelCheckpoint`'s last one. Its `save_last` is turned on, unless you have set that.
     """
 
-    _seed = 0
+    _seed, looks_in_all_versions = 0, True
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit" and (saver := _saver(trainer)).save_last is None:
             saver.save_last = True
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        if trainer.state.fn == "fit" and trainer.early_stopping_callbacks:
+            trainer.should_stop = (self._saved or {}).get("has_stopped", False)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._ranks, self._preemption = RankGroup(alone=trainer.world_size == 1), Preemption()
@@ -42,7 +47,10 @@ class ExactResume(Positions):
         self._seed = (
             int(saved["seed"]) if "seed" in saved else self._ranks.first(torch.initial_seed)
         )
+        # Lightning skips on_train_epoch_start in mid-epoch, which is where weights are frozen.
+        self._at_start = {name: p.requires_grad for name, p in pl_module.named_parameters()}
         for name, parameter in pl_module.named_parameters():
+            parameter.requires_grad = saved.get("requires_grad", {}).get(name, self._at_start[name])
             if name in saved.get("gradients", ()):
                 parameter.grad = saved["gradients"][name].to(parameter.device)
         super().on_train_start(trainer, pl_module)
@@ -69,7 +77,13 @@ class ExactResume(Positions):
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
         if not self._is_active or KEY not in checkpoint:
             return
-        checkpoint[KEY]["seed"] = str(self._seed)
+        now = {name: parameter.requires_grad for name, parameter in pl_module.named_parameters()}
+        checkpoint[KEY] |= {
+            "seed": str(self._seed),
+            "has_stopped": trainer.should_stop,
+            "accumulate": trainer.accumulate_grad_batches,
+            "requires_grad": dict(now.items() - self._at_start.items()),
+        }
         is_whole = isinstance(trainer.strategy, SingleDeviceStrategy) or (
             type(trainer.strategy) is DDPStrategy
         )
@@ -98,6 +112,12 @@ class ExactResume(Positions):
 
     def _seed_for(self, stage: int, number: int) -> None:
         seed_all_devices(derive(self._seed, stage, number, self._ranks.rank))
+
+    def _start_epoch(self, trainer: Any, fetcher: Any) -> None:
+        is_scheduled = any(isinstance(c, GradientAccumulationScheduler) for c in trainer.callbacks)
+        if is_scheduled and (saved := self._saved) and saved["batches"] and "accumulate" in saved:
+            trainer.accumulate_grad_batches = saved["accumulate"]
+        super()._start_epoch(trainer, fetcher)
 
     def _start_fetching(self, loop: Any, fetcher: Any, epoch: int) -> None:
         self._seed_for(_LOADERS, epoch)

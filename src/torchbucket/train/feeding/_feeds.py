@@ -31,6 +31,8 @@ from torchbucket.data import (
     ObjectStream,
     cursor_of,
     fingerprint,
+    follow_order,
+    order_of,
     place_cursor,
     read_again,
     stop_workers,
@@ -55,7 +57,7 @@ class Reading:
     drop_last: bool = False
     max_bad_samples: int = 0
     sample_lengths: Sequence[int] | None = None
-    block_size: int = 1
+    block_size: int | None = None
 
     def feed(self, data: Any, collate: Callable[[list[Any]], Any] | None, what: str) -> Feed:
         feed = _LoaderFeed(data, self) if is_loader(data) else _DatasetFeed(data, collate, self)
@@ -77,6 +79,8 @@ class Reading:
 class Feed(ABC):
     """`length` is the number of batches in an epoch, and the same on every rank."""
 
+    _loader: Any
+
     def __init__(self, lengths: list[int], stride: int, end: int) -> None:
         self.lengths, self.length = lengths, max(lengths)
         self.cursor = Cursor()
@@ -93,6 +97,14 @@ class Feed(ABC):
         if self.cursor.position >= self._end:
             self._finish()
             self.cursor, self._batches = self.cursor.next_epoch(), None
+
+    @property
+    def order(self) -> str | None:
+        return order_of(self._loader) if isinstance(self._loader, Loader) else None
+
+    def follow(self, order: str | None) -> None:
+        if isinstance(self._loader, Loader):
+            follow_order(self._loader, order)
 
     def place(self, cursor: Cursor) -> None:
         self.close()
@@ -125,6 +137,7 @@ def positions_of(feeds: Mapping[str, Feed], ranks: RankGroup) -> dict[str, Any]:
     return {
         "feeds": {name: (cursor.epoch, cursor.position) for name, cursor in cursors.items()},
         "bad_samples": {name: [count[name] for count in counts] for name in feeds},
+        "orders": {name: feed.order for name, feed in feeds.items()},
     }
 
 
@@ -134,6 +147,8 @@ def place_feeds(feeds: Mapping[str, Feed], saved: Mapping[str, Any], ranks: Rank
         counts = saved.get("bad_samples", {}).get(name, ())
         share = len(range(ranks.rank, sum(counts), ranks.size))
         epoch, position = saved["feeds"].get(name, (0, 0))
+        if name in saved["feeds"]:  # a state without orders is from when all shuffles were full
+            feed.follow(saved["orders"][name] if "orders" in saved else "shuffled")
         feed.place(
             Cursor(epoch, position, counts[ranks.rank] if len(counts) == ranks.size else share)
         )
@@ -196,7 +211,7 @@ class _DatasetFeed(Feed):
 
     def _start(self) -> Iterator[Any]:
         place_cursor(self._loader, self.cursor)
-        return iter(self._loader)
+        return iter(self._loader)  # type: ignore[no-any-return]
 
     def _next(self, batches: Iterator[Any]) -> Batch:
         cursor = self.cursor

@@ -35,6 +35,7 @@ from torchbucket.train._task import is_loader
 
 _FORMAT, _VERSION = "torchbucket.samples", 1
 _FILE = "checkpoints/samples.safetensors"
+_MOST = 20_000_000  # in one dataset; naming a corpus's billions would hold up its start for hours
 
 
 class Entry(NamedTuple):
@@ -57,7 +58,7 @@ class Samples:
     @classmethod
     def of_both(cls, train: Any, valid: Any) -> tuple[Samples, Samples]:
         """Indices serve as names only in a dataset that both splits are drawn from."""
-        sides = [list(_named(data)) for data in (train, valid)]
+        sides = [[p for p in _named(data) if len(p.leaf) <= _MOST] for data in (train, valid)]
         shared = [id(p.leaf) for p in sides[0] if any(p.leaf is q.leaf for q in sides[1])]
 
         def with_roots(parts: list[Named]) -> Samples:
