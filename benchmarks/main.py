@@ -145,9 +145,10 @@ def lines(options):
             server.put({f"lines/{number}.jsonl": b"".join(text)})
         table, shared = Table(server), {"batch_size": 256, "size": size}
         baseline = "s3torchconnector, in order"
-        for block_size, workers in [(64, 2), (64, 0), (1, 2)]:
+        for block_size, workers in [(None, 2), (None, 0), (64, 2), (64, 0), (1, 2)]:
             settings = {"block_size": block_size, "workers": workers, **shared}
-            title = f"Loader, {workers} workers, blocks of {block_size}"
+            order = f"blocks of {block_size}" if block_size else "window shuffle"
+            title = f"Loader, {workers} workers, {order}"
             table.add(title, "shapes.ours", shape="lines", against=[baseline], **settings)
         table.add(baseline, "shapes.streamed_lines", files=files, is_peer=True, **shared)
         compare("Lines", table, options.rounds, SAMPLES)
@@ -174,20 +175,22 @@ def corpus_file(kind, texts):
 
 
 def corpora(options):
-    """Parquet and compressed lines, shuffled, against Hugging Face datasets and litData."""
+    """Parquet and compressed lines, shuffled, against Hugging Face datasets, litData and Zephon."""
     files, each = 16, 22_000
     texts = [documents(each, seed) for seed in range(2)]
     for kind in options.kinds:
         contents = [corpus_file(kind, some) for some in texts]
-        with Server(**STANDARD_PROFILE) as server:
+        with Server(**STANDARD_PROFILE, public=True) as server:
             server.put({f"{kind}/{n:03}.{kind}": contents[n % 2] for n in range(files)})
             table, size = Table(server), {"count": files * each}
-            peers = ["datasets", "litData"][: 2 if kind == "parquet" else 1]
+            peers = ["datasets", "litData", "Zephon"][: 3 if kind == "parquet" else 1]
             stored = sum(map(len, contents)) * files // 2
             table.add("Loader", "corpora.ours", kind=kind, stored=stored, against=peers, **size)
             table.add("datasets", "corpora.hugging_face", kind=kind, is_peer=True, **size)
             if kind == "parquet":
+                server.put({f"litdata/{n:03}.{kind}": contents[n % 2] for n in range(files)})
                 table.add("litData", "corpora.litdata", is_peer=True, **size)
+                table.add("Zephon", "corpora.zephon", is_peer=True, **size)
             compare(f"{kind}, {stored / 1e6:.0f} MB", table, options.rounds, CORPUS)
             server.put({f"{kind}/{n:03}.{kind}": contents[n % 2] for n in range(10 * files)})
             table, size = Table(server), {"count": 10 * files * each, "stored": 10 * stored}

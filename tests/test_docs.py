@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from archives import tarred, zipped
+from corpora import files_of, zstd
 from recipes.language.sentences import conllu, english, read_rows, run_command
 from support import TESTS, environment_for, run_python, script
 
@@ -27,6 +28,9 @@ def in_other_shapes(photos):
         "flowers.zip": zipped(photos),
         "flowers.csv": "\n".join(["path,kind", *(f"{key},rose" for key in photos)]).encode(),
         "texts/a.jsonl": b'{"text": "a"}\n',
+        **files_of("parquet", [20]),
+        "tokens/a.bin": bytes(1 << 14),
+        "texts/b.jsonl.zst": zstd.compress(b'{"text": "b"}\n'),
         "streets/images/1.jpg": b"",
         "streets/masks/1_mask.png": b"",
         **{f"shards/train-00{n}.tar": tarred({"1.jpg": b"", "1.cls": b"0"}) for n in range(2)},

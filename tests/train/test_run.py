@@ -11,6 +11,8 @@ from tqdm import tqdm
 import torchbucket as tb
 from support import FIXTURES
 
+pytestmark = pytest.mark.filterwarnings("ignore:the steps after")
+
 
 class Seen:
     def __init__(self):
@@ -127,7 +129,6 @@ def stopping_early(run, epoch, batches, loss_of, optimizers):
     return epoch == 1
 
 
-@pytest.mark.filterwarnings("ignore:the steps after")
 @pytest.mark.parametrize("body", [accumulating, stepping_by_hand, stopping_early])
 def test_usual_loops_resume_at_every_step(tmp_path, body):
     whole = regress(tmp_path / "whole", body)

@@ -73,7 +73,7 @@ class CompressedStrand:
         picker: Callable[[int, bytes], Pick],
     ) -> None:
         self._place, self._manifest, self._picker = (store, info, 0, info.size), manifest, picker
-        self._ahead, self._compression = size // 4, manifest.columns["compressions"][object_]
+        self._ahead, self._compression = size // 2, manifest.columns["compressions"][object_]
         self._uri = store.uri(info.key)
         self._open()
 

@@ -54,6 +54,9 @@ class Averager:
         # By task: the parameters that its last step used, or None if sending early was in vain.
         self._used: dict[str, set[Tensor] | None] = {}
         self._awaited: list[set[Tensor]] = []
+        # On the CPU, the last step's own gradients go one by one as new ones come. Freed together,
+        # their memory would go back to the system, and its page faults cost a tenth of a step.
+        self._replaced: dict[Tensor, Tensor | None] = {}
         self._task, self._sent, self._is_stale, self._was_repeated = "", 0, False, False
         if hasattr(Tensor, "register_post_accumulate_grad_hook"):  # from PyTorch 2.1
             for parameter in trained:
@@ -95,6 +98,7 @@ class Averager:
         is_hopeless = earlier is None or (
             self._is_stale and not self._was_repeated and own <= earlier
         )
+        self._replaced = {p: p.grad for p in own if p.is_cpu}
         if own:
             self._used[self._task] = None if is_hopeless else own
         for bucket in self._buckets if reports[0] else ():
@@ -112,6 +116,7 @@ class Averager:
 
     @torch.no_grad()
     def _note_gradient(self, parameter: Tensor) -> None:
+        self._replaced.pop(parameter, None)
         if not self._awaited:
             return
         self._is_stale |= self._bucket_of[parameter] < self._sent
