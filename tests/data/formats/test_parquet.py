@@ -9,11 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from pyarrow.compute import field
+from typer.testing import CliRunner
 
 import torchbucket as tb
 from corpora import files_of, parquet, text_for
 from samples import png
 from support import logged, make_tree
+from torchbucket.cli._main import app
 from torchbucket.data.formats import _parquet, _parquet_index
 
 from_parquet = tb.ObjectDataset.from_parquet
@@ -217,3 +219,22 @@ def test_the_cache_tells_columns_apart(tmp_path):
     for name, value in {"x": 1, "y": 2}.items():
         cached = tb.CachedDataset(from_parquet(path, columns=[name]), tmp_path / "cache")
         assert cached[0] == {name: value}
+
+
+def test_a_row_is_on_one_side_of_a_split_whatever_the_filter(tmp_path):
+    make_tree(tmp_path, files_of("parquet", [100], group=10))
+    whole, late = (
+        from_parquet(tmp_path, filter=f).split(0.5, 0.5)[0] for f in (None, field("n") > 44)
+    )
+    assert list(late) == [row for row in whole if row["n"] > 44]
+
+
+def test_the_command_saves_indexes(tmp_path):
+    make_tree(tmp_path, files_of("parquet", [9]) | {"a.bin": bytes(24)})
+    for source, options, first in [
+        ("corpus", ["--parquet", "--column", "n"], "{'n': 0}"),
+        ("a.bin", ["--tokens", "3", "--dtype", "uint32"], "tensor([0, 0, 0])"),
+    ]:
+        arguments = ["index", str(tmp_path / source), "-o", str(tmp_path / "index"), *options]
+        assert CliRunner().invoke(app, arguments).exit_code == 0
+        assert repr(tb.ObjectDataset.from_manifest(tmp_path / "index")[0]) == first

@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchbucket as tb
-from corpora import KINDS, files_of, opened
-from support import logged, make_tree
+from corpora import KINDS, files_of, number_of, opened
+from samples import number
+from support import FIXTURES, logged, make_tree
 from torchbucket.data.formats import _parquet, _parquet_index
 from torchbucket.data.order import _windows
 from torchbucket.data.order._lanes import Shape, WindowShuffle
@@ -225,3 +226,31 @@ def test_reading_at_random_warns_once_the_chunks_do_not_fit(tmp_path, monkeypatc
     monkeypatch.setattr("torchbucket.data.loading._read_ahead.OPEN_BYTES", 100)
     with pytest.warns(UserWarning, match="again and again"):
         list(DataLoader(data, 2, shuffle=True))
+
+
+def test_paragraphs_share_requests_and_every_index_gives_one_order(server, config, monkeypatch):
+    server.put({"a.txt": b"".join(b"%d\n" % n + b"\n" * (n % 3) for n in range(30_000))})
+
+    def order(**options):
+        data = tb.ObjectDataset.from_lines(
+            "s3://bucket/a.txt", config=config, transform=number, **options
+        )
+        server.take_log()
+        return sum(global_batches(data, 500), [])
+
+    first = order()
+    assert (sorted(first), len(logged(server, "get"))) == ([*range(30_000)], 4)
+    monkeypatch.setattr("torchbucket.data.formats._lines._CHUNK", 5000)
+    assert order(encoding="ascii") == first
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl.zst", "tar.gz", "bin"])
+def test_stored_manifests_and_states_go_on(server, config, kind):
+    folder = FIXTURES / "corpora-v2"
+    server.put({f"corpus/000.{kind}": (folder / f"000.{kind}").read_bytes()})
+    saved = json.loads((folder / "states.json").read_text())[kind]
+    stored = tb.ObjectDataset.from_manifest(
+        folder / f"{kind}.manifest", transform=number_of, config=config
+    )
+    for data in (stored, opened(kind, config=config)):
+        assert global_batches(data, 4, state=saved["state"]) == saved["rest"]

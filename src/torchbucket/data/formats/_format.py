@@ -100,15 +100,30 @@ class Format:
         """In rows, with the bytes that each takes. None if rows are best fetched singly."""
         if "compressions" in manifest.columns:
             return compressed_windows(manifest)
-        if manifest.row_ends is None or manifest.row_ends[-1] == len(manifest.row_ends):
+        if (grouped := self._group_chunks(manifest)) is None:
             return None
-        ends, sizes = np.asarray(manifest.row_ends), np.asarray(manifest.columns["lengths"])
+        ends, sizes = grouped
         lanes = count_lanes(sizes, np.average(sizes, weights=sizes), are_long=False)
         return Windows(ends, np.ones(len(ends), bool), lanes), sizes
 
-    def _fetch(self, chunk: Chunk) -> Op[Any]:
-        """What `_picker` takes."""
-        return chunk.store.read(chunk.info, *chunk.manifest.range_of(chunk.number))
+    def _group_chunks(self, manifest: Manifest) -> tuple[Any, Any] | None:
+        """Where each window's rows end, and its bytes."""
+        if manifest.row_ends is None or manifest.row_ends[-1] == len(manifest.row_ends):
+            return None
+        return np.asarray(manifest.row_ends), np.asarray(manifest.columns["lengths"])
+
+    def _fetch(self, chunks: Sequence[Chunk]) -> Op[Any]:
+        """What `_hold` takes, for the chunks of one window."""
+        stop = chunks[0].manifest.range_of(chunks[-1].number)[1]
+        return chunks[0].store.read(chunks[0].info, chunks[0].offset, stop)
+
+    def _hold(self, data: Any, chunks: Sequence[Chunk]) -> Pick:
+        if len(chunks) == 1:
+            return self._picker(data, chunks[0])
+        manifest, start, first = chunks[0].manifest, chunks[0].offset, chunks[0].number
+        spans = ((chunk, *manifest.range_of(chunk.number)) for chunk in chunks)
+        picks = [self._picker(data[at - start : stop - start], chunk) for chunk, at, stop in spans]
+        return lambda row: picks[manifest.chunk_of(row) - first](row)
 
     def _picker(self, data: Any, chunk: Chunk) -> Pick:
         """A row is handed out once, since its taker may change it."""

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -64,6 +65,15 @@ class Lines(Format):
             whole_item(line.removeprefix(mark), bucket, key, f"{uri}:{n}")
             for n, line in enumerate(lines, line_number)
         ]
+
+    def _group_chunks(self, manifest: Manifest) -> tuple[Any, Any]:
+        """By the 64 KiB that they start in, so that every index of these files gives one order."""
+        names = "objects", "offsets", "lengths", "row_ends"
+        objects, offsets, lengths, ends = (np.asarray(manifest.columns[name]) for name in names)
+        lasts = np.flatnonzero(
+            np.append((np.diff(objects) != 0) | (np.diff(offsets >> 16) != 0), 1)
+        )
+        return ends[lasts], (offsets + lengths)[lasts] - offsets[np.append(0, lasts[:-1] + 1)]
 
     def _picker(self, data: bytes, chunk: Chunk) -> Pick:
         uri, _, count, manifest, number, first, store, info = chunk
@@ -139,7 +149,8 @@ def _scan(file: Reader, note: Note, encoding: str) -> tuple[str, list[Piece]]:
         if len(stops):
             used = min(len(data), (int(stops[-1]) + 1) * unit.itemsize)
             try:
-                data[:used].decode(encoding)
+                if not (encoding == "utf-8" and data.isascii()):
+                    data[:used].decode(encoding)
             except UnicodeDecodeError as error:
                 line = lines_before + 1 + int(stops.searchsorted(error.start // unit.itemsize))
                 raise not_decodable(f"{file.uri}, line {line},", encoding) from None

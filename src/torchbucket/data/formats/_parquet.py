@@ -65,10 +65,10 @@ def fetch_columns(store: Store, info: ObjectInfo, columns: Sequence[ColumnChunk]
 
 class Parquet(Format):
     name = "parquet"
-    _columns = (*Format._columns, "unzipped_sizes")
+    _columns = (*Format._columns, "unzipped_sizes", "line_numbers")
 
-    def _fetch(self, chunk: Chunk) -> Op[list[Any]]:
-        return fetch_columns(chunk.store, chunk.info, _read_note(chunk)[1])
+    def _fetch(self, chunks: Sequence[Chunk]) -> Op[list[Any]]:
+        return fetch_columns(chunks[0].store, chunks[0].info, _read_note(chunks[0])[1])
 
     def _picker(self, data: Any, chunk: Chunk) -> Pick:
         group = _RowGroup(chunk)
@@ -93,6 +93,12 @@ class Parquet(Format):
         places = np.arange(len(groups)) - np.repeat(np.cumsum(counts) - counts, counts)
         stops = np.minimum((ends - rows)[groups] + (places + 1) * each[groups], ends[groups])
         return Windows(stops, places == 0, lanes), (sizes * (each / rows)).astype(np.int64)[groups]
+
+    def _sample_name(self, manifest: Manifest, rows: range) -> str:
+        """By its place in the file, whichever row groups a filter has left out."""
+        chunk = manifest.chunk_of(rows[0])
+        number = manifest.columns["line_numbers"][chunk] + rows[0] - manifest.rows_in(chunk).start
+        return f"{manifest.key(manifest.object_of(chunk))}:{number}"
 
     def _row_id(self, manifest: Manifest, row: int, uri: str, etag: str) -> str:
         chunk = manifest.chunk_of(row)

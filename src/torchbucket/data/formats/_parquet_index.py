@@ -9,6 +9,7 @@ import json
 import pickle
 import re
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ _BESIDE_THE_DATA = ["_*", "*/_*", "*.crc", "*.manifest", "*.json", "*.md", "*.tx
 _FIRST_GUESS, _LONGEST_FOOTER, _FOOTERS_AT_ONCE = 32 << 10, 256 << 20, 64
 _BYTES_A_VALUE = 8  # decoded, however well a run of equal ones was encoded
 _FILES_PROBED = 8
+_COLUMNS = "objects", "offsets", "lengths", "row_ends", "unzipped_sizes", "line_numbers", "names"
 
 
 def index_parquet(
@@ -129,6 +131,8 @@ class _Index:
             values = {field.name: text.cast(field.type) for field, text in texts}
             kept = self._filter.apply(store, info, footer, values)
         found: list[tuple[Any, ...]] = []
+        counts = (metadata.row_group(at).num_rows for at in range(metadata.num_row_groups))
+        firsts = list(accumulate(counts, initial=1))
         for at, passing in kept.items():
             if not (rows := (group := metadata.row_group(at)).num_rows):
                 continue
@@ -142,14 +146,13 @@ class _Index:
             if size > LARGEST_WHOLE and len(self._probes) < _FILES_PROBED and not found:
                 start, length, dictionary, *_ = max(chunks, key=lambda chunk: chunk.length)
                 self._probes.append((store, info, start + dictionary, start + length))
-            note = json.dumps([layout_number, *chunks])
+            note = json.dumps([layout_number, *chunks], separators=(",", ":"))
             offset = chunks[0].start if chunks else at
             stored = sum(chunk.length for chunk in chunks)
-            found.append((number, offset, stored, rows, max(size, rows), note.replace(" ", "")))
+            found.append((number, offset, stored, rows, max(size, rows), firsts[at], note))
             self._rows.append(range(rows) if passing is None else (passing, rows))
         if found:
-            titles = "objects", "offsets", "lengths", "row_ends", "unzipped_sizes", "names"
-            self._pieces.append(pack(**dict(zip(titles, zip(*found, strict=True), strict=True))))
+            self._pieces.append(pack(**dict(zip(_COLUMNS, zip(*found, strict=True), strict=True))))
 
     def _unified(self) -> Any:
         pa, ((schema, first), *others) = arrow()[0], self._schemas.items()

@@ -18,6 +18,7 @@ import numpy as np
 from torchbucket import storage
 from torchbucket._counters import is_first_notice
 from torchbucket._errors import Error
+from torchbucket.data.formats._format import Chunk
 from torchbucket.data.formats._strands import Pick, Strand
 from torchbucket.data.loading._read_ahead import Download, ReadAhead
 from torchbucket.storage import Future
@@ -96,6 +97,12 @@ class HeldWindows:
     def _rows_in(self, number: int) -> range:
         return range(self._end_list[number - 1] if number else 0, self._end_list[number])
 
+    def _chunks_in(self, number: int) -> list[Chunk]:
+        rows, chunk_of = self._rows_in(number), self._manifest.chunk_of
+        return list(
+            map(self._fetcher.whole_chunk, range(chunk_of(rows[0]), chunk_of(rows[-1]) + 1))
+        )
+
     def _strand_of(self, number: int) -> range:
         after = bisect_right(self._firsts, number)
         return range(self._firsts[after - 1], self._firsts[after])
@@ -107,10 +114,9 @@ class HeldWindows:
         if self._comes_from_strand(number):
             self._strand_for(number)  # so that many wait for their first bytes together
         else:
-            chunk = self._fetcher.whole_chunk(self._manifest.chunk_of(self._rows_in(number).start))
-            wanted.future = Future(self._format._fetch, chunk)
-            size = self._manifest.columns["lengths"][chunk.number]
-            reader.window.add(wanted.future, size, chunk.store.budget)
+            wanted.future = Future(self._format._fetch, chunks := self._chunks_in(number))
+            size = self._manifest.columns["lengths"][chunks[0].number]
+            reader.window.add(wanted.future, size, chunks[0].store.budget)
 
     def _strand_for(self, number: int) -> Strand:
         """The open one that is nearest before this window, or a new one."""
@@ -126,15 +132,13 @@ class HeldWindows:
         return strand
 
     def _read(self, number: int, fetched: Any) -> Pick:
-        rows = self._rows_in(number)
-        if not self._comes_from_strand(number):
-            chunk = self._fetcher.whole_chunk(self._manifest.chunk_of(rows.start))
-            self._count_read(number)
-            data = storage.run(self._format._fetch, chunk) if fetched is None else fetched
-            return self._format._picker(data, chunk)
         self._count_read(number)
-        with self._in_use(self._strand_for(number), number) as strand:
-            return strand.read(rows)
+        if self._comes_from_strand(number):
+            with self._in_use(self._strand_for(number), number) as strand:
+                return strand.read(self._rows_in(number))
+        chunks = self._chunks_in(number)
+        data = storage.run(self._format._fetch, chunks) if fetched is None else fetched
+        return self._format._hold(data, chunks)
 
     @contextlib.contextmanager
     def _in_use(self, strand: Strand, number: int) -> Iterator[Strand]:

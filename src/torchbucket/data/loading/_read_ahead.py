@@ -105,7 +105,7 @@ class ReadAhead:
         """The active one, or else the thread's own for direct calls to `prefetch`."""
         found: ReadAhead | None = _active.get() or getattr(_thread, "read_ahead", None)
         if found is None:
-            found = _thread.read_ahead = ReadAhead()
+            found = _thread.read_ahead = ReadAhead(keeps_windows_apart=True)  # it is never closed
         return found
 
     def announce(self, dataset: Any, indices: Iterable[int]) -> Announced:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchbucket._errors import ConfigError, require_at_least
+from torchbucket.data._stacks import holds_objects
 from torchbucket.data.order._lanes import Shape, WindowShuffle
 from torchbucket.data.order._plans import (
     BatchOrder,
@@ -60,7 +61,9 @@ class Planner:
             return InOrder(size, seed, epoch, block_size=self._run)
         if self._block_size > 1:
             return BlockShuffle(size, seed, epoch, block_size=self._block_size)
-        windows = windows_of(dataset) if self._by_windows and size else None
+        windows = (
+            windows_of(dataset) if self._by_windows and size and holds_objects(dataset) else None
+        )
         if windows is None:
             return FullShuffle(size, seed, epoch)
         if readers:  # each takes its turn as a rank does with its part of a batch
