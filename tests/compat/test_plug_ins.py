@@ -18,7 +18,9 @@ pytestmark = pytest.mark.filterwarnings(
 @pytest.fixture(autouse=True)
 def _keys(server, monkeypatch):
     monkeypatch.setattr("os.environ", environment_for(server))
-    monkeypatch.setattr("torchbucket.integrations.lightning._checkpoint_io.register", lambda config: None)
+    monkeypatch.setattr(
+        "torchbucket.integrations.lightning._checkpoint_io.register", lambda config: None
+    )
 
 
 def test_either_connector_loads_what_the_other_saved(server):
