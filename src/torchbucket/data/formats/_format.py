@@ -15,7 +15,13 @@ import numpy as np
 
 from torchbucket._errors import DataError, Error
 from torchbucket.data._item import Item
-from torchbucket.data.formats._strands import CompressedStrand, Pick, Strand, compressed_windows
+from torchbucket.data.formats._strands import (
+    CompressedStrand,
+    Pick,
+    Strand,
+    compressed_windows,
+    joined,
+)
 from torchbucket.data.manifest._columns import Piece, pack
 from torchbucket.data.manifest._finding import find_objects
 from torchbucket.data.manifest._manifest import Manifest
@@ -123,7 +129,7 @@ class Format:
         manifest, start, first = chunks[0].manifest, chunks[0].offset, chunks[0].number
         spans = ((chunk, *manifest.range_of(chunk.number)) for chunk in chunks)
         picks = [self._picker(data[at - start : stop - start], chunk) for chunk, at, stop in spans]
-        return lambda row: picks[manifest.chunk_of(row) - first](row)
+        return joined(picks, manifest, first)
 
     def _picker(self, data: Any, chunk: Chunk) -> Pick:
         """A row is handed out once, since its taker may change it."""

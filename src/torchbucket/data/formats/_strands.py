@@ -26,6 +26,12 @@ class Strand(Protocol):
     def close(self) -> None: ...
 
 
+def joined(picks: list[Pick], manifest: Manifest, first: int) -> Pick:
+    """One for the chunks from `first` on, which have one each."""
+    chunk_of = manifest.chunk_of
+    return picks[0] if len(picks) == 1 else lambda row: picks[chunk_of(row) - first](row)
+
+
 class RangeAhead:
     """A range of an object that is read in order, with `ahead` bytes on their way.
 
@@ -90,8 +96,7 @@ class CompressedStrand:
             if self._file.tell() != stop:
                 raise DataError(f"{self._uri} ends before byte {stop:,}, which its index has")
         picks = [self._picker(n, found[span]) for n, span in zip(chunks, spans, strict=True)]
-        chunk_of, first = manifest.chunk_of, chunks.start
-        return lambda row: picks[chunk_of(row) - first](row)
+        return joined(picks, manifest, chunks.start)
 
     def close(self) -> None:
         self._source.close()

@@ -10,19 +10,15 @@ from __future__ import annotations
 import contextlib
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from torchbucket._counters import FamilyTie
 from torchbucket._counters import local as counts
 from torchbucket._errors import ConfigError, require_at_least, require_one_of
-from torchbucket._util.preemption import pass_over_signals
 from torchbucket._util.ranks import Ranks, find_ranks, given_ranks
 from torchbucket._util.seeds import derive
 from torchbucket.data._concatenation import clashing_classes
@@ -31,6 +27,7 @@ from torchbucket.data.loading._batch_pickle import PickledBatch
 from torchbucket.data.loading._frameworks import adapt_frameworks
 from torchbucket.data.loading._read_ahead import samples_ahead
 from torchbucket.data.loading._samples import SampleReader
+from torchbucket.data.loading._tickets import TicketReader, Tickets, start_worker
 from torchbucket.data.loading._workers import start_workers, stop_workers
 from torchbucket.data.order._cursor import Cursor
 from torchbucket.data.order._fingerprint import fingerprint
@@ -128,9 +125,9 @@ class Loader:
         if tail == "drop" and not batch_order and len(dataset) < size:
             warnings.warn(f"{len(dataset)} samples fill no batch of {size}", stacklevel=2)
 
-        self._tickets = _Tickets(num_workers)
+        self._tickets = Tickets(num_workers)
         options = {"replace_bad": max_bad_samples > 0, "restore": self._restores_generators}
-        self._worker = _Worker(dataset, self.collate_fn, seed, options)
+        self._worker = TicketReader(dataset, self.collate_fn, seed, options)
         self._generator = torch.Generator()  # or workers' seeds would be drawn from the caller's
         self._loader: DataLoader[Any] = DataLoader(
             self._worker,
@@ -142,7 +139,7 @@ class Loader:
             pin_memory=pin_memory,
             persistent_workers=persistent_workers and num_workers > 0,
             prefetch_factor=prefetch_factor if num_workers else None,
-            worker_init_fn=partial(_start_worker, worker_init_fn),
+            worker_init_fn=partial(start_worker, worker_init_fn),
             multiprocessing_context=multiprocessing_context if num_workers else None,
         )
 
@@ -333,79 +330,6 @@ def read_again(loader: Loader, cursor: Cursor, collate: Callable[..., Any]) -> A
     )
     with contextlib.closing(reader):
         return reader.read(next(loader._batches(cursor)()), collate)[0]
-
-
-class _Ticket(NamedTuple):
-    number: int  # of the pass
-    epoch: int
-    reading: tuple[bool, bool]
-    batch: IndexBatch | None  # None if it passes this turn
-    later: list[IndexBatch]  # that the same worker will get, and has not been told of
-
-
-class _Tickets:
-    """The DataLoader's sampler. Should it ever stop dealing in turn, only speed would suffer."""
-
-    def __init__(self, num_workers: int) -> None:
-        self._workers = max(1, num_workers)
-
-    def plan(
-        self, number: int, plan: Plan, ahead: int, batches: Callable[[], Iterator[IndexBatch]]
-    ) -> None:
-        self._plan = number, plan, ahead, batches
-
-    def __iter__(self) -> Iterator[_Ticket]:
-        (number, plan, ahead, make_batches), workers = self._plan, self._workers
-        if (opening := next(own := make_batches(), None)) is None:
-            return
-        batches = plan.deal(chain([opening], own), workers)
-        depth = max(1, ahead // len(opening.indices))
-        window, step = deque(islice(batches, 1 + depth * workers)), 0
-        while window:
-            first = workers if step < workers else depth * workers
-            later = [batch for at in range(first, len(window), workers) if (batch := window[at])]
-            yield _Ticket(number, plan.epoch, plan.reading, window.popleft(), later)
-            window.extend(islice(batches, 1))
-            step += 1
-
-
-class _Worker(Dataset[Any]):
-    def __init__(
-        self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int, options: dict[str, bool]
-    ) -> None:
-        self.dataset = dataset
-        self._collate, self._seed, self.options = collate, int(seed), options
-        self._readers: dict[int, SampleReader] = {}
-        self._family = FamilyTie()
-
-    def __getitem__(self, ticket: _Ticket) -> tuple[Any, list[str], int] | None:
-        reader = self._readers.get(ticket.number)
-        if reader is None:
-            for abandoned in list(self._readers):
-                self.end(abandoned)
-            reader = SampleReader(
-                self.dataset, self._seed, ticket.epoch, ticket.reading, **self.options
-            )
-            self._readers[ticket.number] = reader
-        for batch in filter(None, (ticket.batch, *ticket.later)):
-            reader.announce(batch)
-        if ticket.batch is None:
-            return None
-        collated, bad = reader.read(ticket.batch, self._collate)
-        return collated, list(bad.values()), ticket.batch.next_position
-
-    def end(self, number: int) -> None:
-        if reader := self._readers.pop(number, None):
-            reader.close()
-
-
-def _start_worker(initialize: Callable[[int], None] | None, number: int) -> None:
-    """Have `get_worker_info` show the user's dataset, as under torch's own DataLoader."""
-    pass_over_signals()
-    info: Any = get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.dataset)
-    if initialize:
-        initialize(number)
 
 
 def _unchanged(value: Any) -> Any:

@@ -34,8 +34,8 @@ _NEIGHBOURS = 64  # that one worker reads in a row from an archive or a file of 
 class ObjectStream(IterableDataset[Any]):
     """An `ObjectDataset` as a stream that reads ahead and splits itself over ranks and workers.
 
-    The constructors take the arguments of `ObjectDataset`'s, and these. To stream archives, lines,
-    pairs or a table, pass the dataset. Each pass over the stream is the next epoch.
+    The constructors take the arguments of `ObjectDataset`'s, and these. To stream any other kind,
+    such as Parquet or an archive, pass the dataset. Each pass over the stream is the next epoch.
 
     Args:
         shuffle: In the same global order as `Loader`. A window shuffle has its own for each
