@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import re
 import signal
@@ -42,6 +43,10 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("bucket"):  # nothing else may see the user's keys
         items[:] = [item for item in items if item.path.name == "test_contract.py"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection, also in each fork, walks all that has been imported
 
 
 def pytest_generate_tests(metafunc):

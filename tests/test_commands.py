@@ -12,7 +12,8 @@ import pytest
 
 import torchbucket as tb
 from samples import png, shaded_images
-from support import config_for, run_python, started, wait_until
+from support import config_for, make_tree, run_python, started, tree_of, wait_until
+from torchbucket.cli._demo import run_demo
 from torchbucket.recipes.vision._idx import read_idx_pair
 from torchbucket.storage import Future, connect, run_all
 from torchbucket.testing import Fault
@@ -42,6 +43,14 @@ def test_demo(server, tmp_path):
     rows = (tmp_path / "predictions.csv").read_text("utf-8-sig").splitlines()[1:]
     assert sum(",sneaker," in row for row in rows) > len(rows) / 2
     assert server.take_log() == []  # the endpoint in the user's variables is left alone
+
+
+@pytest.mark.parametrize("name", ["config.toml", "model/config.json"])
+def test_the_demo_replaces_nothing_of_the_users(name, tmp_path):
+    make_tree(tmp_path, {name: b"mine"})
+    with pytest.raises(tb.ConfigError, match="holds work of yours"):
+        run_demo(tmp_path)
+    assert tree_of(tmp_path) == {name: b"mine"}
 
 
 def test_train_killed_mid_upload_goes_on_from_the_last_whole_checkpoint(server, config, tmp_path):

@@ -6,11 +6,14 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
+from torch.utils.data import DataLoader
 
 import torchbucket as tb
 from image_runs import command, executor_for, shades, succeeds
 from support import FIXTURES, make_tree
+from torchbucket.report import write_report
 from torchbucket.report._charts import Marks, chart
 
 NASTY = '<script>alert("é")&amp;'
@@ -96,3 +99,47 @@ def test_any_curve_fits_its_chart_and_keeps_its_peak(values):
     assert len(heights) <= 400
     assert 12 <= min(heights) <= max(heights) <= 200
     assert len(set(heights)) == len(set(values))
+
+
+@pytest.mark.parametrize(
+    "values", [[0.99991, 0.99995], [12_340.0, 12_350.0], [2.0, 1.7e308], [0.0, 5e-324]]
+)
+def test_an_axis_has_different_numbers(values):
+    svg = chart("a", {"": list(enumerate(values, 1))}, Marks([1, 9], [], None, 2))
+    numbers = re.findall(r'"end">(.*?)<', svg)
+    assert len(set(numbers)) == len(numbers) > 1
+    assert not re.search("nan|inf|step 9", svg)
+
+
+def test_the_log_and_results_of_a_users_own_loop():
+    (checkpoints := tb.Checkpoints("run/checkpoints")).save(3, {"weight": 1})
+    checkpoints.wait()
+    rows = ['{"step": 1, "loss": 2, "phase": "a"}', '{"step": 2, "loss": NaN}', "", "[1]"]
+    rows += ['{"loss": 1}', '{"step": 3, "loss": 1, "train/train/loss": 1, "train/loss": 2}']
+    make_tree("run", {"log.jsonl": "\n".join(rows).encode(), "results.json": b"[]"})
+    page = report_of("run")
+    charts = [own["aria-label"] for tag, own in page.tags if tag == "svg"]
+    assert charts == ["train/loss", "loss"]
+    assert {"validation 2 at step 3", ", with a checkpoint at step 3."} <= set(page.texts)
+
+
+@pytest.mark.parametrize(("count", "as_loader"), [(3, False), (3, True), (1001, False)])
+def test_the_mistakes_of_a_task_of_the_users_own(count, as_loader):
+    data = [(torch.eye(count)[given], true) for given, true in [(0, 0), (1, 2)]]
+    task = tb.Task(
+        "t",
+        train=list(data),
+        valid=DataLoader(data) if as_loader else data,
+        loss=lambda model, batch: model(batch[0]).sum(),
+        metrics=tb.class_metrics([f"c{n}" for n in range(count)]),
+        metric_inputs=lambda model, batch: (batch[0], batch[1].int()),
+    )
+    model = torch.nn.Linear(count, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    executor = tb.Executor(
+        model, [task], optimizer=optimizer, output="run", batch_size=2, device="cpu"
+    )
+    executor.train()
+    write_report("run", "report.html", lambda: executor, None)
+    text = "".join(Page(Path("report.html").read_text("utf-8")).texts)
+    assert re.search(r"Worst mistakes: t\s+c?2, taken for c?1 ", text)

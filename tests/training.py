@@ -1,5 +1,6 @@
 """A small two-task job, and a way to run functions as ranks without importing torch each time."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -173,6 +174,7 @@ def succeed(count, folder, function, *arguments, **options):
 
 
 def _as_rank(rank, count, place, function, arguments, options):
+    gc.freeze()  # a collection would copy the fork server's memory
     os.setsid()  # so that a signal to the group reaches this rank and its workers alone
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)

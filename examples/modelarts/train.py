@@ -1,7 +1,9 @@
 """A MindSpore job as ModelArts' users write one. It knows nothing of torchbucket.
 
 --data_url holds train/ and test/ with Fashion-MNIST's idx files, decompressed. See
-docs/migrating.md for how to run it.
+docs/guides/cloud-jobs.md for its environment. Start it with:
+
+    torchbucket run train.py --data_url obs://bucket/fashion --train_url obs://bucket/run
 """
 
 import argparse

@@ -1,7 +1,9 @@
 """A PyTorch job as OpenI's users write one. It knows nothing of torchbucket.
 
 The dataset is FashionMNIST.zip, holding FashionMNIST/raw/ as torchvision keeps it. A pretrained
-checkpoint is optional. See docs/migrating.md for how to run it.
+checkpoint is optional. Start it with:
+
+    torchbucket run --data obs://bucket/datasets --unpack --output obs://bucket/run train.py
 """
 
 import argparse

@@ -51,13 +51,14 @@ if TYPE_CHECKING:
     from torchbucket.train import Callback as Callback
     from torchbucket.train import CheckReport as CheckReport
     from torchbucket.train import Executor as Executor
+    from torchbucket.train import Logger as Logger
     from torchbucket.train import Run as Run
     from torchbucket.train import RunSummary as RunSummary
     from torchbucket.train import Task as Task
     from torchbucket.train import class_metrics as class_metrics
     from torchbucket.train import list_runs as list_runs
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _NAMES = {
     "_counters": "Counters counters",
@@ -71,7 +72,7 @@ _NAMES = {
     "storage": "CopyResult Credentials StoreConfig copy open",
     "job": "Job prepare",
     "recipes": "DeployedModel Recipe load_model",
-    "train": "Callback CheckReport Executor Run RunSummary Task class_metrics list_runs",
+    "train": "Callback CheckReport Executor Logger Run RunSummary Task class_metrics list_runs",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

@@ -11,55 +11,87 @@ _QUERY = re.compile(r"(?i)(https?:/[^\s?]+\?)[^\s'\"]*=[^\s'\"]*")
 
 
 class Error(Exception):
-    """The base of every error that torchbucket raises."""
+    """The base of every exception class of torchbucket.
+
+    Its message never shows the query of a web address, which may hold a signature.
+    """
 
     def __str__(self) -> str:
         return without_queries(super().__str__())
 
 
 class ConfigError(Error, ValueError):
-    """An argument, URI or setting is wrong."""
+    """An argument, a URI or a setting is wrong. It is also a `ValueError`."""
 
 
 class DataError(Error, ValueError):
-    """A file or saved state is damaged, of an unknown version, or belongs to something else."""
+    """A file or a saved state is damaged, is of an unknown version, or belongs to something else.
+
+    It is also a `ValueError`.
+    """
 
 
 class SampleError(Error):
-    """One sample could not be decoded or transformed."""
+    """A sample could not be decoded or transformed, or an epoch has too many bad samples.
+
+    The message names the sample and the original error.
+    """
 
 
 class StoreError(Error, OSError):
-    """A store refused a request or broke the protocol."""
+    """A store or the local file system refused a request, or sent a reply that makes no sense.
+
+    It is also an `OSError`, and the base of `NotFoundError`, `AccessError`, `ChangedError`,
+    `UnavailableError` and `CopyError`. A failure of the local file system keeps its `errno`.
+
+    Attributes:
+        status: The HTTP status of the store's last reply, or None if the error has none.
+        code: The store's name for the error, such as "NoSuchKey", or None if it gave none.
+    """
 
     status: int | None = None
     code: str | None = None
 
 
 class NotFoundError(StoreError, FileNotFoundError):
-    """There is no such object, folder or bucket."""
+    """There is no such object, folder or bucket. It is also a `FileNotFoundError`."""
 
 
 class AccessError(StoreError, PermissionError):
-    """Credentials are missing, or the store does not accept them for this request."""
+    """Credentials are missing, or the store does not accept them for this request.
+
+    It is also a `PermissionError`.
+    """
 
 
 class ChangedError(StoreError):
-    """An object is no longer the version that was listed or opened."""
+    """An object has been replaced since it was listed or opened.
+
+    Open it again, or make the dataset again, to read the new version.
+    """
 
 
 class UnavailableError(StoreError, ConnectionError):
-    """The store could not be reached, or kept failing, through every retry."""
+    """The store could not be reached, or kept failing, until every attempt was used up.
+
+    `StoreConfig.max_attempts` sets the number of attempts. It is also a `ConnectionError`.
+    """
 
 
 class CopyError(StoreError):
-    """Some files of a folder could not be copied. `failures` has the error for each one's URI."""
+    """Some files of a folder could not be copied.
+
+    The message has one line for each cause, and says whether copying again can help.
+
+    Attributes:
+        failures: The error of each file that failed, by the URI or path of its source.
+    """
 
     failures: Mapping[str, Error] = {}
 
 
 def without_queries(text: str) -> str:
-    """A message may quote an address as the user gave it, with its signature."""
+    """Hide the query of each web address in a text, since it may hold a signature."""
     return _QUERY.sub(r"\1[hidden]", text) if "?" in text else text
 
 

@@ -21,6 +21,8 @@ def test_scores_are_read_without_tensors(server, config):
     assert {request.key[-5:] for request in logged(server, "get")} == {".json"}
     with pytest.raises(tb.NotFoundError, match=r"no step 9; it has \[1, 2, 3, 4\]"):
         checkpoints.metrics(9)
+    with pytest.raises(tb.NotFoundError, match="empty/ has no checkpoint"):
+        tb.Checkpoints("s3://bucket/empty", config=config).metrics()
 
 
 def test_rewinding_loses_nothing_and_deleting_revives_nothing(tmp_path):

@@ -84,6 +84,20 @@ def test_keys_from_a_function_are_renewed_and_failures_come_back(server):
     assert (caught.value.status, server.uploads()) == (500, [])
 
 
+def test_the_helper_waits_for_keys_whose_renewal_is_late(server):
+    server.set_credentials("OLD", "old-secret")
+    keys = [tb.Credentials("OLD", "old-secret")]
+    runs = tb.Checkpoints(URI, config=config_for(server, credentials=lambda: keys[-1]))
+    server.inject(Fault("late", "create_upload", delay_s=0.3))
+    runs.save(1, large(1))
+    wait_until(lambda: logged(server, "create_upload"))
+    server.set_credentials("OLD", "old-secret", expired=True)
+    refused = []
+    wait_until(lambda: refused.extend(logged(server, "put_part")) or len(refused) > 10, 20)
+    keys.append(KEYS)
+    assert_saved(runs, 1)
+
+
 def test_a_save_outlives_its_helper_at_each_of_its_requests(server, config):
     runs, helpers = tb.Checkpoints(URI, config=config), []
     for step in range(5):  # as many as there are parts

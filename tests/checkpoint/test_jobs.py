@@ -170,6 +170,14 @@ def test_a_roll_back_abandons_all_that_follows_the_step_it_loaded(tmp_path):
     assert save(runs, {110: 0.3}).steps() == [10, 60, 100, 110]
 
 
+def test_a_failed_save_does_not_forget_the_step_that_was_loaded(tmp_path):
+    runs = save(tb.Checkpoints(tmp_path, keep=None, **BEST), {10: 0.5, 50: 0.1, 100: 0.2})
+    runs.load(10)
+    with pytest.raises(tb.ConfigError, match="could not be loaded"):
+        (runs.save(59, {"path": tmp_path}), runs.wait())
+    assert (save(runs, {60: 0.4}).steps(), runs.best_step()) == ([10, 60], 60)
+
+
 @pytest.mark.parametrize("last", ["error", "lost_reply"])
 def test_a_roll_back_that_is_killed_at_every_request_in_turn(server, last):
     config, outcomes = config_for(server, max_attempts=1), set()
@@ -246,4 +254,4 @@ def test_the_command_fails_on_a_folder_without_checkpoints(server):
     with started(["-m", "torchbucket", "checkpoints", "s3://bucket/typo"], server) as process:
         output = process.communicate()[0]
     assert process.returncode == 1
-    assert output.startswith("Error: there are no checkpoints in s3://bucket/typo/")
+    assert output.startswith("Error: there are no checkpoints in s3://bucket/typo/ of tb.Run")

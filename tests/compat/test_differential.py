@@ -11,7 +11,7 @@ from support import TESTS, environment_for, make_tree, tree_of
 pytestmark = pytest.mark.peers
 
 PEERS = TESTS.parent / ".venv-peers/bin/python"
-MIGRATING = (TESTS.parent / "docs/migrating.md").read_text()
+MIGRATING = (TESTS.parent / "docs/guides/moving.md").read_text()
 OBJECTS = {
     **{f"flat/{n}.txt": b"%d" % n for n in range(5)},
     **{"flat/.hidden": b"h", "flat/猫 +%.txt": b"c", "tree/a/1": b"1", "tree/b": b"2"},

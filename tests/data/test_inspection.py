@@ -1,3 +1,4 @@
+import gzip
 import os
 import re
 
@@ -7,7 +8,8 @@ import torchbucket as tb
 from archives import tarred, zipped
 from corpora import files_of
 from image_runs import command, shades, succeeds
-from support import environment_for, logged
+from support import environment_for, logged, make_tree
+from torchbucket.data import inspect
 
 PICTURES = shades(20)
 FOLDERS = {
@@ -76,3 +78,52 @@ def test_large_data_is_estimated(kind, told, monkeypatch):
     assert [facts[key] for key in ("Python", "Columns")] == [
         exact[key] for key in ("Python", "Columns")
     ]
+
+
+PICTURE, LINES = next(iter(PICTURES.values())), b'{"a": 1}\n' * 50
+PARQUET = FOLDERS["Parquet"]["corpus/001.parquet"]
+
+
+@pytest.mark.parametrize(
+    ("files", "pattern", "format", "samples"),
+    [
+        ({"a/1.xml": b"x", "a/2.xml": b"x", "b/1.png": PICTURE}, "", "pictures", 1),
+        ({"_DSC1.png": PICTURE, "_DSC2.png": PICTURE}, "", "pictures", 2),
+        ({"1.png": PICTURE, "2.png": PICTURE, "_SUCCESS": b""}, "", "pictures", 2),
+        ({"1": PICTURE, "2": PICTURE, "a.md": b"x"}, "", "objects", 2),
+        ({"1.png": PICTURE}, "/*.png", "pictures", 1),
+        ({"a.jsonl": LINES, "b.jsonl": LINES, "README.txt": b"x"}, "", "lines", 100),
+        ({"A.JSONL": LINES, "b.jsonl.gz": gzip.compress(LINES), "a.md": b"x"}, "", "lines", 100),
+        ({"a.jsonl": LINES, "b.jsonl": LINES, "_c.jsonl": LINES, "a.md": b"x"}, "", "lines", 100),
+        (
+            {"a1.jsonl": LINES, "a2.jsonl": LINES, "a.md": b"x", "b.jsonl": LINES},
+            "/a*",
+            "lines",
+            100,
+        ),
+        ({"a.parquet": PARQUET, "b.parquet": PARQUET, "LICENSE": b"x"}, "", "Parquet", 400),
+        ({"a.tar": tarred({"1.png": PICTURE}), "b.zip": zipped({"1.txt": b"x"})}, "", "tar", 1),
+        ({"a.bin": b"xy", "a.idx": b"x"}, "", "objects", 1),
+    ],
+)
+def test_its_code_opens_only_the_data(tmp_path, files, pattern, format, samples):
+    make_tree(tmp_path / "d", files)
+    found = inspect(f"{tmp_path}/d{pattern}", "utf-8", None)
+    assert (found.format, found.samples, len(eval(found.code))) == (format, samples, samples)
+
+
+def test_the_largest_table_is_described_without_reading_all_of_it(tmp_path, monkeypatch):
+    make_tree(tmp_path / "d", {"a.csv": b"x\n1\n", "b.csv": b"p,label\n" + b"a.png,1\n" * 99})
+    exact = inspect(f"{tmp_path}/d", "utf-8", None)
+    assert (exact.samples, exact.columns) == (99, ["p", "label"])
+    monkeypatch.setattr("torchbucket.data._inspection._LARGEST_INDEXED", 0)
+    monkeypatch.delattr("torchbucket.data._inspection.read_table")
+    found = inspect(f"{tmp_path}/d", "utf-8", None)
+    assert (found.is_estimate, found.code, found.examples) == (True, exact.code, exact.examples)
+
+
+def test_its_code_has_the_settings_of_the_command(tmp_path):
+    make_tree(tmp_path / "d", {"1.png": PICTURE})
+    config = tb.StoreConfig(endpoint="http://127.0.0.1:9", anonymous=True)
+    code = inspect(f"{tmp_path}/d", "utf-8", config).code
+    assert code.endswith("config=tb.StoreConfig(endpoint='http://127.0.0.1:9', anonymous=True))")

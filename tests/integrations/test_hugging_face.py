@@ -53,6 +53,8 @@ def test_the_mixin_saves_the_usual_files_which_open_from_the_bucket(server, conf
     assert not [request for request in logged(server, "get") if "optimizer" in request.key]
     with pytest.raises(tb.NotFoundError, match="checkpoint-4 is no whole checkpoint"):
         trainer.train("s3://bucket/run/checkpoint-4")
+    with pytest.raises(tb.NotFoundError, match="other/checkpoint-5"):  # and not the run's own
+        trainer.train("s3://bucket/run/other/checkpoint-5")
 
 
 def test_a_tokenizer_opens_without_the_weights(server, config, tmp_path):
@@ -143,3 +145,20 @@ def test_packed_text_trains_and_resumes_to_the_bit(server, config, small_lanes, 
     train("broken", stop_at=16)
     torch.testing.assert_close(train("broken"), whole, rtol=0, atol=0)
     assert ("_manifest" in vars(b)) is False
+
+
+@pytest.mark.parametrize("pad_token", [None, "<unk>"])
+def test_a_tokenizer_pads_other_data_and_leaves_packed_documents_apart(pad_token, tmp_path):
+    (tokenizer := word_tokenizer()).pad_token = pad_token
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_head=2, n_embd=8))
+    args = transformers.TrainingArguments(tmp_path, max_steps=1, **QUIET)
+    packed = tb.pack(["w1 w2 w3"] * 40, tokenizer, length=8)
+    trainer = Trainer(model, args, train_dataset=packed, processing_class=tokenizer)
+    assert set(next(iter(trainer.get_train_dataloader()))) == {
+        "input_ids",
+        "labels",
+        "position_ids",
+    }
+    if pad_token:
+        padded = trainer.data_collator([{"input_ids": [6, 7]}, {"input_ids": [6]}])
+        assert padded["attention_mask"].tolist() == [[1, 1], [1, 0]]

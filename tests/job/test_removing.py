@@ -183,10 +183,10 @@ def test_an_archive_that_was_unpacked_with_only_a_note(server, tmp_path):
     os.environ["DATASET_PATH"] = folder = str(tmp_path / "named")
     Path("old.zip").write_bytes(zipped(FLOWERS))
     unpack("old.zip", folder, 100, "old.zip", set())
-    board = _machine.Board("archive", folder, "d.zip")
-    board.write({"version": 1, "entries": {}, "own": ["daisy", "rose"]})
+    note = _machine.SharedNote("archive", folder, "d.zip")
+    note.write({"version": 1, "entries": {}, "own": ["daisy", "rose"]})
     notes = Path(folder, "daisy/notes.txt")
-    wait_until(lambda: notes.write_bytes(b"mine") and notes.stat().st_ctime > board.written_at())
+    wait_until(lambda: notes.write_bytes(b"mine") and notes.stat().st_ctime > note.written_at())
     server.put({"d.zip": zipped(DAISY)})
     assert tree_of(stage("s3://bucket/d.zip")) == DAISY | {"daisy/notes.txt": b"mine"}
 

@@ -242,3 +242,11 @@ def test_it_deploys_for_transformers_completes_prompts_and_is_fine_tuned(project
 def test_mistakes_are_named(project, override, message):
     with pytest.raises(tb.ConfigError, match=message):
         Project(read_config(project, [override]))
+
+
+def test_files_under_a_relative_data_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(make_tree(tmp_path, {"corpus/a.txt": b"w1 w2 w3 w4\n" * 20}))
+    word_tokenizer().save_pretrained("tokenizer")
+    text = CONFIG.format(folder=tmp_path).partition("sources.web")[0] + 'train = "a.txt"'
+    (path := tmp_path / "lm.toml").write_text(text)
+    assert Project(read_config(path, ["data=corpus"])).executor.tasks[0].name == "lm"

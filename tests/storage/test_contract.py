@@ -10,6 +10,8 @@ import pytest
 import torchbucket as tb
 from support import MIB, random_bytes, read, write
 from torchbucket.storage import Future, connect, run, run_all
+from torchbucket.storage.backends._local import LocalStore
+from torchbucket.storage.backends._multipart import MultipartStore
 from torchbucket.storage.copying._copy import Copying
 from torchbucket.storage.copying._transfer import File
 
@@ -85,11 +87,11 @@ def test_awkward_keys_round_trip(backend, store, prefix):
     assert names(store, prefix) == sorted(keys)
     for key in keys:
         assert read(backend.root + key, backend.config) == key.encode()
-        if store.can_copy:
-            run(store.copy, store, run(store.head, prefix + key), f"{prefix}copy/{key}")
-        else:
-            tb.copy(backend.root + key, f"{backend.root}copy/{key}", config=backend.config)
+        run(store.copy, store, run(store.head, prefix + key), f"{prefix}copy/{key}")
         assert read(f"{backend.root}copy/{key}", backend.config) == key.encode()
+        if not isinstance(store, LocalStore | MultipartStore):
+            tb.copy(backend.root + key, f"{backend.root}again/{key}", config=backend.config)
+            assert read(f"{backend.root}again/{key}", backend.config) == key.encode()
     run(store.delete_many, [prefix + key for key in names(store, prefix)])
     assert names(store, prefix) == []
 
@@ -191,7 +193,8 @@ def test_unfinished_write_leaves_the_old_object(backend, store, prefix, data, en
     file.write(data)
     file.flush()
     assert read(backend.root + "k", backend.config) == b"old"
-    assert len(open_uploads(store, prefix, "k")) == (data is LARGE and store.can_copy)
+    lists_uploads = isinstance(store, LocalStore | MultipartStore)
+    assert len(open_uploads(store, prefix, "k")) == (data is LARGE and lists_uploads)
     if ending == "forgotten":
         del file
         gc.collect()

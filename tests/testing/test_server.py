@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import time
+from unittest.mock import Mock
 
 import pytest
 from baidubce.auth.bce_credentials import BceCredentials
@@ -162,3 +163,11 @@ def test_unknown_settings_are_refused():
         Server(quirks=["none such"])
     with pytest.raises(ValueError, match="unknown fault"):
         Fault("explode")
+
+
+def test_a_start_that_fails_leaves_no_process(monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", start := Mock())
+    monkeypatch.setattr(Server, "_ask", Mock(side_effect=TypeError("an object is not bytes")))
+    with pytest.raises(TypeError, match="not bytes"):
+        Server(objects={"key": "text"})
+    start.return_value.kill.assert_called_once()

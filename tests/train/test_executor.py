@@ -17,7 +17,7 @@ from torchmetrics.classification import MulticlassRecall
 import torchbucket as tb
 from support import read
 from torchbucket.testing import Fault
-from torchbucket.train._schedule import Schedule
+from torchbucket.train._task_schedule import TaskSchedule
 from training import Net, Points, assert_same_weights, build, kind_inputs, read_log
 
 
@@ -80,7 +80,7 @@ def test_task_shares_follow_tau(tmp_path, tau):
         share, abs=3 * math.sqrt(share * (1 - share) / 600)
     )
     # Closely, over more draws than a test can train on.
-    drawn = collections.Counter(map(Schedule([100, 10], tau, 0).task_at, range(100_000)))
+    drawn = collections.Counter(map(TaskSchedule([100, 10], tau, 0).task_at, range(100_000)))
     assert drawn[0] / 100_000 == pytest.approx(share, abs=0.004)
 
 
@@ -447,7 +447,7 @@ def test_an_exception_without_arguments_stays_itself(tmp_path):
         ({}, {"patience": 2}, "need best"),
         ({}, {"scheduler": "cos"}, "scheduler must be one of"),
         ({}, {"callbacks": [print]}, "list of tb.Callback"),
-        ({}, {"logs": ["wandb"]}, "logs must be one of"),
+        ({}, {"logs": ["xml"]}, "logs must be one of"),
         ({}, {"precision": "half"}, "precision must be one of"),
     ],
 )

@@ -87,7 +87,7 @@ class RankGroup:
 
 @contextlib.contextmanager
 def connecting_ranks() -> Iterator[None]:
-    """Around the making of a gloo group.
+    """Use this around the code that makes a gloo group.
 
     gloo listens on the address of the host's name, which on some clusters is the loopback. Where
     the accelerators' own library has been told an interface, gloo is given the same.

@@ -19,6 +19,7 @@ import io
 import itertools
 import logging
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -29,6 +30,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from torchbucket._util.tensor_bytes import bytes_of, values_of
 
 _PLAIN = (type(None), bool, int, float, complex, bytes, range, slice, type(...))
 _IRRELEVANT = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
@@ -115,7 +118,7 @@ def digest_of(
 
 
 def short_digest(*parts: object) -> bytes:
-    """Of plain values."""
+    """A 16-byte digest of values whose `repr` says all about them."""
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
 
 
@@ -140,9 +143,8 @@ def _parts(value: Any) -> Iterator[Any]:
     elif isinstance(value, set | frozenset):
         yield from sorted(digest_of(member) for member in value)
     elif isinstance(value, torch.Tensor) and value.layout is torch.strided:
-        plain = value.dequantize() if value.is_quantized else value.resolve_conj().resolve_neg()
-        flat = plain.detach().cpu().contiguous().as_strided([value.numel()], [1])
-        yield from (str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy().data)
+        plain = values_of(value.dequantize() if value.is_quantized else value)
+        yield from (str(value.dtype), tuple(value.shape), bytes_of(plain).numpy().data)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield from (str(value.dtype), value.shape)
         yield memoryview(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
@@ -277,9 +279,23 @@ def _library(module_name: str | None) -> str:
     if package == "torchbucket":
         return _OURSELVES
     path = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
-    if package in sys.stdlib_module_names or path.startswith(_LIBRARY_FOLDERS):
+    if package in sys.stdlib_module_names or _is_installed(package, path):
         return f"{package} {getattr(module, '__version__', None) or _installed_version(package)}"
     return ""
+
+
+@functools.cache
+def _is_installed(package: str, path: str) -> bool:
+    """Also in another folder on the path, as after `pip install --target`.
+
+    The user's own modules may lie there too, so an installer's record must name the package.
+    """
+    if path.startswith(_LIBRARY_FOLDERS):
+        return True
+    folder = os.path.dirname(path.removesuffix(f"{os.sep}__init__.py"))
+    records = (each.read_text("RECORD") for each in importlib.metadata.distributions(path=[folder]))
+    entry = re.compile(rf"^{re.escape(package)}[/.]", re.MULTILINE)
+    return any(entry.search(record or "") for record in records)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Noticing a job of ModelArts or OpenI."""
+"""Whether this process runs in a job of ModelArts or OpenI."""
 
 import os
 

@@ -30,8 +30,8 @@ class Preemption:
     def __enter__(self) -> None:
         self.is_requested = self._was_interrupted = False
         if threading.current_thread() is threading.main_thread():
-            heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-            self._earlier = {number: signal.signal(number, self._note) for number in heeded}
+            caught = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+            self._earlier = {number: signal.signal(number, self._on_signal) for number in caught}
 
     def __exit__(self, *exc_info: object) -> None:
         while self._earlier:
@@ -42,7 +42,7 @@ class Preemption:
         """Whether any rank has had a signal. Every rank must ask at the same step."""
         return bool(ranks.add_up(lambda: [self.is_requested], 1)[0])
 
-    def _note(self, number: int, _: object) -> None:
+    def _on_signal(self, number: int, _: object) -> None:
         self.is_requested = True
         if number == signal.SIGINT:
             if self._was_interrupted:

@@ -107,6 +107,11 @@ def in_columns(header: Sequence[str], rows: Iterable[Sequence[str]], left: int =
     return ["".join(segment.text for segment in line).rstrip() for line in lines]
 
 
+def first_few(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:10]) + f" and {len(names) - 10:,} more" * (len(names) > 10)
+
+
 def count_of(count: int, thing: str) -> str:
     return f"{count:,} {thing}" + "s" * (count != 1)
 

@@ -1,4 +1,4 @@
-"""Which of a run's scores are worth a place on a line."""
+"""Which of a run's scores are shown in a one-line summary."""
 
 from __future__ import annotations
 

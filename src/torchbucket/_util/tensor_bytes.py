@@ -10,12 +10,12 @@ from torch import Tensor
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """A contiguous tensor's, flat."""
+    """The bytes of a contiguous tensor, as a flat tensor."""
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def memory_of(tensor: Tensor) -> memoryview:
-    """A contiguous tensor's on the CPU. After `numpy()` its storage could not be resized again."""
+    """The bytes of a contiguous CPU tensor. Unlike `numpy()`, this leaves it resizable."""
     assert tensor.device.type == "cpu"
     if not (size := tensor.numel() * tensor.element_size()):
         return memoryview(bytearray())

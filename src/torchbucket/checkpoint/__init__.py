@@ -9,7 +9,7 @@ from torchbucket.checkpoint._owner import claim_on
 from torchbucket.checkpoint._reading import Checkpoint
 from torchbucket.checkpoint._retention import best_step
 from torchbucket.checkpoint._snapshot import Snapshots
-from torchbucket.checkpoint._standing import standing_of
+from torchbucket.checkpoint._summary import summarize_checkpoints
 from torchbucket.checkpoint.layouts._safetensors import (
     read_metadata,
     read_safetensors,

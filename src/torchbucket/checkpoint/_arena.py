@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ class Arena:
     """A nameless file in memory: /dev/shm's size does not limit it, and no kill leaves it behind.
 
     Attributes:
-        helper: None for a small one.
+        helper: The process that uploads from it. None if the memory is small or not shared.
     """
 
     def __init__(self, may_share: bool) -> None:
@@ -29,6 +30,7 @@ class Arena:
         self.helper: Helper | None = None
         self._memory: SharedMemory | None = None
         self._ready = self._pinned = range(0)
+        self._release: weakref.finalize[Any, Any] | None = None
 
     def reserve(self, size: int) -> None:
         """Growing keeps its pages, and the room to spare costs nothing until it is used."""
@@ -49,7 +51,7 @@ class Arena:
             self.helper.memory = self._memory
 
     def make_ready(self, span: range, *, pin: bool) -> None:
-        """Take the page faults of a span now, and lock it if cards are to copy into it."""
+        """Take the page faults of a span now, and lock it if GPUs are to copy into it."""
         if not (span.start in self._ready and span.stop <= self._ready.stop):
             populate(self.view[at : min(span.stop, at + _STRETCH)] for at in span[::_STRETCH])
             self._ready = span
@@ -58,7 +60,7 @@ class Arena:
             self._pin(span)
 
     def bytes_at(self, span: range) -> Tensor:
-        """With a storage of its own."""
+        """A tensor over that memory, whose storage holds nothing else."""
         return torch.frombuffer(self.view[span.start : span.stop], dtype=torch.uint8)
 
     def span_of(self, data: Tensor) -> range | None:
@@ -77,7 +79,8 @@ class Arena:
 
     def _unpin(self) -> None:
         self._pinned = range(0)
-        vars(self).pop("_release", bool)()
+        if self._release:
+            self._release()  # which does nothing a second time
 
 
 def _unregister(address: int, view: memoryview, pid: int) -> None:

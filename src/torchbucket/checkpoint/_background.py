@@ -53,7 +53,7 @@ class Background:
         work, self._work = self._work, None
         try:
             assert work
-            with _taking_turns_often():
+            with _short_switch_interval():
                 work()
         except BaseException as error:
             self._error = _unreported[id(error)] = error
@@ -64,7 +64,7 @@ class Background:
 
 
 @contextlib.contextmanager
-def _taking_turns_often() -> Iterator[None]:
+def _short_switch_interval() -> Iterator[None]:
     """A request needs the GIL dozens of times, and beside a busy loop waits 5 ms for each."""
     with _counting:
         if not _intervals:

@@ -1,4 +1,4 @@
-"""`Checkpoints`."""
+"""`Checkpoints`: the order of a run's saves and loads, and what each rank does in them."""
 
 from __future__ import annotations
 
@@ -11,57 +11,60 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
-from torchbucket._errors import (
-    AccessError,
-    ChangedError,
-    ConfigError,
-    DataError,
-    Error,
-    NotFoundError,
-    StoreError,
-    require_at_least,
-    require_one_of,
-)
+from torchbucket._errors import ConfigError, Error, NotFoundError, require_at_least, require_one_of
 from torchbucket._util.collectives import RankGroup
 from torchbucket._util.ranks import find_ranks
 from torchbucket.checkpoint._background import Background
+from torchbucket.checkpoint._committing import Retention, commit
 from torchbucket.checkpoint._editing import delete, record_of, rewind
-from torchbucket.checkpoint._folder import CheckpointFolder, Survey
+from torchbucket.checkpoint._folder import CheckpointFolder
 from torchbucket.checkpoint._loadable import require_loadable
 from torchbucket.checkpoint._owner import Claim, TakenOverError, claim_on, note_load
 from torchbucket.checkpoint._reading import Checkpoint, read_checkpoint
-from torchbucket.checkpoint._record import LAST_STEP, STATE_FILE, DamageError, Record
-from torchbucket.checkpoint._retention import (
-    abandoned_by,
-    best_by,
-    best_step,
-    possibly_best,
-    rankings_after,
-    steps_to_remove,
-)
+from torchbucket.checkpoint._record import LAST_STEP, STATE_FILE, Record
+from torchbucket.checkpoint._retention import best_by, best_step, latest_ranking
 from torchbucket.checkpoint._sharing import Sharing
 from torchbucket.checkpoint._snapshot import Snapshots
 from torchbucket.checkpoint.layouts._sharded_states import has_shards, wrap_dicts
 from torchbucket.checkpoint.layouts._torch_pieces import torch_pieces
-from torchbucket.storage import ObjectInfo, StoreConfig, Uri
+from torchbucket.storage import StoreConfig, Uri
 
 # By URI, so that a second `Checkpoints` in this process neither misses a save nor prunes it.
 _last_saves: weakref.WeakValueDictionary[str, Background] = weakref.WeakValueDictionary()
-_OWNER_WAIT_S = 1.0  # for which `save` waits to learn of a later job; the upload waits for good
+# How long `save` waits to learn of a later job. The upload always waits for the answer.
+_OWNER_WAIT_S = 1.0
 
 
 class Checkpoints:
-    """A run's checkpoints under `uri`. Each is whole or absent, wherever the job is killed.
+    """The checkpoints of one training run, numbered by step, in a folder at any URI.
 
-    Every method waits for the save in flight, and raises its failure. Of two jobs that save to one
-    URI the later takes over, and the earlier's next save fails.
+    A checkpoint is whole or absent, wherever the job is killed, and every byte is verified as it
+    is loaded. One save is in flight at a time. Every method first waits for it and raises its
+    failure. The interpreter waits for it at exit too, and exits with status 1 if it failed.
+
+    After each save, all but the last `keep` and the best are removed, with whatever killed saves
+    have left. If that fails you get a warning, and the next save tries again. Other files in the
+    folder are never touched.
+
+    If two jobs save to one URI, the one that began later takes over, and the other's next save
+    fails without changing anything. A job is a process, and it begins with its first `load` or
+    `save`. A job that only reads takes nothing over.
 
     Args:
-        keep: How many of the newest to keep; None keeps all.
-        best: The name of a metric. The checkpoint with the best value is kept too, even if a later
-            job leaves `best` out.
-        mode: Whether "min" or "max" is best.
-        per_rank: This rank has `uri` to itself. Otherwise an unsharded state is rank 0's.
+        uri: The folder. It may also be the `output` of a training run: as long as that has no
+            checkpoints of its own, those in its `checkpoints/` are read. Saves always go to `uri`.
+        keep: How many of the newest checkpoints to keep, at least 1. None keeps all.
+        best: The name of a metric that `save` is given. The checkpoint with its best value is
+            kept too. The folder remembers this, so a later job keeps that checkpoint even if it
+            names another metric. None ranks by no metric.
+        mode: "min" if the lowest value of `best` is best, and "max" if the highest is. Give it
+            if and only if you give `best`.
+        per_rank: Whether this rank has `uri` to itself, and saves its own state there. Otherwise
+            a state without DTensors is taken from rank 0.
+        config: How to reach the store. None uses the defaults and the environment.
+
+    Raises:
+        ConfigError: `uri` or `keep` is not valid, or only one of `best` and `mode` is given.
     """
 
     def __init__(
@@ -86,20 +89,39 @@ class Checkpoints:
         self._saving: Background | None = None
         self._may_have_leftovers = self._may_share = True
         self._last_metrics: dict[int, dict[str, float]] = {}
-        self._loaded_step: int | None = None  # since the last save
+        self._loaded_step: int | None = None  # since the last complete save
         self._calls: list[object] = []  # of `save`, under way
         self._claim: Claim | None = None  # from the first save on
 
     def save(self, step: int, state: Any, *, metrics: Mapping[str, float] | None = None) -> None:
-        """Copy `state`, return, and upload the copy in the background.
+        """Copy `state` to the CPU, return, and upload the copy in the background.
 
-        If it holds DTensors, as under FSDP2, every rank must call this, and writes its own shards.
-        Otherwise rank 0's state is saved, and ranks that call this with the same help to upload it.
-        A step below the newest is a roll-back: the later checkpoints no longer count.
+        Training may change `state` at once. The copy's memory is kept for the next save, and tied
+        weights stay tied. A failure of the upload is raised by the next call of any method.
+
+        Saving a step again replaces it. Saving a step below the newest is a roll-back: it abandons
+        the checkpoints after `step`, and those after the step that was just loaded. An abandoned
+        checkpoint can be loaded only by its step, and is pruned once training reaches that step.
+
+        With several ranks, the checkpoint is rank 0's state, and other ranks that call this upload
+        a share of what they have in common with it. If `state` holds DTensors, as under FSDP2,
+        every rank must call this, and writes its own shards. That needs PyTorch 2.7 or later, and
+        a call of `wait` before `destroy_process_group`.
+
+        Args:
+            step: The checkpoint's number, from 0 to 10**12 - 1.
+            state: Tensors and plain data, nested in any way: whatever `torch.load` accepts with
+                `weights_only=True`.
+            metrics: Numbers to store with the checkpoint, by name. With None, a step that was
+                just saved or loaded keeps the metrics that it had, and any other has none.
 
         Raises:
-            ConfigError: `state` holds something that `load` would refuse.
-            DataError: A later job has taken over.
+            ConfigError: `step` is out of range, a metric is not one number, or `state` holds
+                something that `load` would refuse, such as a NumPy scalar or a `Path`. After the
+                first save, that check may run in the background, and the next call raises.
+            DataError: A later job has taken over the folder. If the store takes over a second to
+                say so, the next call raises this instead.
+            StoreError: The save before this one has failed.
         """
         # A signal's handler can call this in the middle of another call, whose memory is in use.
         is_nested = bool(self._calls)
@@ -123,36 +145,36 @@ class Checkpoints:
         require_at_least(0, step=step)
         if step > LAST_STEP:
             raise ConfigError(f"step must be at most {LAST_STEP}, not {step}")
-        step, numbers = int(step), self._numbers(metrics or {})
+        step, numbers = int(step), self._checked_metrics(metrics or {})
         if metrics is None:  # saved again, as on a signal, the best must stay the best
             numbers = self._last_metrics.get(step, {})
         self._last_metrics = {step: numbers}
-        loaded, self._loaded_step = self._loaded_step, None
         is_sharded = has_shards(state)
         sharing = None if is_sharded else self._sharing(step)
         if not (is_sharded or self._is_writer):
             if sharing and (send := snapshots.help_with(state, sharing, self._folder.store)):
                 self._saving = Background(lambda: setattr(self, "_may_share", send()))
             return
-        ranks, copies = self._ranks if is_sharded else RankGroup(alone=True), []
+        ranks = self._ranks if is_sharded else RankGroup(alone=True)
+        copies = []  # not returned, since ranks send each other what they return
 
-        def prepare() -> tuple[str, str]:
+        def take_copy() -> tuple[str, str]:
             if is_sharded or is_first_save:  # otherwise the background does it
                 require_loadable(state)
             copy = snapshots.take(state)
             copies.append(wrap_dicts(copy) if is_sharded else copy)
             return self._folder.new_folder(step), f"step {step} in {self._folder.uri}"
 
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(sharing.close if sharing else bool)
-            names, places = zip(*ranks.each(prepare), strict=True)
-            on_failure.pop_all()
+        try:
+            names, places = zip(*ranks.each(take_copy), strict=True)
+        except BaseException:
+            if sharing:  # the other ranks may be waiting to hear of it
+                sharing.close()
+            raise
         if len(set(places)) > 1:
             raise ConfigError(f"ranks must save shards to one place, not {sorted(set(places))}")
         record = Record(step, names[0], {}, numbers)
-        write = partial(
-            self._write, record, copies.pop(), snapshots, is_sharded, ranks, loaded, sharing
-        )
+        write = partial(self._write, record, copies.pop(), snapshots, is_sharded, ranks, sharing)
         if is_latest():
             self._start(write, ranks, sharing)
         else:  # it would count as a roll-back of the later one
@@ -161,8 +183,12 @@ class Checkpoints:
             )
 
     def prepare(self, state: Any) -> None:
-        """Make the memory for a state of this size ready, in the background. It spares the first
-        `save` most of its time.
+        """Get the memory for a copy of `state` ready, in the background.
+
+        This is optional. It spares the first `save` about a second for each GiB.
+
+        Args:
+            state: A state whose tensors have the sizes of those that will be saved.
         """
         self.wait()
         if self._is_writer or has_shards(state):
@@ -171,47 +197,105 @@ class Checkpoints:
             self._snapshots.prepare(state, sharing.own_share)
 
     def wait(self) -> None:
-        """Return once the last save is complete. At exit this happens by itself."""
+        """Return once the last save is complete. At exit this happens by itself.
+
+        It also waits for a save that another `Checkpoints` in this process makes to the same URI.
+        For other ranks to see rank 0's checkpoint at once, call this and then a barrier.
+
+        Raises:
+            StoreError: The upload has failed. The earlier checkpoints are as they were.
+            ConfigError: The state holds something that `load` would refuse.
+            DataError: A later job has taken over the folder.
+        """
         if last := _last_saves.get(self._folder.uri):
             last.join()
         if self._saving:
             self._saving.wait()
 
     def steps(self) -> list[int]:
-        """The steps of the complete checkpoints, oldest first, without the abandoned ones."""
+        """List the complete checkpoints.
+
+        Returns:
+            Their steps, oldest first, without those that a roll-back has abandoned.
+
+        Raises:
+            StoreError: The folder cannot be listed.
+        """
         self.wait()
         return self._folder.find()[1].steps
 
     def best_step(self) -> int | None:
-        """The step with the best value of `best`, which defaults to what the folder was given."""
+        """Find the checkpoint with the best value of the metric `best`.
+
+        Without `best`, it uses the metric that the folder was last saved with.
+
+        Returns:
+            Its step, or None if no checkpoint has that metric. Of equal values the earliest wins.
+                NaN and abandoned checkpoints never do.
+
+        Raises:
+            ConfigError: Neither this object nor any checkpoint in the folder names a `best`.
+        """
         self.wait()
         records = self._folder.find()[1].live
         if self._best is not None:
             return self._best_of(records)
-        if rankings := rankings_after(records, None):
-            return best_by(rankings[-1], records)
+        if ranking := latest_ranking(records):
+            return best_by(ranking, records)
         raise ConfigError("best_step needs Checkpoints(best=..., mode=...)")
 
     def metrics(self, step: int | None = None) -> dict[str, float]:
-        """Those that a step was saved with, by default the newest. No tensor is read.
+        """Read the metrics that a checkpoint was saved with. No tensor is downloaded.
+
+        Args:
+            step: The checkpoint's step. None means the newest whose metrics can be read.
+
+        Returns:
+            The numbers by name.
 
         Raises:
-            NotFoundError: There is no such step.
+            NotFoundError: There is no such checkpoint.
+            DataError: The stored metrics are damaged, or are from a later version of torchbucket.
         """
         self.wait()
         folder, survey = self._folder.find()
-        step = max((record.step for record in survey.live), default=0) if step is None else step
+        if step is None:
+            if not survey.steps:
+                raise NotFoundError(f"{self._folder.uri} has no checkpoint")
+            # If no record can be read, the newest one's error is raised.
+            step = max((record.step for record in survey.live), default=survey.steps[-1])
         return dict(record_of(folder, survey, step).metrics)
 
     def delete(self, step: int) -> None:
-        """Remove one checkpoint for good."""
+        """Remove one checkpoint for good, even if it is the best, abandoned or damaged.
+
+        Args:
+            step: The checkpoint's step.
+
+        Raises:
+            NotFoundError: There is no such step.
+            ConfigError: It is the only checkpoint that counts, and without it abandoned ones would
+                count again. Delete those first.
+        """
         self.wait()
         delete(*self._folder.find(), step)
 
     def rewind(self, step: int) -> list[int]:
-        """Make `step` the newest, and return the later steps, which are now abandoned.
+        """Make `step` the newest checkpoint, by abandoning all later ones.
 
-        Their files stay until training passes them. A job that still writes here stops.
+        Nothing is deleted: an abandoned checkpoint can be loaded by its step until training
+        reaches that step again. Another job that still writes to the folder fails at its next save.
+
+        Args:
+            step: The checkpoint that training is to go on from.
+
+        Returns:
+            The steps that this call has abandoned, oldest first.
+
+        Raises:
+            NotFoundError: There is no such step.
+            ConfigError: That step is itself abandoned.
+            DataError: That step is damaged.
         """
         self.wait()
         return rewind(*self._folder.find(), step)
@@ -219,58 +303,36 @@ class Checkpoints:
     def load(
         self, step: int | None = None, *, into: Any = None, trust: bool = False
     ) -> Checkpoint | None:
-        """Verify and load a checkpoint, onto the CPU. None means that there is none yet.
+        """Load a checkpoint onto the CPU, verifying every byte.
 
         Args:
-            step: By default the newest that is undamaged, with a warning for each that is skipped.
-                A step that a roll-back has abandoned is loaded only if it is named.
-            into: A state whose tensors are filled in place. If it is sharded, every rank must call
-                this. Without it, shards are put together.
-            trust: Load objects of any class, which lets the checkpoint run code.
+            step: The checkpoint's step, which may be an abandoned one. None means the newest that
+                is undamaged, with a warning for each that is skipped.
+            into: A state whose tensors are filled in place, on any device, which spares a second
+                copy of them. Each must be in the checkpoint under the same keys and with the same
+                shape. If it holds DTensors, every rank must call this with its own shards, at any
+                world size. None makes new tensors, and puts shards together into whole ones.
+            trust: Whether to load objects of any class, which lets the checkpoint run code.
+                Otherwise only what `weights_only=True` allows is loaded.
+
+        Returns:
+            The checkpoint, or None if `step` is None and the folder has none yet.
 
         Raises:
-            StoreError: The store cannot tell what there is.
-            DataError: That step is damaged, or every one is, or it needs `trust`.
+            NotFoundError: There is no such step.
+            DataError: That step is damaged, or every one is; or the checkpoint does not fit
+                `into`, or needs `trust`.
+            ConfigError: `into` holds DTensors and the checkpoint does not, or it holds a module or
+                an optimizer in place of its `state_dict()`.
+            StoreError: The store cannot be reached. That is never taken for an empty folder.
         """
         self.wait()
-
-        def together(work: Any) -> Any:
-            return self._ranks.each(work)[0] if has_shards(into) else work()
-
-        def look() -> tuple[bool, dict[int, ObjectInfo], list[int]]:
-            folder, survey = self._folder.find()
-            return folder is self._folder, survey.infos, survey.steps
-
-        together(lambda: None if self._claim else note_load(self._folder))  # only rank 0 has one
-        loaded: list[Checkpoint] = []
-        damaged: set[ObjectInfo] = set()
-        while not loaded:
-            is_own, infos, steps = together(look)
-            folder = self._folder if is_own or not infos else self._folder.inner
-            if step is not None and step not in infos:
-                raise NotFoundError(f"{folder.uri} has no step {step}; it has {steps}")
-            if not infos:
-                return None
-            chosen = step
-            if chosen is None:
-                chosen = max((s for s in steps if infos[s] not in damaged), default=None)
-            if chosen is None:
-                raise DataError(f"all {len(steps)} checkpoints in {folder.uri} are damaged")
-            try:
-                together(
-                    partial(read_checkpoint, folder, chosen, infos[chosen], into, trust, loaded)
-                )
-            except (DamageError, NotFoundError, ChangedError) as error:
-                loaded.clear()
-                if together(look)[1].get(chosen) != infos[chosen]:
-                    continue  # the job that writes here has pruned it meanwhile
-                if step is not None or not isinstance(error, DamageError):
-                    raise
-                warnings.warn(f"skipping the checkpoint of step {chosen}: {error}", stacklevel=2)
-                damaged.add(infos[chosen])
-        self._loaded_step = loaded[0].step
-        self._last_metrics[loaded[0].step] = dict(loaded[0].metrics)
-        return loaded[0]
+        ranks = self._ranks if has_shards(into) else RankGroup(alone=True)
+        ranks.each(lambda: None if self._claim else note_load(self._folder))  # only rank 0 has one
+        if loaded := read_checkpoint(self._folder, step, into, trust, ranks):
+            self._loaded_step = loaded.step
+            self._last_metrics[loaded.step] = dict(loaded.metrics)
+        return loaded
 
     @cached_property
     def _ranks(self) -> RankGroup:
@@ -295,7 +357,7 @@ class Checkpoints:
 
         def work() -> None:
             try:
-                with _kept_alive(ranks):
+                with _explaining_a_lost_group(ranks):
                     ranks.first(self._require_owner)
                     is_known.set()
                     write()
@@ -313,7 +375,7 @@ class Checkpoints:
         if is_taken.is_set():
             self._saving.wait()
 
-    def _numbers(self, metrics: Mapping[str, float]) -> dict[str, float]:
+    def _checked_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         try:
             numbers = {str(name): float(value) for name, value in metrics.items()}
         except (TypeError, ValueError, RuntimeError) as error:
@@ -331,14 +393,10 @@ class Checkpoints:
         snapshots: Snapshots,
         is_sharded: bool,
         ranks: RankGroup,
-        loaded: int | None,
         sharing: Sharing | None,
     ) -> None:
-        folder, has_leftovers, self._may_have_leftovers = (
-            self._folder,
-            self._may_have_leftovers,
-            True,
-        )
+        folder, has_leftovers = self._folder, self._may_have_leftovers
+        self._may_have_leftovers = True  # until this save has ended well
         if is_sharded:
             from torchbucket.checkpoint.layouts._sharded import write_shards  # slow to import
 
@@ -348,53 +406,18 @@ class Checkpoints:
             key = folder.key(record.folder, STATE_FILE)
             pieces = torch_pieces(state, snapshots.piece_of)
             files = {STATE_FILE: snapshots.write(folder.store, key, pieces, sharing)}
-        ranks.first(lambda: self._commit(replace(record, files=files), loaded, has_leftovers))
-
-    def _commit(self, record: Record, loaded: int | None, has_leftovers: bool) -> None:
-        failure: StoreError | None = None
-        try:
-            before = self._folder.survey()
-        except AccessError as error:  # keys that may only write must still save
-            before, failure = Survey({}, {}, []), error
-        self._require_owner()  # after the survey, which then holds nothing of a later job's
-        own = (self._best, self._mode) if self._best and self._mode else None
-        record = replace(
-            record,
-            rankings=rankings_after(before.live, own),
-            abandoned=abandoned_by(record.step, loaded, before.sound),
+        ranking = (self._best, self._mode) if self._best and self._mode else None
+        is_pruned = ranks.first(
+            lambda: commit(
+                folder,
+                replace(record, files=files),
+                Retention(self._keep, ranking, self._best_of),
+                loaded_step=self._loaded_step,
+                has_leftovers=has_leftovers,
+                require_owner=self._require_owner,
+            )
         )
-        self._folder.commit(record)
-        try:
-            self._prune(record, before, has_leftovers)
-        except StoreError as error:
-            failure = error
-        if failure:
-            # No reason to end a run: nothing is lost, and the next save tries again.
-            message = f"step {record.step} is saved, but pruning failed: {failure}"
-            warnings.warn(message, stacklevel=1)
-
-    def _prune(self, record: Record, before: Survey, has_leftovers: bool) -> None:
-        folder, records = self._folder, before.records | {record.step: record}
-        after = before._replace(records=records)
-        # One that a later version wrote is not ours to judge.
-        ours = [s for s, r in records.items() if isinstance(r, Record | DamageError)]
-        best = self._best_steps(after.live, record)
-        old = steps_to_remove(ours, record.step, self._keep, best, after.abandoned)
-        kept = {step: found for step, found in records.items() if step not in old}
-        folder.remove(
-            [before.infos[step] for step in old],
-            [name for name in before.folders if not folder.is_needed(name, kept)],
-        )
-        if has_leftovers:
-            folder.abort_uploads(self._require_owner)
-        self._may_have_leftovers = False
-
-    def _best_steps(self, records: Sequence[Record], newest: Record) -> set[int | None]:
-        """What pruning keeps beside the last few: the best by each ranking that the folder had."""
-        if not newest.rankings:
-            return possibly_best(records)
-        earlier = set(newest.rankings) - {(self._best, self._mode)}
-        return {self._best_of(records), *(best_by(ranking, records) for ranking in earlier)}
+        self._loaded_step, self._may_have_leftovers = None, not is_pruned
 
     def _best_of(self, records: Sequence[Record]) -> int | None:
         scores = {r.step: score for r in records if (score := self._score(r.metrics)) is not None}
@@ -405,7 +428,7 @@ class Checkpoints:
 
 
 @contextlib.contextmanager
-def _kept_alive(ranks: RankGroup) -> Iterator[None]:
+def _explaining_a_lost_group(ranks: RankGroup) -> Iterator[None]:
     """Name the cause if the work inside fails because the group is gone."""
     try:
         yield

@@ -60,7 +60,7 @@ def export(
         if read is None:
             pieces = pieces_for(weights, uri)
         elif name.lower().endswith(".safetensors"):
-            pieces = safetensors_pieces(weights, uri, None, lambda _, tensor: read(tensor))
+            pieces = safetensors_pieces(weights, uri, None, read)
         else:
             pieces = _torch_pieces(weights, read)
         storage.write_pieces(store, name, pieces)
@@ -79,9 +79,13 @@ def _opened(uri: Uri, step: int | None, config: StoreConfig | None) -> Iterator[
     else:
         folder, survey = CheckpointFolder(uri, config).find()
         chosen = max(survey.steps, default=None) if step is None else step
-        if chosen is None or chosen not in survey.infos:
-            what = "checkpoint" if step is None else f"step {step}; it has {survey.steps}"
-            raise NotFoundError(f"{folder.uri} has no {what}")
+        if chosen is None:
+            raise NotFoundError(
+                f"{uri} has no checkpoint of tb.Run, tb.Checkpoints or the Executor. For one of "
+                "Lightning or Hugging Face, name its file, such as last.ckpt or model.safetensors"
+            )
+        if chosen not in survey.infos:
+            raise NotFoundError(f"{folder.uri} has no step {step}; it has {survey.steps}")
         record, step = storage.run(folder.read_record, chosen, survey.infos[chosen]), None
         if expected := record.files.get(STATE_FILE):
             file = VerifyingReader.open(store, folder.key(record.folder, STATE_FILE), expected)
@@ -102,7 +106,7 @@ def _opened(uri: Uri, step: int | None, config: StoreConfig | None) -> Iterator[
 
 def _of_file(file: Reader) -> Source:
     """A tensor is read from its first byte to its last, so mostly in the order of the file."""
-    unread = index_file(file, "meta", passes_over=True)
+    unread = index_file(file, "meta", allow_foreign=True)
     remedy = "load it with tb.load(..., weights_only=False), and save its weights"
     load = partial(load_from, file, "cpu", True, remedy)
     if unread is None or not unread.read(file):  # such as torch's format from before 1.6

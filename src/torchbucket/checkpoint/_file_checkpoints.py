@@ -6,17 +6,16 @@ file is in the bucket: that one is uploaded after all machines' others, and remo
 
 from __future__ import annotations
 
-import atexit
 import os
 import re
 import shutil
 import socket
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from torchbucket import storage
 from torchbucket._util.collectives import RankGroup
+from torchbucket._util.scratch_folder import scratch_folder
 from torchbucket.checkpoint._background import Background
 from torchbucket.storage import Selection, StoreConfig, Uri
 
@@ -31,8 +30,7 @@ class FileCheckpoints:
         self.at(uri)
         # The second group is the upload's, whose collectives must not mix with the caller's.
         self.ranks, self._uploading_ranks = RankGroup(), RankGroup()
-        own, host = tempfile.mkdtemp(prefix="torchbucket-"), socket.gethostname()
-        atexit.register(_remove_at_exit, own, os.getpid())
+        own, host = scratch_folder(), socket.gethostname()
         offers = self.ranks.each(lambda: (host, own))
         # Containers may share a name and not their disks.
         self._root = next(
@@ -54,7 +52,7 @@ class FileCheckpoints:
         return os.path.join(self.local, f"checkpoint-{step}")
 
     def steps(self) -> list[int]:
-        """Of the whole checkpoints, oldest first."""
+        """The steps of the whole checkpoints, oldest first."""
         self.wait()
         return self.ranks.first(lambda: [s for s, is_whole in self._survey().items() if is_whole])
 
@@ -66,7 +64,7 @@ class FileCheckpoints:
         return target
 
     def upload(self, step: int, keep: Iterable[int]) -> None:
-        """In the background; the local folder is free at once. Then all but `keep` are removed."""
+        """Upload in the background, and then remove all but `keep`. The folder is free at once."""
         self.ranks.each(self.wait)  # and every rank has written its files
         outbox, kept = os.path.join(self._root, "outbox"), {step, *keep}
         is_own = step in self._own_steps  # then its files have the same weights, and may be mixed
@@ -95,7 +93,7 @@ class FileCheckpoints:
         self.ranks.first(lambda: self._prune(max(self._own_steps, default=-1), set(keep)))
 
     def upload_others(self) -> None:
-        """What lies in the local folder beside the checkpoints. Any one process may call this."""
+        """Upload what the local folder has beside checkpoints. Any one process may call this."""
         tops = [top for top in Path(self.local).iterdir() if not _NAME.match(f"{top.name}/")]
         paths = [path for top in tops for path in (top, *top.rglob("*")) if path.is_file()]
         if (others := [(str(path), path.stat().st_mtime_ns) for path in paths]) != self._others:
@@ -110,7 +108,7 @@ class FileCheckpoints:
         storage.copy(source, target, exclude=list(exclude), config=self._config, progress=False)
 
     def _survey(self) -> dict[int, bool]:
-        """Whether each is whole, in the order of the steps."""
+        """By step, oldest first, whether the checkpoint is whole."""
         found: dict[int, bool] = {}
         for page in self._store.scan(f"{self._prefix}checkpoint-"):
             for key in page.keys:
@@ -129,8 +127,3 @@ class FileCheckpoints:
         store, prefix = self._store, f"{self._prefix}checkpoint-{step}/"
         storage.run(store.delete, prefix + self._last_file)
         list(storage.remove_tree(store, prefix, Selection(hidden=True), dry_run=False))
-
-
-def _remove_at_exit(folder: str, pid: int) -> None:
-    if os.getpid() == pid:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchbucket._errors import NotFoundError
 from torchbucket.checkpoint._folder import CheckpointFolder
 from torchbucket.checkpoint._record import DamageError, Record, step_of
-from torchbucket.checkpoint._retention import best_by, rankings_after
+from torchbucket.checkpoint._retention import best_by, latest_ranking
 from torchbucket.checkpoint.layouts._checked_files import VerifyingReader
 from torchbucket.storage import StoreConfig, Uri
 
@@ -32,11 +32,11 @@ def check_health(uri: Uri, config: StoreConfig | None, *, verify: bool) -> Itera
     records, names, abandoned = survey.records, survey.folders, survey.abandoned
     if not records and not names:
         raise NotFoundError(
-            f"there are no checkpoints in {given.uri}. Give the folder of a Checkpoints, or the "
-            "output of a training run"
+            f"there are no checkpoints in {given.uri} of tb.Run, tb.Checkpoints or the Executor. "
+            "Those of Lightning and Hugging Face are plain files, which `torchbucket ls` shows"
         )
-    rankings = rankings_after(survey.live, None)
-    best = best_by(rankings[-1], survey.live) if rankings else None
+    ranking = latest_ranking(survey.live)
+    best = best_by(ranking, survey.live) if ranking else None
     for step, record in records.items():
         if isinstance(record, Record):
             health = _health_of(folder, record, verify)._replace(is_best=step == best)

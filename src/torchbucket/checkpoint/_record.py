@@ -35,7 +35,8 @@ class FileSum(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """
+    """One checkpoint's files, checksums and metrics.
+
     Attributes:
         rankings: Whose best checkpoints are kept. None if the record does not say.
         abandoned: The folders of the checkpoints that a roll-back has left behind.
@@ -81,6 +82,10 @@ class Record:
                 name: FileSum(file["size"], bytes.fromhex(file["crc32"]))
                 for name, file in document["files"].items()
             }
+            if not all(
+                type(file.size) is int and 0 <= file.size < 1 << 63 for file in files.values()
+            ):
+                raise ValueError("a file's size is not a number of bytes")
             folder = FOLDER_NAME.fullmatch(document["folder"])
             if not (folder and int(folder[1]) == step and all(map(OWN_FILE.fullmatch, files))):
                 raise ValueError("it names files that are not this step's")
@@ -91,7 +96,14 @@ class Record:
             abandoned = tuple(map(str, document.get("abandoned", ())))
         except DataError:
             raise
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (
+            ValueError,
+            OverflowError,
+            KeyError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+        ) as error:
             raise DamageError(f"the record {uri} is damaged ({error})") from error
         return cls(step, folder[0], files, metrics, rankings, abandoned)
 

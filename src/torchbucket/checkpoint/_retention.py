@@ -47,6 +47,10 @@ def rankings_after(records: Iterable[Record], own: Ranking | None) -> tuple[Rank
     return tuple(reversed(dict.fromkeys(reversed([*found, own] if own else found))))
 
 
+def latest_ranking(records: Iterable[Record]) -> Ranking | None:
+    return next(reversed(rankings_after(records, None)), None)
+
+
 def possibly_best(records: Iterable[Record]) -> set[int | None]:
     """Of records that do not say what was ranked, the best by each metric, in each direction."""
     silent = [record for record in records if record.rankings is None]

@@ -40,11 +40,11 @@ class Snapshots:
         """Have the memory for such a state made ready in the background."""
         arena, layout = self._arena, _Layout(StateTensors(state).tensors)
         if span := share(layout.size):
-            size, card = layout.size, layout.card
+            size, gpu = layout.size, layout.gpu
 
             def work() -> None:
-                with torch.cuda.device(card) if card else contextlib.nullcontext():
-                    arena.make_ready(span, pin=bool(card))
+                with torch.cuda.device(gpu) if gpu else contextlib.nullcontext():
+                    arena.make_ready(span, pin=bool(gpu))
 
             arena.reserve(size)
             self._preparing = Background(work, "preparing for a checkpoint")
@@ -124,7 +124,7 @@ class Snapshots:
         if not (wanted := share(layout.size)):
             return layout
         arena.reserve(layout.size)
-        arena.make_ready(wanted, pin=bool(layout.card))
+        arena.make_ready(wanted, pin=bool(layout.gpu))
         for span, tensor in layout.spans.values():
             if not (own := range(max(span.start, wanted.start), min(span.stop, wanted.stop))):
                 continue
@@ -142,14 +142,14 @@ class _Layout:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.spans: dict[tuple[Any, ...], tuple[range, Tensor]] = {}
-        self.size, self.card = 0, None
+        self.size, self.gpu = 0, None
         for tensor in filter(is_plain, (_local(t) if is_sharded(t) else t for t in tensors)):
             if (key := _key_of(tensor)) not in self.spans:
                 size = tensor.numel() * tensor.element_size()
                 size = tensor.untyped_storage().nbytes() if _has_plain_storage(tensor) else size
                 self.spans[key] = range(self.size, self.size + size), tensor
                 self.size += size + -size % _ALIGNMENT
-                self.card = self.card or (tensor.device if tensor.is_cuda else None)
+                self.gpu = self.gpu or (tensor.device if tensor.is_cuda else None)
 
 
 def _key_of(tensor: Tensor) -> tuple[Any, ...]:

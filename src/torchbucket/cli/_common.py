@@ -8,9 +8,11 @@ from torchbucket._util.text import printable
 
 Endpoint = Annotated[str | None, typer.Option(help="The store's address, if not the default.")]
 Anonymous = Annotated[bool, typer.Option("--anonymous", help="Send no credentials.")]
-Recursive = Annotated[bool, typer.Option("--recursive", "-r", help="Everything under a folder.")]
+Recursive = Annotated[
+    bool, typer.Option("--recursive", "-r", help="Take everything under a folder.")
+]
 Include = Annotated[
-    list[str] | None, typer.Option(metavar="PATTERN", help="Only these, such as '*.jpg'.")
+    list[str] | None, typer.Option(metavar="PATTERN", help="Take only these, such as '*.jpg'.")
 ]
 Exclude = Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Leave these out.")]
 

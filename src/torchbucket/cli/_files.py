@@ -23,7 +23,9 @@ def cp(
     dry_run: DryRun = False,
     recursive: Annotated[bool, typer.Option("--recursive", "-r", hidden=True)] = False,
     endpoint: Endpoint = None,
-    dst_endpoint: Annotated[str | None, typer.Option(help="If it is another store's.")] = None,
+    dst_endpoint: Annotated[
+        str | None, typer.Option(help="The address of DST's store, if it is another.")
+    ] = None,
     anonymous: Annotated[bool, typer.Option("--anonymous", help="Read SRC without keys.")] = False,
 ) -> None:
     """Copy between any two places. What is the same already is skipped."""
@@ -51,7 +53,7 @@ def rm(
     exclude: Exclude = None,
     dry_run: DryRun = False,
     whole_bucket: Annotated[
-        bool, typer.Option("--whole-bucket", help="Allow emptying it.")
+        bool, typer.Option("--whole-bucket", help="Allow emptying a whole bucket.")
     ] = False,
     endpoint: Endpoint = None,
 ) -> None:

@@ -19,7 +19,9 @@ _MOST_NAMED = 12
 
 def inspect(
     uri: Annotated[str, typer.Argument(help="A folder, a file or a pattern.")],
-    encoding: Annotated[str, typer.Option(help="Of text, or of the names in archives.")] = "utf-8",
+    encoding: Annotated[
+        str, typer.Option(help="The encoding of text, or of the names in archives.")
+    ] = "utf-8",
     endpoint: Endpoint = None,
     anonymous: Anonymous = False,
 ) -> None:

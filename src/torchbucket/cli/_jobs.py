@@ -6,15 +6,19 @@ import typer
 
 from torchbucket._errors import ConfigError
 
-Location = Annotated[str | None, typer.Option(metavar="URI", help="A folder, file or archive.")]
-
 
 def run(
     command: Annotated[
-        list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="Or any program.")
+        list[str],
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="A .py or .sh file, or any program."),
     ],
-    data: Location = None,
-    pretrained: Location = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="URI", help="The dataset: a folder, a file or an archive.")
+    ] = None,
+    pretrained: Annotated[
+        str | None,
+        typer.Option(metavar="URI", help="The pretrained model, given like the dataset."),
+    ] = None,
     output: Annotated[
         str | None, typer.Option(metavar="URI", help="Where the output goes.")
     ] = None,
@@ -23,23 +27,27 @@ def run(
     ] = None,
     restore: Annotated[bool, typer.Option(help="Bring back earlier output.")] = True,
     restore_only: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Just these files of it.")
+        list[str] | None, typer.Option(metavar="PATTERN", help="Bring back only these files.")
     ] = None,
     keep_rotated: Annotated[
         bool, typer.Option("--keep-rotated", help="Keep checkpoints that the script has removed.")
     ] = False,
     unpack: Annotated[
         bool | None,
-        typer.Option(help="Archives in a folder too; or none at all.", show_default=False),
+        typer.Option(
+            help="Also unpack the archives in a folder, or unpack none.", show_default=False
+        ),
     ] = None,
     encoding: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Of the names in archives.", show_default="utf-8"),
+        typer.Option(
+            metavar="NAME", help="The encoding of the names in archives.", show_default="utf-8"
+        ),
     ] = None,
     max_expansion: Annotated[float, typer.Option(help="How many times an archive may grow.")] = 100,
     upload_every_s: Annotated[float, typer.Option(help="Seconds between uploads.")] = 30,
     redirect: Annotated[
-        bool, typer.Option(help="Imports of the replaced packages get torchbucket's.")
+        bool, typer.Option(help="Answer imports of the replaced packages with torchbucket's.")
     ] = True,
 ) -> None:
     """Stage a script's inputs, run it, and upload its output meanwhile and afterwards.

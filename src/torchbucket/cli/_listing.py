@@ -32,14 +32,16 @@ def ls(
         ),
     ],
     recursive: Recursive = False,
-    long: Annotated[bool, typer.Option("--long", "-l", help="With bytes and UTC times.")] = False,
+    long: Annotated[
+        bool, typer.Option("--long", "-l", help="Add each file's bytes and its time in UTC.")
+    ] = False,
     include: Include = None,
     exclude: Exclude = None,
     total: Annotated[
         bool, typer.Option("--total", help="End with the count and bytes of the files shown.")
     ] = False,
     by_folder: Annotated[
-        bool, typer.Option("--by-folder", help="Only the totals of each subfolder, like du.")
+        bool, typer.Option("--by-folder", help="Show only each subfolder's totals, as du does.")
     ] = False,
     endpoint: Endpoint = None,
     anonymous: Anonymous = False,

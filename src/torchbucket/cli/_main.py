@@ -10,19 +10,21 @@ from torchbucket._util.text import printable
 from torchbucket.cli import _files, _inspect, _jobs, _listing, _runs, _stored, _training
 
 app = typer.Typer(
-    help="Train PyTorch models straight from BOS, OBS and S3.",
+    help="Train PyTorch models straight from object storage.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # they can show local variables, and so secrets
     rich_markup_mode=None,
 )
 app.command()(_training.demo)
+app.command()(_training.serve)
 app.command()(_training.train)
 app.command("eval")(_training.evaluate)
 app.command()(_training.predict)
 app.command()(_training.deploy)
 app.command()(_training.check)
 app.command()(_training.peek)
+app.command()(_training.schema)
 app.command()(_runs.runs)
 app.command()(_runs.report)
 app.command()(_inspect.inspect)

@@ -18,7 +18,9 @@ _MOST_SCORES, _LONGEST_VALUE = 4, 40
 
 def runs(
     uri: Annotated[str, typer.Argument(help="A folder that has runs' outputs below it.")],
-    as_json: Annotated[bool, typer.Option("--json", help="With all scores and settings.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, with all scores and settings.")
+    ] = False,
     endpoint: Endpoint = None,
     anonymous: Anonymous = False,
 ) -> None:
@@ -60,9 +62,12 @@ def _shown(value: Any) -> str:
 
 def report(
     output: Annotated[str, typer.Argument(help="A run's output. The run may still be going.")],
-    file: Annotated[str, typer.Argument(help="A path or a URI.")] = "report.html",
+    file: Annotated[
+        str, typer.Argument(help="The file to write: a path or a URI.")
+    ] = "report.html",
     mistakes: Annotated[
-        bool, typer.Option(help="Score a classifier's validation data, and show its worst.")
+        bool,
+        typer.Option(help="Score a classifier's validation data, and show the worst mistakes."),
     ] = True,
     overrides: Overrides = None,
     trust: Trust = False,

@@ -13,20 +13,27 @@ from torchbucket.cli._common import Anonymous, Endpoint, Exclude, Include, show
 def index(
     uri: Annotated[str, typer.Argument(help="The folder to list, or the files to look into.")],
     output: Annotated[
-        str | None, typer.Option("--output", "-o", help="[default: URI/.torchbucket-manifest]")
+        str | None,
+        typer.Option(
+            "--output", "-o", help="Where to save it. [default: URI/.torchbucket-manifest]"
+        ),
     ] = None,
     archives: Annotated[
         bool, typer.Option("--archives", help="The samples are in zip or tar files.")
     ] = False,
     lines: Annotated[bool, typer.Option("--lines", help="Each line is a sample.")] = False,
-    parquet: Annotated[bool, typer.Option("--parquet", help="Each row is a sample.")] = False,
+    parquet: Annotated[
+        bool, typer.Option("--parquet", help="Each row of Parquet is a sample.")
+    ] = False,
     column: Annotated[
-        list[str] | None, typer.Option(help="One to read from Parquet. [default: all]")
+        list[str] | None, typer.Option(help="A column to read from Parquet. [default: all]")
     ] = None,
     tokens: Annotated[
-        int | None, typer.Option(metavar="LENGTH", help="Each so many tokens are a sample.")
+        int | None, typer.Option(metavar="LENGTH", help="A sample has this many tokens.")
     ] = None,
-    dtype: Annotated[str | None, typer.Option(help="Of the tokens, such as uint16.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="The type of the tokens, such as uint16.")
+    ] = None,
     by_stem: Annotated[
         bool | None,
         typer.Option(
@@ -35,7 +42,7 @@ def index(
         ),
     ] = None,
     encoding: Annotated[
-        str, typer.Option(help="Of the lines, or of the names in archives.")
+        str, typer.Option(help="The encoding of the lines, or of the names in archives.")
     ] = "utf-8",
     include: Include = None,
     exclude: Exclude = None,
@@ -86,10 +93,12 @@ def index(
 def cache(
     root: Annotated[str, typer.Argument(help="The folder that was given to CachedDataset.")],
     verify: Annotated[
-        bool, typer.Option("--verify", help="Check and drop damaged samples.")
+        bool, typer.Option("--verify", help="Check every sample, and drop damaged ones.")
     ] = False,
-    clear: Annotated[bool, typer.Option("--clear", help="Delete them, and nothing else.")] = False,
-    only: Annotated[str, typer.Option(metavar="ID", help="Just the cache with this id.")] = "",
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Delete the caches, and nothing else.")
+    ] = False,
+    only: Annotated[str, typer.Option(metavar="ID", help="Take only the cache with this id.")] = "",
 ) -> None:
     """Show, verify or clear the caches in a folder."""
     from torchbucket.cli._cache import manage_caches
@@ -101,10 +110,10 @@ def checkpoints(
     uri: Annotated[str, typer.Argument(help="A run's output, or a folder of checkpoints.")],
     verify: Annotated[bool, typer.Option("--verify", help="Read and check every byte.")] = False,
     delete: Annotated[
-        list[int] | None, typer.Option(metavar="STEP", help="Remove this one for good.")
+        list[int] | None, typer.Option(metavar="STEP", help="Remove this checkpoint for good.")
     ] = None,
     rewind: Annotated[
-        int | None, typer.Option(metavar="STEP", help="Have the run go on from this one.")
+        int | None, typer.Option(metavar="STEP", help="Have the run go on from this checkpoint.")
     ] = None,
     endpoint: Endpoint = None,
     anonymous: Anonymous = False,
@@ -145,8 +154,12 @@ def checkpoints(
 
 def export(
     checkpoint: Annotated[str, typer.Argument(help="A run's output or checkpoints, or one file.")],
-    out: Annotated[str, typer.Argument(help="Ends in .safetensors or .pt.")],
-    step: Annotated[int | None, typer.Option(help="[default: the newest]")] = None,
+    out: Annotated[
+        str, typer.Argument(help="The file to write, whose name ends in .safetensors or .pt.")
+    ],
+    step: Annotated[
+        int | None, typer.Option(help="The checkpoint's step. [default: the newest]")
+    ] = None,
     key: Annotated[
         str | None, typer.Option(help="Where the weights are in the state, such as objects.ema.")
     ] = None,

@@ -1,5 +1,6 @@
 """The Executor's verbs as commands."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,30 +22,51 @@ Trust = Annotated[
 Onnx = Annotated[bool, typer.Option("--onnx", help="Run the deployed model.onnx.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as optimizer.lr=0.01."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a key, as in optimizer.lr=0.01. KEY= unsets it.",
+    ),
 ]
 Allowed = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="Use checkpoints although this changed.")
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Use the checkpoints although this has changed."),
 ]
 Encoding = Annotated[
-    str | None, typer.Option(help="Of the data's text files; the same as --set encoding=gb18030.")
+    str | None, typer.Option(help="The encoding of the data's text files, such as gb18030.")
 ]
-TaskName = Annotated[str | None, typer.Option(help="One task, by name.")]
-Checkpoint = Annotated[str, typer.Option(help="best (without that setting, last), last or a step.")]
+TaskName = Annotated[str | None, typer.Option(help="The name of the one task to use.")]
+Checkpoint = Annotated[str, typer.Option(help="Which checkpoint to use: best, last or a step.")]
 
 _TEXT_SHOWN = 80
 _SOME_FAILED = 3
 
 
 def demo(
-    folder: Annotated[Path, typer.Option(help="For the config and model.")] = Path(
+    folder: Annotated[Path, typer.Option(help="The folder for the config and the model.")] = Path(
         "torchbucket-demo"
     ),
 ) -> None:
-    """Train on Fashion-MNIST through a bucket on this machine; needs no account."""
+    """Train on Fashion-MNIST through a bucket on this machine. It needs no account."""
     from torchbucket.cli._demo import run_demo
 
     run_demo(folder)
+
+
+def serve(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1.")] = 9000,
+) -> None:
+    """Serve a practice bucket with some of Fashion-MNIST on this machine, until Ctrl-C."""
+    from torchbucket.cli._demo import serve_sample
+
+    serve_sample(port)
+
+
+def schema() -> None:
+    """Print the JSON schema of config files, with which an editor completes and checks keys."""
+    from torchbucket.recipes import config_schema
+
+    print(json.dumps(config_schema(), indent=1))
 
 
 def train(
@@ -63,7 +85,7 @@ def evaluate(
     data: Annotated[
         list[str] | None, typer.Argument(help="New labelled data, for a run or a deployed model.")
     ] = None,
-    split: Annotated[str, typer.Option(help="train, valid or test.")] = "valid",
+    split: Annotated[str, typer.Option(help="The split to score: train, valid or test.")] = "valid",
     task: TaskName = None,
     checkpoint: Checkpoint = "best",
     overrides: Overrides = None,
@@ -71,7 +93,9 @@ def evaluate(
     encoding: Encoding = None,
     trust: Trust = False,
     onnx: Onnx = False,
-    as_json: Annotated[bool, typer.Option("--json", help="With the confusion matrix.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, with the confusion matrix.")
+    ] = False,
 ) -> None:
     """Score a checkpoint or a deployed model, and print each score on a line."""
     from torchbucket._util.scores import headline
@@ -105,8 +129,10 @@ def evaluate(
 
 def predict(
     model: Model,
-    inputs: Annotated[str, typer.Argument(help="A folder or a file.")],
-    output: Annotated[str, typer.Argument(help="A .jsonl, .csv or .conllu; else tab-separated.")],
+    inputs: Annotated[str, typer.Argument(help="A folder, a file or a pattern.")],
+    output: Annotated[
+        str, typer.Argument(help="A .jsonl, .csv or .conllu file. Any other is tab-separated.")
+    ],
     task: Annotated[
         str | None, typer.Option(help='One task by name, or "all" of a language model.')
     ] = None,
@@ -115,13 +141,16 @@ def predict(
     allow_change: Allowed = None,
     trust: Trust = False,
     encoding: Annotated[
-        str | None, typer.Option(help="Of text inputs. [default: the config's, or utf-8]")
+        str | None,
+        typer.Option(help="The encoding of text inputs. [default: the config's, or utf-8]"),
     ] = None,
     dictionary: Annotated[
         str | None, typer.Option(help="A file of words to keep whole, one on each line.")
     ] = None,
     onnx: Onnx = False,
-    top_k: Annotated[int | None, typer.Option(min=1, help="Give this many classes.")] = None,
+    top_k: Annotated[
+        int | None, typer.Option(min=1, help="Give this many classes for a picture.")
+    ] = None,
 ) -> None:
     """Write a prediction for each input, in their order. Exits with 3 if some pictures failed."""
     from torchbucket.cli._targets import which_of
@@ -153,7 +182,9 @@ def predict(
 
 def deploy(
     model: Model,
-    uri: Annotated[str | None, typer.Argument(help="[default: deployed/ in the output]")] = None,
+    uri: Annotated[
+        str | None, typer.Argument(help="The folder to write. [default: deployed/ in the output]")
+    ] = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="Also export and check ONNX.")] = False,
     int8: Annotated[bool, typer.Option("--int8", help="Export ONNX with 8-bit weights.")] = False,
     checkpoint: Checkpoint = "best",
@@ -171,8 +202,8 @@ def deploy(
     if loaded and (loaded.has_recipes or not (kind and target.is_run)):
         if find_ranks().rank:
             return
-        if idle := target.file_keys(None).keys() - {"encoding"}:
-            raise tb.ConfigError(f"--set {min(idle)} needs a config")
+        if unused := target.file_keys(None).keys() - {"encoding"}:
+            raise tb.ConfigError(f"--set {min(unused)} needs a config")
         if uri is None and not target.is_run:
             raise tb.ConfigError(f"{model} is deployed already; say where its copy goes")
         folder = loaded.deploy(uri or f"{model.rstrip('/')}/deployed", onnx=kind)
@@ -195,7 +226,7 @@ def check(
 
 def peek(
     config: Config,
-    step: Annotated[int, typer.Option(help="As the log counts it, from 1.")],
+    step: Annotated[int, typer.Option(help="The step, counted from 1 as in the log.")],
     whole: Annotated[bool, typer.Option("--whole", help="Print all of each text.")] = False,
     overrides: Overrides = None,
     trust: Trust = False,

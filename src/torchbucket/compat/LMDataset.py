@@ -1,4 +1,4 @@
-"""`LMDataset`, over `CachedDataset`. The differences are listed in docs/migrating.md."""
+"""Stands in for the `LMDataset` module, with a `tb.CachedDataset` underneath."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def identity(sample: Any) -> Any:
 
 
 class LMDataset(Dataset[Any]):
-    """Caches all of `dataset` under `root` at once, and applies `transform` on every read."""
+    """Stands in for `LMDataset`: caches all of `dataset` under `root`, and transforms each read."""
 
     def __init__(
         self,
@@ -66,6 +66,7 @@ class LMDataset(Dataset[Any]):
         return getattr(self._samples if self.dataset is None else self.dataset, name)
 
     def prefetch(self, indices: Iterable[int]) -> None:
+        """Start fetching those of these samples that are not cached."""
         prefetch(self._samples, indices)
 
 

@@ -1,5 +1,7 @@
-"""The interfaces that torchbucket replaces, as thin fronts over its own mechanisms."""
+"""Stand-ins for the packages that torchbucket replaces, with their names and arguments.
 
-from torchbucket.compat._redirect import redirect_variables
+Import `bostorchconnector`, `s3torchconnector`, `LMDataset`, `moxing`, `openi` or `c2net` from here,
+or leave a script's imports as they are and start it with `torchbucket run`.
+"""
 
-__all__ = ["redirect_variables"]
+from torchbucket.compat._redirect import redirect_variables as redirect_variables

@@ -23,6 +23,8 @@ class PrefixStrategy(ABC):
 
 
 class DefaultPrefixStrategy(PrefixStrategy):
+    """Stands in for the connectors' default: torch's own file names."""
+
     def generate_prefix(self, rank: int) -> str:
         return f"__{rank}_"
 
@@ -52,6 +54,8 @@ class NumericPrefixStrategy(PrefixStrategy):
 
 
 class BinaryPrefixStrategy(NumericPrefixStrategy):
+    """Stands in for the connectors' strategy of folders with binary numbers."""
+
     def __init__(
         self,
         epoch_num: int | None = None,
@@ -62,6 +66,8 @@ class BinaryPrefixStrategy(NumericPrefixStrategy):
 
 
 class HexPrefixStrategy(NumericPrefixStrategy):
+    """Stands in for the connectors' strategy of folders with hexadecimal numbers."""
+
     def __init__(
         self,
         epoch_num: int | None = None,

@@ -40,7 +40,7 @@ def whole_mib(size: int) -> int:
 
 
 class ReaderConstructor:
-    """Hints of the access pattern. Our reader finds that out by itself."""
+    """Stands in for the connectors' choice of a reader. It is accepted, and ignored."""
 
     @staticmethod
     def sequential() -> str:
@@ -64,6 +64,8 @@ class ReaderConstructor:
 
 
 class _LateFailures(ObjectDataset):
+    """A sample that cannot be fetched raises only when it is read, as in the connectors."""
+
     def __getitem__(self, index: int) -> Any:
         try:
             return super().__getitem__(index)
@@ -81,6 +83,7 @@ class Objects:
 
     @classmethod
     def from_objects(cls, object_uris: Uris, **options: Any) -> Any:
+        """Make a dataset of the objects at these URIs."""
         return cls(uris=object_uris, **options)
 
     def __init__(

@@ -59,7 +59,7 @@ def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         return None
     is_missing = not (found and found.origin)  # a bare folder of that name is no package
     if ours := _OURS.get(name, name if name == top and is_missing else ""):
-        spec = ModuleSpec(name, _Front(f"torchbucket.compat.{ours}"), is_package=True)
+        spec = ModuleSpec(name, _Alias(f"torchbucket.compat.{ours}"), is_package=True)
         if found and is_missing:
             spec.submodule_search_locations = list(found.submodule_search_locations or ())
         return spec
@@ -70,7 +70,7 @@ def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     return None
 
 
-class _Front(importlib.abc.Loader):
+class _Alias(importlib.abc.Loader):
     def __init__(self, target: str) -> None:
         self._target = target
 

@@ -1,10 +1,10 @@
-"""Manifest, order, datasets and loader."""
+"""Datasets, the order of their samples, and loading them."""
 
 from torchbucket.data._classes import label_table, look_alikes
 from torchbucket.data._dataset import ObjectDataset
 from torchbucket.data._inspection import Inspection, inspect
 from torchbucket.data._item import Item
-from torchbucket.data._mixture import Mixture, mix
+from torchbucket.data._mixture import mix
 from torchbucket.data._stacks import has_lanes, is_mixture, readable, resolve
 from torchbucket.data.formats._archives import ARCHIVES
 from torchbucket.data.formats._csv_rows import CsvRows
@@ -38,7 +38,7 @@ from torchbucket.data.loading._steering import (
 )
 from torchbucket.data.loading._stream import ObjectStream, loader_like
 from torchbucket.data.loading._torch_batches import ReadTogether
-from torchbucket.data.loading._workers import start_workers, stop_workers
+from torchbucket.data.loading._workers import stop_workers
 from torchbucket.data.manifest._compression import refuse_compressed
 from torchbucket.data.manifest._finding import find_objects
 from torchbucket.data.manifest._indexing import MANIFEST_NAME, index_objects, index_string_prefix
@@ -50,12 +50,12 @@ from torchbucket.data.order._sample_names import Named, named_samples
 from torchbucket.data.order._samplers import drawn_from, for_all_ranks
 from torchbucket.data.order._splits import (
     Digests,
-    Rows,
     draws_of,
     even_draws,
     name_digests,
     rows_by_position,
 )
+from torchbucket.data.order._windows import Rows
 from torchbucket.data.packing._pack import pack
 from torchbucket.data.packing._tokenizing import text_of
 from torchbucket.data.packing._with_length import held, with_length

@@ -7,26 +7,28 @@ import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, Generic, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 import numpy as np
 
 from torchbucket._errors import ConfigError, require_one_of
 from torchbucket.data.formats._parquet import column_names, column_of
-from torchbucket.data.loading._assembly import Labels, names_of
+from torchbucket.data.loading._assembly import LabelTable, names_of
 from torchbucket.data.loading._fetch import Fetcher
 from torchbucket.data.manifest._manifest import Manifest
 from torchbucket.data.order._position_splits import note_lineage
 from torchbucket.data.order._splits import (
-    Rows,
     rows_by_name,
     rows_by_position,
     rows_in_groups,
 )
+from torchbucket.data.order._windows import Rows
 from torchbucket.storage import parse_uri
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 T = TypeVar("T")
-D = TypeVar("D", bound="Choosing")
 PerSample = Callable[["Entry"], Hashable] | Sequence[Hashable]
 
 _PARTS_ABOVE = re.compile(r"^(?:\d+/)*")
@@ -72,7 +74,7 @@ class _Listed(Generic[T]):
             return self
         kept, key = dataset._manifest.derived, (self, id(dataset._labels))
         if key not in kept:
-            kept[key] = self._make(dataset), dataset._labels  # which keeps its id taken
+            kept[key] = self._make(dataset), dataset._labels  # so that no other list gets that id
         return kept[key][0]  # type: ignore[no-any-return]
 
 
@@ -81,23 +83,32 @@ class Choosing:
 
     _manifest: Manifest
     _fetcher: Fetcher
-    _labels: Labels
+    _labels: LabelTable
     _name_prefix: str
     _take: Callable[..., Any]
 
     @_Listed
     def keys(self) -> list[str]:
-        """Each sample's `item.key`, or its first file's. A row of a file has "KEY:NUMBER"."""
+        """Each sample's key, as a list. Nothing is fetched.
+
+        A sample of several files has the key of its first, and a row of a file has `KEY:NUMBER`.
+        """
         return list(self._keys())
 
     @_Listed
     def sizes(self) -> list[int]:
-        """Each sample's bytes as they are stored. A row has its share of its chunk."""
+        """Each sample's size in bytes as it is stored, as a list. Nothing is fetched.
+
+        A line or a row of a file has the mean size of those that are stored in one chunk with it.
+        """
         return list(map(self._fetcher.size_of, range(len(self._manifest))))
 
     @_Listed
     def labels(self) -> list[int | None]:
-        """Each sample's index into `classes`, or None. Of Parquet, that one column is fetched."""
+        """Each sample's index into `classes`, or None where it has no label, as a list.
+
+        For Parquet this fetches the label's column. For all other data nothing is fetched.
+        """
         manifest, table = self._manifest, self._labels
         if manifest.labels is not None:
             return list(map(table.__getitem__, manifest.labels))
@@ -106,11 +117,15 @@ class Choosing:
         cells = self._cells(manifest.metadata["label"])
         return [None if cell is None or cell < 0 else table[cell] for cell in cells]
 
-    def filter(self: D, predicate: Callable[[Entry], Any]) -> D:
-        """The samples for which `predicate(entry)` is true. Nothing is fetched.
+    def filter(self, predicate: Callable[[Entry], Any]) -> Self:
+        """Keep the samples that pass a test, without fetching them.
 
         Args:
-            predicate: Gets each sample's `key`, `size` and `label`, as attributes.
+            predicate: A function that gets an entry for each sample, and returns whether to keep
+                it. An entry has the attributes `key`, `size` and `label`.
+
+        Returns:
+            A new dataset with the same classes and transform.
 
         Raises:
             ConfigError: No sample is left.
@@ -120,15 +135,19 @@ class Choosing:
         is_kept = np.fromiter(map(bool, map(predicate, self._entries())), bool)
         return self._chosen(np.flatnonzero(is_kept), "filter")
 
-    def select(self: D, which: Iterable[int] | Iterable[str] | Iterable[bool]) -> D:
-        """These samples, in this order. Nothing is fetched.
+    def select(self, which: Iterable[int] | Iterable[str] | Iterable[bool]) -> Self:
+        """Take these samples in this order, without fetching them.
 
         Args:
-            which: Indices, or a true or false for each sample, or keys. A key may also be a whole
-                URI, or be relative to the dataset's folder.
+            which: Their indices, or their keys, or a true or false for every sample of the dataset.
+                A key may also be a whole URI, or be relative to the dataset's folder. A set is
+                taken in the dataset's order.
+
+        Returns:
+            A new dataset with the same classes and transform.
 
         Raises:
-            ConfigError: An index or a key is not the dataset's, or there is none.
+            ConfigError: An index or a key is not the dataset's, or no sample is left.
         """
         if isinstance(which, str | bytes | os.PathLike) or not isinstance(which, Iterable):
             raise ConfigError(f"select takes a list of indices or of keys, not {which!r}")
@@ -141,27 +160,36 @@ class Choosing:
         return self._chosen(np.sort(rows) if isinstance(which, set | frozenset) else rows, "select")
 
     def split(
-        self: D,
+        self,
         *sizes: float,
         seed: int = 0,
         by: Literal["name", "position"] = "name",
         stratify: bool | PerSample = False,
         groups: PerSample | None = None,
-    ) -> list[D]:
+    ) -> list[Self]:
         """Divide the samples at random into disjoint datasets, the same way on every machine.
 
         Args:
-            sizes: Fractions that add up to 1, or whole numbers that add up to the length.
-            by: With "name", a sample's part follows from its name and the seed. Adding or removing
-                files then moves no other sample, and fractions are met only approximately. With
-                "position" they are met exactly, and any change to the data redraws all parts.
-            stratify: Give each part its share of every class, to within a sample or a group. In
-                place of the classes, this may be a function of an entry or a list, as `groups` is.
-            groups: Samples with equal values stay together, such as a patient's. It is a function
-                of an entry, as for `filter`, or a list with a text or a number for each sample.
+            *sizes: Fractions that add up to 1, as in `split(0.9, 0.1)`, or counts that add up to
+                the dataset's length. Counts are always met exactly.
+            seed: Another seed gives another split.
+            by: With `"name"`, a sample's part follows from the seed and its key below the dataset's
+                folder. Fractions are then met only approximately, but adding or removing files
+                moves no other sample. With `"position"` they are met exactly, and any change to the
+                data draws all parts anew.
+            stratify: With True, each part gets its share of every class, to within a sample or a
+                group. To use other values than the classes, give them as for `groups`.
+            groups: Values that keep samples together, such as each one's patient. Give a list with
+                a text or a number for each sample, or a function that gets an entry with `key`,
+                `size` and `label`. With None, each sample is placed by itself.
+
+        Returns:
+            A dataset for each of `sizes`, with the same classes and transform.
 
         Raises:
-            ConfigError: A part would be empty.
+            ConfigError: The sizes do not add up, or a part would be empty. Or `stratify` or
+                `groups` is given with `by="position"`, `groups` with counts, or `stratify=True`
+                where a sample has no label.
         """
         require_one_of(("name", "position"), by=by)
         size, prefix = len(self._manifest), self._name_prefix
@@ -179,7 +207,7 @@ class Choosing:
                 names = (parts_above + name for name in self._names_by("groups", groups))
             strata = None if stratify is False else self._names_by("stratify", stratify)
             rows = rows_in_groups(list(names), strata, sizes, seed, are_groups=groups is not None)
-        parts: list[D] = list(map(self._take, rows))
+        parts: list[Self] = list(map(self._take, rows))
         for number, part in enumerate(parts):
             # Or splitting a part again would give the draws that made it, all on one side.
             part._name_prefix = f"{number}/{prefix}"
@@ -187,7 +215,7 @@ class Choosing:
             note_lineage(self, parts, sizes, seed)
         return parts
 
-    def _chosen(self: D, rows: Rows, verb: str) -> D:
+    def _chosen(self, rows: Rows, verb: str) -> Self:
         if not len(rows):
             raise ConfigError(f"{verb} leaves none of the {len(self._manifest):,} samples")
         return self._take(rows)  # type: ignore[no-any-return]

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import json
-import os
-import re
 from collections import Counter
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, cast
@@ -15,42 +13,36 @@ from typing import Any, cast
 import numpy as np
 from PIL import Image
 
-from torchbucket import storage
-from torchbucket._errors import ConfigError, DataError
+from torchbucket._errors import ConfigError, DataError, without_queries
 from torchbucket.data._dataset import ObjectDataset
 from torchbucket.data._item import Item
-from torchbucket.data.formats._archives import ARCHIVES
-from torchbucket.data.formats._table_formats import Table, read_table
-from torchbucket.data.images._fields import IMAGE_EXTENSIONS
+from torchbucket.data._main_files import MainFiles, find_main_files, is_picture, suffix_of
+from torchbucket.data.formats._lines import encoding_of_lines
+from torchbucket.data.formats._table_formats import Table, delimiter_of, named_rows, read_table
 from torchbucket.data.lanes._files import TextFiles
 from torchbucket.data.manifest._compression import compression_of
-from torchbucket.data.manifest._finding import find_objects
 from torchbucket.data.manifest._manifest import Manifest
-from torchbucket.storage import Selection, StoreConfig
+from torchbucket.storage import StoreConfig
 
-_SHOWN, _LONGEST = 3, 70
-_LARGEST_INDEXED = 64 << 20  # of lines or tar files, which must be read through for that
-_A_WINDOW_OF_LINES = 64 << 10
+_EXAMPLES, _LONGEST_EXAMPLE, _MOST_FIELDS = 3, 70, 8
+_LARGEST_INDEXED = 64 << 20  # of tar files, which must be read through for that
+_BYTES_A_REQUEST = 64 << 10  # in a window shuffle of plain lines
 _TOKENS_A_SAMPLE = 1024
-_KINDS = {
-    "Parquet": Selection("*.parquet"),
-    "archives": Selection(ARCHIVES),
-    "lines": Selection("*.{jsonl,ndjson,txt}{,.gz,.zst,.bz2,.xz}"),
-    "tokens": Selection("*.{bin,npy}"),
-    "a table": Selection("*.{csv,tsv}"),
-}
-_COMPRESSED_JSON = re.compile(r"\.json\.\w+$")
 
 
 @dataclass
 class Inspection:
-    """
+    """What `inspect` has found.
+
     Attributes:
+        sizes: Of all files, in bytes.
         suffixes: How many files have each.
-        samples: None if that cannot be told. `is_estimate` says whether it is worked out.
+        code: The Python that opens the data, if there is any.
+        samples: None if their number cannot be told.
+        is_estimate: Whether the counts are worked out from a part of the data.
         classes: How many of the samples that were looked at have each.
-        code: The Python that opens it.
-        requests: Of a shuffled epoch; with `are_fewest`, there are rather more.
+        requests: Of a shuffled epoch, which fetches `epoch_bytes`.
+        are_fewest: Whether `requests` is only a lower bound.
     """
 
     format: str
@@ -69,168 +61,160 @@ class Inspection:
 
 
 def inspect(uri: str, encoding: str, config: StoreConfig | None) -> Inspection:
-    """It goes by the kind of file with the most bytes, and reads little more than indexes."""
-    files = find_objects(uri, config, Selection(exclude=["_*", "*/_*"]), None)
-    keys, sizes = list(map(files.key, range(len(files)))), files.sizes.tolist()
-    suffixes = list(map(_suffix, keys))
-    kind_of = {suffix: _kind_of(f"a{suffix}") for suffix in set(suffixes)}
-    weights = Counter[str]()
-    for suffix, size in zip(suffixes, sizes, strict=True):
-        weights[kind_of[suffix]] += size + 1
-    kind = weights.most_common(1)[0][0]
-    own = [row for row, suffix in enumerate(suffixes) if kind_of[suffix] == kind]
-    if (
-        kind == "lines"
-        and {suffixes[row] for row in own} == {".txt"}
-        and _are_documents(keys, sizes)
-    ):
-        kind = "objects"
-    found = Inspection(kind, sizes, dict(Counter(suffixes).most_common()))
-    usual = Counter(suffixes[row] for row in own).most_common(1)[0][0]
-    reader = _Reader(found, uri, files.take(np.array(own)), encoding, config)
-    if kind == "objects":
-        reader.objects(usual, len(found.suffixes) > 1)
-    else:
-        if kind == "lines" and len(own) < len(keys):  # the others take only their own files
-            reader.uri = f"{storage.as_folder(files.root)}**/*{usual}"
-        read: dict[str, Callable[[], None]] = {
-            "Parquet": reader.parquet,
-            "archives": reader.archives,
-            "lines": reader.lines,
-            "tokens": reader.tokens,
-            "a table": reader.table,
-        }
-        read[kind]()
+    """Describe the kind of file that has the most bytes in a folder, a pattern or one file."""
+    files = find_main_files(uri, config)
+    suffixes = Counter(map(suffix_of, files.all_keys))
+    found = Inspection(files.kind, files.listing.sizes.tolist(), dict(suffixes.most_common()))
+    inspector = _Inspector(found, files, encoding, config)
+    describe = {
+        "objects": inspector.objects,
+        "Parquet": inspector.parquet,
+        "zip": inspector.archives,
+        "tar": inspector.archives,
+        "lines": inspector.lines,
+        "tokens": inspector.tokens,
+        "a table": inspector.table,
+    }
+    describe[files.kind]()
     return found
 
 
-class _Reader:
-    """Fills in `found`, from the `files` of its kind."""
+class _Inspector:
+    """Fills in `found`, with a method for each kind of file."""
 
     def __init__(
-        self,
-        found: Inspection,
-        uri: str,
-        files: Manifest,
-        encoding: str,
-        config: StoreConfig | None,
+        self, found: Inspection, files: MainFiles, encoding: str, config: StoreConfig | None
     ) -> None:
-        self.uri, self._found, self._files, self._config = uri, found, files, config
-        self._encoded = {} if encoding == "utf-8" else {"encoding": encoding}
-        self._first, self._total = files.root + files.key(0), int(sum(files.sizes))
+        self._found, self._files, self._encoding, self._config = found, files, encoding, config
+        self._encoding_option = {} if encoding == "utf-8" else {"encoding": encoding}
+        self._total = sum(files.chosen.sizes)
 
-    def objects(self, suffix: str, has_others: bool) -> None:
-        store, key = storage.connect(self.uri, self._config)
-        if "*" in key or "{" in key or storage.file_at(store, key):
-            self._say("from_objects", self.uri if len(self._files) == 1 else [self._first, ...])
-            return self._describe(ObjectDataset(self._files, None, self._config))
-        are_pictures = suffix[1:] in IMAGE_EXTENSIONS
-        wanted = [
-            s
-            for s in self._found.suffixes
-            if s == suffix or (are_pictures and s[1:] in IMAGE_EXTENSIONS)
-        ]
-        include = {"include": [f"*{each}" for each in wanted]} if has_others and suffix else {}
-        self._found.format = "pictures" if are_pictures else "objects"
-        self._describe(self._open("from_prefix", self.uri, **include))
+    def objects(self) -> None:
+        files = self._files
+        self._found.format = "pictures" if is_picture(files.uris[0]) else "objects"
+        if files.is_folder:
+            self._describe(self._open("from_prefix", files.given, **files.prefix_options()))
+        else:
+            self._note_code("from_objects", files.uris[0] if len(files.uris) == 1 else files.uris)
+            self._describe(ObjectDataset(files.chosen, None, self._config))
 
     def parquet(self) -> None:
-        self._describe(dataset := self._open("from_parquet", self.uri))
+        self._describe(dataset := self._open("from_parquet", self._files.argument()))
         self._found.columns = dataset._column_names()
         self._found.remark = "With columns=[...], only those are fetched"
 
     def archives(self) -> None:
         """Of large tar files only the first is indexed."""
-        is_zip = self._first.lower().endswith(".zip")
-        self._found.format = "zip" if is_zip else "tar"
-        place = self.uri if is_zip or self._total <= _LARGEST_INDEXED else self._first
-        options: dict[str, Any] = dict(self._encoded)
+        argument = self._files.argument()
+        is_quick = self._files.kind == "zip" or self._total <= _LARGEST_INDEXED
+        indexed = argument if is_quick else self._files.uris[0]
+        options: dict[str, Any] = dict(self._encoding_option)
         try:
-            dataset = self._open("from_archive", place, **options)
-        except ConfigError:  # whether a.1.jpg and a.2.jpg are one sample
-            dataset = self._open("from_archive", place, **(options := options | {"by_stem": False}))
+            dataset = self._open("from_archive", indexed, **options)
+        except ConfigError:  # it cannot tell whether a.1.jpg and a.2.jpg are one sample
+            options["by_stem"] = False
+            dataset = self._open("from_archive", indexed, **options)
         self._describe(dataset, self._total / sum(dataset._manifest.sizes))
         self._found.columns = dataset._manifest.field_names
-        self._say("from_archive", self.uri, **options)
+        self._note_code("from_archive", argument, **options)
 
     def lines(self) -> None:
-        found = self._found
-        if self._total <= _LARGEST_INDEXED // 4:
-            self._describe(self._open("from_lines", self.uri, **self._encoded))
+        found, argument = self._found, self._files.argument()
+        if not _is_slow_to_read(self._total):
+            return self._describe(self._open("from_lines", argument, **self._encoding_option))
+        self._note_code("from_lines", argument, **self._encoding_option)
+        lines = self._estimate_lines(self._files.chosen, _EXAMPLES)
+        found.examples, found.epoch_bytes = list(map(_shown, lines)), self._total
+        self._note_columns(b"".join(lines[:1]))
+        if any(map(compression_of, self._files.uris)):
+            found.requests, found.are_fewest = len(self._files.uris), True
         else:
-            self._say("from_lines", self.uri, **self._encoded)
-            texts = TextFiles(self._files, self._encoded.get("encoding", "utf-8"), self._config)
-            found.samples, found.is_estimate, found.epoch_bytes = texts.estimate, True, self._total
-            found.are_fewest = bool(compression_of(self._first))
-            found.requests = (
-                len(self._files) if found.are_fewest else self._total // _A_WINDOW_OF_LINES
-            )
-            found.examples = list(map(_shown, lines := texts.first_lines(_SHOWN)))
-            self._note_columns(b"".join(lines[:1]))
+            found.requests = self._total // _BYTES_A_REQUEST
 
     def tokens(self) -> None:
+        argument = self._files.argument()
         try:
-            self._describe(self._open("from_tokens", self.uri, length=_TOKENS_A_SAMPLE))
-        except (ConfigError, DataError) as error:
-            self._say("from_tokens", self.uri, length=_TOKENS_A_SAMPLE, dtype="uint16")
+            self._describe(self._open("from_tokens", argument, length=_TOKENS_A_SAMPLE))
+        except ConfigError as error:  # the files do not say their type
+            self._note_code("from_tokens", argument, length=_TOKENS_A_SAMPLE, dtype="uint16")
             self._found.remark = str(error)
+        except DataError as error:  # such as arrays of floats
+            self.objects()
+            self._found.remark = f"As tokens: {error}"
 
     def table(self) -> None:
-        found = self._found
-        rows = read_table(
-            Table(self._first, None, self._encoded.get("encoding", "utf-8")), (), self._config
-        )[1]
-        firsts = [row for _, row in islice(rows, _SHOWN)]
-        found.samples, found.examples = (
-            len(firsts) + sum(1 for _ in rows),
-            list(map(_shown, firsts)),
-        )
-        found.columns = list(firsts[0]) if firsts else []
-        named = [
-            name for name in found.columns if _suffix(str(firsts[0][name]))[1:] in IMAGE_EXTENSIONS
-        ]
-        if named:
-            labels = {"label": "label"} if "label" in map(str.lower, found.columns) else {}
-            self._say("from_table", self._first, files=named[0], **labels, **self._encoded)
-            found.requests, found.are_fewest = found.samples, True
+        """Of several tables, the largest."""
+        found, files = self._found, self._files
+        largest = int(np.argmax(files.chosen.sizes))
+        uri, rows = files.uris[largest], self._first_rows(largest)
+        found.examples, found.columns = list(map(_shown, rows)), list(rows[0]) if rows else []
+        remarks = [f"This is about {uri} alone"] if len(files.uris) > 1 else []
+        if pictures := [name for name in found.columns if is_picture(str(rows[0][name]))]:
+            label = {"label": "label"} if "label" in map(str.lower, found.columns) else {}
+            self._note_code("from_table", uri, files=pictures[0], **label, **self._encoding_option)
+            found.requests, found.are_fewest = found.samples or 0, True
         else:
-            found.remark = (
-                "No column names a picture. The recipe text-classification reads such tables"
+            remarks += (
+                "No column names a picture",
+                "The recipe text-classification reads such tables",
             )
-        if len(self._files) > 1:
-            found.remark = f"This is about {self._first} alone. {found.remark}".strip()
+        found.remark = ". ".join(remarks)
 
-    def _open(self, constructor: str, uri: str, **options: Any) -> ObjectDataset:
-        self._say(constructor, uri, **options)
-        return getattr(ObjectDataset, constructor)(uri, config=self._config, **options)  # type: ignore[no-any-return]
+    def _first_rows(self, number: int) -> list[dict[str, Any]]:
+        """Also counts the table's rows. Those of a large one are estimated from its lines."""
+        uri, table = self._files.uris[number], self._files.chosen.take(np.array([number]))
+        if _is_slow_to_read(table.sizes[0]):
+            lines = [line.decode() for line in self._estimate_lines(table, 1 + _EXAMPLES)]
+            cells = csv.reader(lines, delimiter=delimiter_of("".join(lines[:1]), None))
+            first: list[dict[str, Any]] = []
+            with contextlib.suppress(DataError, csv.Error):  # a cell may go on beyond these lines
+                for _, row in named_rows(enumerate(cells, 1), uri, None):
+                    first.append(row)
+            return first
+        rows = read_table(Table(uri, None, self._encoding), (), self._config)[1]
+        first = [row for _, row in islice(rows, _EXAMPLES)]
+        self._found.samples = len(first) + sum(1 for _ in rows)
+        return first
 
-    def _say(self, constructor: str, uris: Any, **options: Any) -> None:
-        arguments = [
-            repr(uris).replace("Ellipsis", "..."),
-            *(f"{n}={v!r}" for n, v in options.items()),
-        ]
-        self._found.code = f"tb.ObjectDataset.{constructor}({', '.join(arguments)})"
+    def _estimate_lines(self, files: Manifest, count: int) -> list[bytes]:
+        """Note about how many there are, and return the first `count` of the largest file."""
+        texts = TextFiles(files, encoding_of_lines(self._encoding), self._config)
+        self._found.samples, self._found.is_estimate = texts.estimate, True
+        return texts.first_lines(count)
+
+    def _open(self, constructor: str, uris: str | list[str], **options: Any) -> ObjectDataset:
+        self._note_code(constructor, uris, **options)
+        make = getattr(ObjectDataset, constructor)
+        return cast(ObjectDataset, make(uris, config=self._config, **options))
+
+    def _note_code(self, constructor: str, uris: str | list[str], **options: Any) -> None:
+        is_whole = isinstance(uris, str) or len(uris) <= _EXAMPLES
+        arguments = [repr(uris) if is_whole else f"[{uris[0]!r}, ...]", *_keywords(options)]
+        config = self._config or StoreConfig()
+        settings = {"endpoint": config.endpoint, "anonymous": config.anonymous}
+        if given := _keywords({name: value for name, value in settings.items() if value}):
+            arguments.append(f"config=tb.StoreConfig({', '.join(given)})")
+        code = f"tb.ObjectDataset.{constructor}({', '.join(arguments)})"
+        self._found.code = without_queries(code)
 
     def _describe(self, dataset: ObjectDataset, factor: float = 1) -> None:
-        """`factor` is how much more there is than `dataset`."""
+        """The whole data is `factor` times as large as `dataset`."""
         found, manifest = self._found, dataset._manifest
         found.samples, found.is_estimate = round(len(dataset) * factor), factor > 1
         if dataset.classes:
             counts = Counter(dataset.labels)
             found.classes = {name: counts[label] for label, name in enumerate(dataset.classes)}
-        requests, size = len(dataset), sum(manifest.columns.get("lengths", manifest.sizes))
-        if held := dataset._fetcher.windows:
-            requests = int(held[0].are_first.sum())
-            found.are_fewest = "compressions" in manifest.columns or not held[0].are_first.all()
-        if "compressions" in manifest.columns:
-            size = sum(manifest.sizes)
-        found.requests, found.epoch_bytes = round(requests * factor), round(size * factor)
-        # Neighbours, where samples lie in chunks, so that only one of those is read.
-        rows = (
-            range(min(_SHOWN, len(dataset)))
-            if held
-            else np.linspace(0, len(dataset) - 1, _SHOWN, dtype=int)
+        is_compressed = "compressions" in manifest.columns
+        lengths = (
+            manifest.sizes if is_compressed else manifest.columns.get("lengths", manifest.sizes)
         )
+        requests = len(dataset)
+        rows: Any = np.linspace(0, len(dataset) - 1, _EXAMPLES, dtype=int)
+        if dataset._fetcher.windows:
+            are_first = dataset._fetcher.windows[0].are_first
+            requests, found.are_fewest = int(are_first.sum()), is_compressed or not are_first.all()
+            rows = range(min(_EXAMPLES, len(dataset)))  # neighbours, so that one chunk is read
+        found.requests, found.epoch_bytes = round(requests * factor), round(sum(lengths) * factor)
         samples = list(dataset.select(sorted(set(rows))))
         found.examples = list(map(_shown, samples))
         if manifest.format == "lines":
@@ -243,24 +227,19 @@ class _Reader:
                 self._found.columns = list(row)
 
 
-def _suffix(key: str) -> str:
-    stem, suffix = os.path.splitext(key.lower())
-    return os.path.splitext(stem)[1] * bool(compression_of(suffix) and suffix[1] != "t") + suffix
+def _is_slow_to_read(size: int) -> bool:
+    """For lines and tables, which take longer for each byte than a tar file does."""
+    return size > _LARGEST_INDEXED // 4
 
 
-def _kind_of(name: str) -> str:
-    kinds = (kind for kind, selection in _KINDS.items() if selection.accepts(name))
-    return next(kinds, "lines" if _COMPRESSED_JSON.search(name) else "objects")
-
-
-def _are_documents(keys: Sequence[str], sizes: Sequence[int]) -> bool:
-    """Many small text files are a sample each."""
-    return len(keys) >= 100 and np.median(sizes) < _A_WINDOW_OF_LINES  # type: ignore[return-value]
+def _keywords(options: dict[str, Any]) -> list[str]:
+    return [f"{name}={value!r}" for name, value in options.items()]
 
 
 def _shown(sample: Any) -> str:
     if isinstance(sample, dict):
-        return "  ".join(f"{name}: {_shown(value)}" for name, value in islice(sample.items(), 8))
+        fields = islice(sample.items(), _MOST_FIELDS)
+        return "  ".join(f"{name}: {_shown(value)}" for name, value in fields)
     if isinstance(sample, Item):
         name = "/".join(sample.key.split("/")[-2:])
         with (
@@ -269,11 +248,12 @@ def _shown(sample: Any) -> str:
         ):
             return f"{name} ({picture.format}, {picture.width} x {picture.height}, {picture.mode})"
         sample.seek(0)
-        is_line = not sample.uri.endswith(sample.key.rpartition("/")[2])
-        return f"{name} " * (not is_line) + _shown(sample.read(4 * _LONGEST))
+        start = _shown(sample.read(4 * _LONGEST_EXAMPLE))
+        is_line = not sample.uri.endswith(sample.key.rpartition("/")[2])  # but in its number
+        return start if is_line else f"{name} {start}"
     if isinstance(sample, bytes):
-        if b"\0" in sample[: 4 * _LONGEST]:
+        if b"\0" in sample[: 4 * _LONGEST_EXAMPLE]:
             return f"(binary, starting with {sample[:8].hex(' ')})"
-        sample = sample[: 4 * _LONGEST].decode(errors="replace")
+        sample = sample[: 4 * _LONGEST_EXAMPLE].decode(errors="replace")
     text = str(sample.tolist() if hasattr(sample, "tolist") else sample).replace("\n", "\\n")
-    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."
+    return text if len(text) <= _LONGEST_EXAMPLE else f"{text[:_LONGEST_EXAMPLE]}..."

@@ -14,7 +14,18 @@ from torchbucket._errors import Error
 class Item(io.BufferedIOBase):
     """An object, a member of an archive or a line, as a seekable binary file.
 
-    It pickles with its bytes and without credentials. `label` is its class's index, or None.
+    A dataset makes these, and hands them to its transform. Most are in memory already. An object
+    of over 16 MiB, or such a member of a zip or an uncompressed tar, is fetched as you read it.
+    An item pickles with its bytes and without credentials, and torch's default collate function
+    makes a list of items.
+
+    Attributes:
+        bucket: The name of its bucket. It is empty for a local file.
+        key: Its object's key, or a local file's path. For a member of an archive, a slash and the
+            member's name follow.
+        uri: Its whole address. That of a line ends in a colon and the line's number.
+        size: Its length in bytes.
+        label: The index of its class in the dataset's `classes`, or None if it has none.
     """
 
     bucket: str

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import math
 import numbers
 from collections.abc import Iterable, Mapping
@@ -20,7 +18,7 @@ from torchbucket.data.lanes._lane import Fit, Lane, Opening
 from torchbucket.data.lanes._mixed import MixedLane, with_source
 from torchbucket.data.lanes._sources import estimate_length, lane_fit, passes_at
 from torchbucket.data.loading._read_ahead import prefetch
-from torchbucket.data.order._fingerprint import fingerprint, tokenizers_of
+from torchbucket.data.order._fingerprint import fingerprint, fingerprint_of_values, tokenizers_of
 
 
 def mix(
@@ -31,21 +29,32 @@ def mix(
     with_source: bool = False,
     allow_new_weights: bool = False,
 ) -> Mixture:
-    """Draw from several datasets in one endless order, for a `Loader`, a stream or a `Task`.
+    """Draw from several datasets in chosen shares, for a `Loader`, an `ObjectStream` or a `Task`.
 
-    Every stretch of the order has each source in its share. A source that runs out starts again
-    with a new shuffle, and each epoch goes on where the last one stopped.
+    The mixture is one endless order, and every stretch of it has each source in its share, to
+    within a few samples. A source that runs out starts again, with a new shuffle if the loader
+    shuffles. Each epoch goes on where the last one stopped. A mixture has no indices, so split,
+    cache or wrap the sources before mixing them.
 
     Args:
-        weights: By the same names; by default equal. They need not add up to 1.
-        epoch: When an epoch ends: once "all" sources have been gone through, or the "first" of
-            them, or the one of this name, or after this many samples.
-        with_source: Add the source's name to each sample: to a dict as "source", to a tuple at its
-            end, and with anything else as a pair.
-        allow_new_weights: Go on from a state that was saved with other weights.
+        datasets: The sources by name. Each is a map-style dataset, a pack or another mixture. The
+            sources of an inner mixture become sources of this one, named `outer/inner`.
+        weights: The sources' shares of the samples, by the same names. They need not add up to 1,
+            and 0 turns a source off. With None they are equal.
+        epoch: When an epoch ends. `"all"` is once every source has been gone through, `"first"`
+            once any has, and a source's name once that one has. A number is a count of samples.
+        with_source: Whether to add the source's name to each sample: to a dict as `"source"`, to a
+            tuple at its end, and to anything else by making a pair.
+        allow_new_weights: Whether a `Loader` may go on from a state that was saved with other
+            weights. No source then repeats or skips a sample, and epochs keep their length.
+
+    Returns:
+        The mixture. Its length is that of an epoch. It has the attributes `datasets` and `weights`
+        by name, and `classes`, which are those of all sources joined by name.
 
     Raises:
-        ConfigError: The weights do not fit the datasets, or a dataset is empty.
+        ConfigError: The weights or `epoch` do not fit the sources, or a source is empty or is no
+            map-style dataset.
     """
     if not isinstance(datasets, Mapping) or not datasets:
         raise ConfigError(
@@ -127,8 +136,9 @@ class Mixture(Dataset[Any]):
 
     def fingerprint(self) -> str:
         """A digest of the sources' names and data, without their weights."""
-        text = json.dumps({name: fingerprint(each) for name, each in self.datasets.items()})
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
+        return fingerprint_of_values(
+            {name: fingerprint(each) for name, each in self.datasets.items()}
+        )
 
     @cached_property
     def _natural_length(self) -> int:
@@ -144,7 +154,9 @@ class Mixture(Dataset[Any]):
     def _joined(self) -> ConcatDataset[Any]:
         """What the indices of `MixedOrder` refer to."""
         sources = self.datasets.items()
-        parts: Any = [_Named(each, name) if self.with_source else each for name, each in sources]
+        parts: Any = [
+            _WithSource(each, name) if self.with_source else each for name, each in sources
+        ]
         return ConcatDataset(parts)
 
     def _documents(self) -> list[Any]:
@@ -170,7 +182,7 @@ class Mixture(Dataset[Any]):
         return np.array(list(map(passes_at, self.datasets.values(), place[1:])))
 
 
-class _Named:
+class _WithSource:
     def __init__(self, dataset: Any, name: str) -> None:
         self.dataset, self._name = dataset, name
 

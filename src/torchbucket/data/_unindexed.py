@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import copy
-import hashlib
-import json
 from typing import Any
 
 from torchbucket._counters import FamilyTie
-from torchbucket._errors import ConfigError
+from torchbucket.data._checks import require_transform
 from torchbucket.data.lanes._files import FileLane, Line, TextFiles
 from torchbucket.data.lanes._lane import Fit, Lane, Opening
 from torchbucket.data.manifest._compression import compression_of
 from torchbucket.data.manifest._manifest import Manifest
+from torchbucket.data.order._fingerprint import fingerprint_of_values
 
 LARGEST_INDEXED_AT_ONCE = 16 << 20  # of compressed bytes, which takes about half a second
 
@@ -30,10 +29,9 @@ class Unindexed:
     """
 
     def __init__(self, files: TextFiles, transform: Any, index: Any) -> None:
-        if transform is not None and not callable(transform):
-            raise ConfigError(f"transform must be callable, not {type(transform).__name__}")
+        require_transform(transform)
         self.transform, self.classes, self.skipped = transform, list[str](), files.objects.skipped
-        self._files, self._index = files, index  # which is None in a part of it
+        self._files, self._index = files, index  # `_index` is None once it is read by index
         self._family = FamilyTie()
         self._lineage: Any = None
 
@@ -50,8 +48,7 @@ class Unindexed:
     def fingerprint(self) -> str:
         if not self._has_lanes():
             return super().fingerprint()  # type: ignore[misc, no-any-return]
-        text = json.dumps([self._files.objects.fingerprint, self._files.encoding])
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
+        return fingerprint_of_values([self._files.objects.fingerprint, self._files.encoding])
 
     def _take(self, rows: Any) -> Any:
         part = super()._take(rows)  # type: ignore[misc]

@@ -1,8 +1,14 @@
-"""Accelerate with our loaders, and with its state in a bucket. See docs/frameworks.md.
+"""Accelerate with torchbucket's loaders, and with its state in a bucket.
 
-Accelerate would divide a stream among the ranks a second time, which silently drops samples, and
-it passes a `Loader` by. So importing this teaches its `Accelerator` about both. Making a loader or
-a stream imports it if Accelerate is loaded. All other objects are treated as before.
+Importing this extends `Accelerator`. That happens by itself when you make a `tb.Loader` or a
+`tb.ObjectStream` after importing Accelerate. All other objects and paths are treated as before.
+
+- `prepare` takes a `tb.Loader`, or a DataLoader over a `tb.ObjectStream`, and returns a
+  `PreparedLoader`. Left to itself, Accelerate would ignore the first, and would divide the second
+  among the ranks again, which silently drops samples.
+- `save_state` and `load_state` take a URI in a bucket, and include each loader's position. A save
+  replaces the one before only once it is whole. A load raises `NotFoundError` if there is none.
+- `skip_first_batches` reads nothing that it skips.
 """
 
 from __future__ import annotations
@@ -57,7 +63,19 @@ class _Batches:
 
 
 class PreparedLoader(DataLoaderShard):  # type: ignore[misc]
-    """What `accelerator.prepare` makes of a `tb.Loader`, which stays its `loader`."""
+    """What `accelerator.prepare` makes of a `tb.Loader`. You do not need to make one yourself.
+
+    Its batches arrive on the device, `accumulate` steps at the end of an epoch, and
+    `gather_for_metrics` gives each sample once.
+
+    Args:
+        loader: The loader that reads the data.
+        device: Where to put each batch. None leaves it where it is.
+        non_blocking: Whether the copy to the device is asynchronous.
+
+    Attributes:
+        loader: The `tb.Loader`, which holds the position.
+    """
 
     _is_accelerate_prepared = True
 
@@ -87,17 +105,35 @@ class PreparedLoader(DataLoaderShard):  # type: ignore[misc]
         return PreparedLoader, (self.loader, self.device, self._non_blocking)
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next loop, as `tb.Loader.set_epoch` does.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         self.loader.set_epoch(epoch)
 
-    def skip_first(self, count: int) -> PreparedLoader:
+    def _skip_first(self, count: int) -> PreparedLoader:
         """Start the next loop at that step of its epoch, without reading the earlier ones."""
         self._skip = count
         return self
 
     def state_dict(self) -> dict[str, Any]:
+        """Describe how far the loader has come.
+
+        Returns:
+            Plain data for `load_state_dict`.
+        """
         return self.loader.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next loop go on from a saved position.
+
+        Args:
+            state: What `state_dict` has returned.
+
+        Raises:
+            DataError: The state belongs to other data, or to another order of it.
+        """
         self.loader.load_state_dict(state)
 
 
@@ -144,7 +180,7 @@ def _prepare_model(plain: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
 @_extends("skip_first_batches")
 def _skip(plain: Any, self: Any, dataloader: Any, num_batches: int = 0) -> Any:
     if isinstance(dataloader, PreparedLoader):
-        return dataloader.skip_first(num_batches)
+        return dataloader._skip_first(num_batches)
     return plain(self, dataloader, num_batches)
 
 

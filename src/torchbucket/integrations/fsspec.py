@@ -1,7 +1,9 @@
-"""An fsspec file system over our storage, for pandas, PyArrow, Lightning and others.
+"""fsspec file systems for buckets, for pandas, PyArrow, Lightning and others.
 
-Installing torchbucket offers `bos://` and `obs://`. Storage options are `config`, or the settings
-of a `StoreConfig` by themselves.
+Installing torchbucket gives fsspec `bos://` and `obs://`, unless another package offers them. The
+storage options are the settings of a `tb.StoreConfig`, or one such object as `config`. Appending
+rewrites the object. A file that is closed because of an exception is not written, and the old
+object stays.
 """
 
 from __future__ import annotations
@@ -41,7 +43,14 @@ _default_config: list[StoreConfig | None] = [None]
 
 
 def register(config: StoreConfig | None = None) -> None:
-    """Serve those of our schemes that no other package does, with `config`."""
+    """Give fsspec a file system for each bucket scheme that no other package serves.
+
+    That adds `s3://` if s3fs is not installed, for example.
+
+    Args:
+        config: The settings for those file systems when they are given no storage options. None
+            keeps those of an earlier call, or else uses the defaults and the environment.
+    """
     _default_config[0] = config or _default_config[0]
     for scheme, ours in _CLASSES.items():
         with contextlib.suppress(ImportError, ValueError):

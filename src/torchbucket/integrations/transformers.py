@@ -21,6 +21,7 @@ from torchbucket._errors import DataError, NotFoundError
 from torchbucket._util.collectives import RankGroup
 from torchbucket._util.preemption import Preemption, exit_once_saved
 from torchbucket._util.progress import say
+from torchbucket._util.scratch_folder import scratch_folder
 from torchbucket._util.seeds import derive, seed_all_devices
 from torchbucket.checkpoint import FileCheckpoints
 from torchbucket.data import Loader, with_length
@@ -39,26 +40,58 @@ _WEIGHTS = ["*.safetensors", "*.bin", "*.pt", "*.pth", "*.onnx", "*.h5", "*.msgp
 def from_pretrained(
     kind: Any, uri: Uri, *, config: StoreConfig | None = None, **options: Any
 ) -> Any:
-    """`kind.from_pretrained` for a folder at any URI, such as a checkpoint's.
+    """Call `kind.from_pretrained` for a folder at any URI, such as a checkpoint's.
+
+    The folder is downloaded to a temporary one, which is removed at exit. Checkpoints inside it and
+    an optimizer's state are left out, and so are the weights if `kind` is a tokenizer, a processor,
+    a feature extractor or a config.
 
     Args:
-        kind: A class such as `AutoModel` or `AutoTokenizer`. Weights are fetched only for a model.
-        options: For its `from_pretrained`.
+        kind: A class such as `AutoModel` or `AutoTokenizer`.
+        uri: The folder.
+        config: How to reach the store: a `tb.StoreConfig`, and not the model's config. None uses
+            the defaults and the environment.
+        **options: Further arguments for `kind.from_pretrained`.
+
+    Returns:
+        What `kind.from_pretrained` returns.
+
+    Raises:
+        NotFoundError: There is no such folder.
+        StoreError: The folder cannot be downloaded.
     """
     is_small = re.search("Tokenizer|Processor|Extractor|Config", kind.__name__)
-    folder = tempfile.mkdtemp(prefix="torchbucket-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)  # a tokenizer may read it again
     exclude = ["*checkpoint-*/", *_ONLY_FOR_TRAINING, *(_WEIGHTS if is_small else ())]
-    storage.copy(storage.as_folder(os.fspath(uri)), folder, exclude=exclude, config=config)
-    return kind.from_pretrained(folder, **options)
+    return kind.from_pretrained(_downloaded(uri, config, exclude), **options)
+
+
+class _PaddingUnlessPacked(transformers.DataCollatorWithPadding):
+    """Padding adds an attention mask, with which a packed document sees the ones before it."""
+
+    def __call__(self, features: list[dict[str, Any]]) -> dict[str, Any]:
+        has_positions = "position_ids" in features[0] and "attention_mask" not in features[0]
+        if has_positions and len({len(each["input_ids"]) for each in features}) == 1:
+            return transformers.default_data_collator(features)
+        return super().__call__(features)
 
 
 class TrainerMixin:
-    """Put it before a subclass of `Trainer`: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
+    """Lets a Hugging Face `Trainer` save to a bucket, and resume at the right sample.
 
-    `output_dir` may be a URI, and `train(resume_from_checkpoint=True)` goes on from the newest
-    whole checkpoint there, or starts if there is none. After SIGTERM or Ctrl-C it saves, and exits
-    with 75. `store_config` is the `tb.StoreConfig` for the output.
+    Put it before a subclass of theirs, as in `class Mine(TrainerMixin, Seq2SeqTrainer)`. The
+    `output_dir` of the training arguments may then be a URI in a bucket. `trainer.args.output_dir`
+    is a temporary folder in its place, which needs room for two checkpoints, and what you write
+    there is uploaded too. Checkpoints have the usual files, and are uploaded in the background.
+    `save_total_limit` and `load_best_model_at_end` work as on a disk.
+
+    Each step's random numbers are seeded. After SIGTERM or Ctrl-C, all ranks save at one step and
+    exit with status 75.
+
+    Args:
+        *args: The arguments of `transformers.Trainer`, or of the subclass.
+        store_config: How to reach the stores of the output and of checkpoints. None uses the
+            defaults and the environment.
+        **kwargs: The keyword arguments of `transformers.Trainer`, or of the subclass.
     """
 
     args: Any
@@ -67,6 +100,7 @@ class TrainerMixin:
     accelerator: Any
     train_dataset: Any
     eval_dataset: Any
+    data_collator: Any
 
     def __init__(self, *args: Any, store_config: StoreConfig | None = None, **kwargs: Any) -> None:
         self._store_config, self._preemption = store_config, Preemption()
@@ -75,8 +109,8 @@ class TrainerMixin:
         self._ranks: RankGroup | None = None
         self._resumed: dict[str, Any] | None = None
         self._seeded_step = self._saved_step = self._checked_step = -1
-        given = {name: self._staged(value) for name, value in kwargs.items()}
-        args = tuple(map(self._staged, args))
+        given = {name: self._with_local_output(value) for name, value in kwargs.items()}
+        args = tuple(map(self._with_local_output, args))
         settings = next(filter(_are_arguments, (*args, *given.values())), None)
         is_in_steps = getattr(settings, "max_steps", 0) > 0
         if "train_dataset" in given:
@@ -84,15 +118,42 @@ class TrainerMixin:
         self._plain.__init__(*args, **given)
         self.train_dataset = with_length(self.train_dataset, is_exact=not is_in_steps)
         self.eval_dataset = _counted(self.eval_dataset)
+        was_chosen = any(value is self.data_collator for value in (*args, *given.values()))
+        if type(self.data_collator) is transformers.DataCollatorWithPadding and not was_chosen:
+            self.data_collator = _PaddingUnlessPacked(self.data_collator.tokenizer)
 
     @property
     def _plain(self) -> Any:
         return super()
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Train, as `transformers.Trainer.train` does.
+
+        If the number of ranks has changed since the checkpoint, `gradient_accumulation_steps` is
+        changed so that a step keeps its samples.
+
+        Args:
+            resume_from_checkpoint: True goes on from the newest whole checkpoint in `output_dir`,
+                or starts afresh if there is none. A path or URI names a checkpoint's folder. None
+                and False start afresh.
+            *args: Further arguments for the base class's `train`.
+            **kwargs: Further keyword arguments for it.
+
+        Returns:
+            What the base class's `train` returns.
+
+        Raises:
+            NotFoundError: The named checkpoint is not in the bucket, or is not whole.
+            DataError: The checkpoint was saved with other data, or no accumulation gives a step
+                the number of samples that it had.
+            StoreError: A checkpoint cannot be uploaded or downloaded.
+        """
         self._ranks = self._bucket.ranks if self._bucket else self._ranks or RankGroup()
         folder = self._find_checkpoint(resume_from_checkpoint)
         self._resumed = folder and self._read_own_file(folder)
+        if folder and resume_from_checkpoint is True:
+            place = self._bucket.uri if self._bucket else self.args.output_dir
+            say(f"Resuming from {os.path.basename(folder)} in {place}")
         self._seeded_step = self._saved_step = self._checked_step = -1
         # The Trainer calls this function by its name, and only its latest versions have a hook.
         skipping = mock.patch("transformers.trainer.skip_first_batches", self._skip)
@@ -106,7 +167,13 @@ class TrainerMixin:
         return result
 
     def get_train_dataloader(self) -> Any:
-        """A `tb.Loader` in place of theirs, unless a setting or a subclass chooses the order."""
+        """Make the loader for training.
+
+        Returns:
+            A prepared `tb.Loader`, which resumes without reading what it skips. Grouping by
+                length, an iterable dataset that is not torchbucket's, or a subclass's own sampler
+                or loader keeps the base class's loader instead.
+        """
         if not self.args.auto_find_batch_size:  # Trainers of version 4 take the checkpoint's
             self._train_batch_size = self.args.train_batch_size
         theirs = self._plain.get_train_dataloader()
@@ -117,13 +184,23 @@ class TrainerMixin:
         return self._loader or theirs
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Seed the step's random numbers, and call the base class's `training_step`."""
         if self._seeded_step != (step := self.state.global_step):
             seed_all_devices(derive(self.args.seed, step, self.args.process_index))
             self._seeded_step = step
         return self._plain.training_step(*args, **kwargs)
 
     def save_model(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
-        """`output_dir` may be a URI."""
+        """Save the model, so that `from_pretrained` can load it.
+
+        Args:
+            output_dir: The folder's path or URI. None means the output of the training arguments.
+            *args: Further arguments for the base class's `save_model`.
+            **kwargs: Further keyword arguments for it.
+
+        Raises:
+            StoreError: The files cannot be uploaded.
+        """
         if not is_in_bucket(output_dir):
             self._plain.save_model(output_dir, *args, **kwargs)
             return self._upload_others() if output_dir in (None, self.args.output_dir) else None
@@ -133,14 +210,16 @@ class TrainerMixin:
                 storage.copy(folder, output_dir, config=self._store_config)
 
     def save_metrics(self, *args: Any, **kwargs: Any) -> None:
+        """Call the base class's `save_metrics`, and upload the files that it writes."""
         self._plain.save_metrics(*args, **kwargs)
         self._upload_others()
 
     def save_state(self) -> None:
+        """Call the base class's `save_state`, and upload the file that it writes."""
         self._plain.save_state()
         self._upload_others()
 
-    def _staged(self, args: Any) -> Any:
+    def _with_local_output(self, args: Any) -> Any:
         """Training arguments with a URI become a copy that has a local folder in its place."""
         if not _are_arguments(args) or not is_in_bucket(args.output_dir):
             return args
@@ -170,10 +249,8 @@ class TrainerMixin:
         )
         if not is_usual or isinstance(theirs.dataset, IterableDataset):
             return None
-        if (sampler := type(self._plain._get_train_sampler())) not in (
-            RandomSampler,
-            SequentialSampler,
-        ):
+        sampler = type(self._plain._get_train_sampler())
+        if sampler not in (RandomSampler, SequentialSampler):
             return None
         args = self.args
         loader = Loader(
@@ -204,22 +281,23 @@ class TrainerMixin:
         steps = bucket.steps() if bucket else self._local_steps(only_whole=True)
         for step in steps if bucket and bucket.is_first_here else ():
             self._empty(step)  # the Trainer decides from its folders which ones to keep
-        if wanted is True and not steps:
-            return None
-        if wanted is True and not bucket:
-            return os.path.join(self.args.output_dir, f"checkpoint-{steps[-1]}")
-        if wanted is not True and not is_in_bucket(wanted):
+        if wanted is True:
+            if not steps:
+                return None
+            if not bucket:
+                return os.path.join(self.args.output_dir, f"checkpoint-{steps[-1]}")
+            step = steps[-1]
+        elif not is_in_bucket(wanted):
             return wanted or None
-        if wanted is not True and not (bucket and str(wanted).startswith(bucket.uri)):
-            folder = tempfile.mkdtemp(prefix="torchbucket-")
-            atexit.register(shutil.rmtree, folder, ignore_errors=True)
-            storage.copy(storage.as_folder(wanted), folder, config=self._store_config)
-            return folder
-        named = wanted is not True and _CHECKPOINT.search(wanted)
-        if wanted is not True and not (named and int(named[1]) in steps):
-            raise NotFoundError(f"{wanted} is no whole checkpoint; there are the steps {steps}")
-        assert bucket
-        folder = bucket.download(int(named[1]) if named else steps[-1])
+        elif not (bucket and str(wanted).startswith(bucket.uri)):
+            return _downloaded(wanted, self._store_config)
+        else:
+            named = _CHECKPOINT.match(wanted, len(bucket.uri))
+            if not named and _CHECKPOINT.search(wanted):  # of another run, in a folder inside ours
+                return _downloaded(wanted, self._store_config)
+            if not (named and (step := int(named[1])) in steps):
+                raise NotFoundError(f"{wanted} is no whole checkpoint; there are the steps {steps}")
+        folder = bucket.download(step)
         bucket.ranks.each(lambda: self._point_at_best(folder) if bucket.is_first_here else None)
         return folder
 
@@ -333,7 +411,23 @@ class TrainerMixin:
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
-    """`transformers.Trainer` with `TrainerMixin`."""
+    """Hugging Face's `Trainer`, with an `output_dir` that may be a URI in a bucket.
+
+    It is `transformers.Trainer` with `TrainerMixin`, which describes what changes.
+
+    Args:
+        *args: The arguments of `transformers.Trainer`.
+        store_config: How to reach the stores of the output and of checkpoints. None uses the
+            defaults and the environment.
+        **kwargs: The keyword arguments of `transformers.Trainer`.
+    """
+
+
+def _downloaded(uri: Uri, config: StoreConfig | None, exclude: list[str] | None = None) -> str:
+    """A temporary copy of a folder. It stays until exit, since a tokenizer may read it again."""
+    folder = scratch_folder()
+    storage.copy(storage.as_folder(os.fspath(uri)), folder, exclude=exclude, config=config)
+    return folder
 
 
 def _are_arguments(value: object) -> bool:

@@ -1,6 +1,7 @@
 """A platform job's inputs and outputs. Nothing here imports torch."""
 
-from torchbucket.job._failures import remembered
+from torchbucket.job._failures import noting_failures
+from torchbucket.job._file_tracker import IN_ORDER, notice_exits
 from torchbucket.job._inputs import Staging
 from torchbucket.job._places import (
     AS_OPENI,
@@ -14,4 +15,3 @@ from torchbucket.job._places import (
 )
 from torchbucket.job._prepare import Job, prepare
 from torchbucket.job._run import run_script
-from torchbucket.job._witness import IN_ORDER, notice_exits

@@ -40,9 +40,8 @@ class _Member(NamedTuple):
 
 def archive_stem(name: str) -> str | None:
     """The name without its suffix, if that is an archive's."""
-    return (
-        match.string[: match.start()] if (match := _SUFFIX.search(name)) and match.start() else None
-    )
+    match = _SUFFIX.search(name)
+    return name[: match.start()] if match and match.start() else None
 
 
 def is_saved_by_torch(path: str) -> bool:
@@ -92,10 +91,9 @@ def unpack(
     except DataError:
         raise
     except DAMAGE as error:
-        what = (
-            "cannot be unpacked" if isinstance(error, RuntimeError) else "is damaged, or no archive"
-        )
-        raise DataError(f"{title} {what}: {error}") from error  # the first as with a password
+        if isinstance(error, RuntimeError):  # as zipfile raises if it needs a password
+            raise DataError(f"{title} cannot be unpacked: {error}") from error
+        raise DataError(f"{title} is damaged, or no archive: {error}") from error
     except OSError as error:
         cause = error if isinstance(error, Error) or not error.errno else translated(error, folder)
         raise (StoreError if error.errno else DataError)(
@@ -149,14 +147,10 @@ def _members(path: str, encoding: str, title: str) -> Generator[_Member, None, N
 
 def _zip_members(path: str, encoding: str, title: str) -> Iterator[_Member]:
     with zipfile.ZipFile(path) as archive:
-        for entry, name in zip_entries(
-            archive, "cp437" if encoding == AS_OPENI else encoding, title
-        ):
-            mode = zip_mode(entry)
-            modified_s, opener = (
-                time.mktime((*entry.date_time, 0, 0, -1)),
-                partial(archive.open, entry),
-            )
+        encoding = "cp437" if encoding == AS_OPENI else encoding
+        for entry, name in zip_entries(archive, encoding, title):
+            mode, opener = zip_mode(entry), partial(archive.open, entry)
+            modified_s = time.mktime((*entry.date_time, 0, 0, -1))
             if stat.S_ISLNK(mode):
                 with opener() as file:
                     yield _Member(name, "link", 0, 0, opener, os.fsdecode(file.read(4096)))

@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 
 from torchbucket._errors import ConfigError
+from torchbucket.job._file_tracker import IN_ORDER
 from torchbucket.job._output import Output
 from torchbucket.job._restarts import Restarts
-from torchbucket.job._witness import IN_ORDER
 from torchbucket.job._writing import open_for_writing
 
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -23,7 +23,7 @@ _LAUNCHERS_DELAY_S = 60  # from a program's failure until the command that start
 
 
 class Child:
-    """A Python process tells of its own files (`_witness.py`). Others are watched from here."""
+    """A Python process reports its own files (`_file_tracker.py`). Others are watched here."""
 
     def __init__(
         self, command: list[str], variables: dict[str, str], output: Output | None
@@ -98,11 +98,11 @@ class Child:
     def _look(self) -> None:
         if not self._output:
             return
-        witnessed = self._output.notes.pids()
+        tracked = self._output.notes.pids()
         found = open_for_writing(self._output.folder)
-        witnessed |= self._output.notes.pids()
+        tracked |= self._output.notes.pids()
         self._left |= {name: time.time() for name in self._open if not self._has_writer(name)}
-        self._open = {name: others for name in found if (others := found[name] - witnessed)}
+        self._open = {name: others for name in found if (others := found[name] - tracked)}
 
     def _has_writer(self, name: str) -> bool:
         return any(_name_of(pid) and not _is_exiting(pid) for pid in self._open.get(name, ()))

@@ -1,4 +1,4 @@
-"""Which output files may be half written, by the notes of the job's processes (`_witness.py`)."""
+"""Which output files may be half written, by the notes of `_file_tracker.py` in each process."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from torchbucket.job import _witness
-from torchbucket.job._witness import FINISHED, LOOK_EVERY_S, identity_of, version_of
+from torchbucket.job import _file_tracker
+from torchbucket.job._file_tracker import FINISHED, LOOK_EVERY_S, identity_of, version_of
 from torchbucket.storage import CLOCK_TICK_S
 
 _STARTUP = os.path.join(os.path.dirname(__file__), "_startup")
@@ -45,10 +45,10 @@ class Notes:
 
     def variables(self, others: Mapping[str, str]) -> dict[str, str]:
         """What to add to `others`, so that each Python that is started with them keeps a note."""
-        told = json.loads(others.get(_witness.VARIABLE) or "{}")
+        told = json.loads(others.get(_file_tracker.VARIABLE) or "{}")
         folders = [folder for folder in others.get("PYTHONPATH", "").split(os.pathsep) if folder]
         return {
-            _witness.VARIABLE: json.dumps(told | {self.folder: self._output_folder}),
+            _file_tracker.VARIABLE: json.dumps(told | {self.folder: self._output_folder}),
             "PYTHONPATH": os.pathsep.join([_STARTUP] * (_STARTUP not in folders) + folders),
         }
 
@@ -69,7 +69,7 @@ class Notes:
 
     def read(self, since: float) -> Doubts:
         """Once every process has looked again after `since`, or has ended."""
-        _witness.look_now()
+        _file_tracker.look_now()
         deadline = time.monotonic() + _STALLED_S
         while True:
             self.notice_ends()

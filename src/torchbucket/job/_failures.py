@@ -18,7 +18,7 @@ P = ParamSpec("P")
 _VARIABLE = "TORCHBUCKET_COPIES"
 
 
-def remembered(copy: Callable[P, None]) -> Callable[P, None]:
+def noting_failures(copy: Callable[P, None]) -> Callable[P, None]:
     """For a function of (src_url, dst_url, ...). Success makes good an earlier failure."""
 
     @functools.wraps(copy)

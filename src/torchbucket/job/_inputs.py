@@ -14,7 +14,7 @@ from functools import partial
 from torchbucket._errors import NotFoundError, StoreError
 from torchbucket._util.progress import count_of, say, warn
 from torchbucket.job._archives import archive_stem, is_saved_by_torch, unpack
-from torchbucket.job._machine import Board
+from torchbucket.job._machine import SharedNote
 from torchbucket.job._places import CODE, WORK_FOLDER, Place, Source
 from torchbucket.job._staged import Part, Staged, has_a_given_time, staged_in
 from torchbucket.storage import (
@@ -57,13 +57,13 @@ class Staging:
 
         def work() -> None:
             with staged_in(place.folder) as staged:
-                _Filling(self, place, request, staged).run()
+                _StagingPass(self, place, request, staged).run()
 
         if place.sources or place.unpack:
-            Board("input", place.folder, request).join(work)
+            SharedNote("input", place.folder, request).join(work)
 
 
-class _Filling:
+class _StagingPass:
     """One pass over a place's sources."""
 
     def __init__(self, staging: Staging, place: Place, request: str, staged: Staged) -> None:
@@ -93,7 +93,8 @@ class _Filling:
     def _is_in_use(self, part: Part) -> bool:
         """As when a script calls `prepare` twice, and a platform's variable names one folder."""
         return (
-            part.user != self._request and Board("input", self._place.folder, part.user).is_joined()
+            part.user != self._request
+            and SharedNote("input", self._place.folder, part.user).is_joined()
         )
 
     def _part(self, key: str, *, has_source: bool) -> Part:
@@ -113,7 +114,7 @@ class _Filling:
             folder = os.path.join(root, archive_stem(source.name) or source.name).rstrip("/")
             self._unpack(part, source.uri, stamp_of(store, details.info), folder, name)
             return
-        # A file that is named as it is called needs no folder of that name around it.
+        # A file that has the input's own name needs no folder of that name around it.
         folder = root if details and source.name == name else os.path.join(root, source.name)
         disk, goal = connect(as_folder(folder))
         if details:
@@ -234,15 +235,15 @@ class _Filling:
         return all(os.path.lexists(f"{self._place.folder}/{start}{top}") for top in tops)
 
     def _adopt_what_a_note_names(self, part: Part, folder: str, name: str) -> None:
-        """Before there were records, a note named the top of what an archive had brought."""
-        board = Board("archive", folder, name)
-        if note := board.read():
-            written_at = board.written_at()
+        """Version 0.1 kept no record, but a note with the top names that an archive brought."""
+        shared = SharedNote("archive", folder, name)
+        if note := shared.read():
+            written_at = shared.written_at()
             for top in note["own"]:
                 for path, status in _files_in(f"{folder}/{top}"):
                     if status.st_ctime <= written_at and self._name(path) not in self._staged:
                         self._staged.adopt(part, self._name(path))
-            board.write(None)
+            shared.write(None)
 
     def _name(self, path: str) -> str:
         return path[len(as_folder(self._place.folder)) :]

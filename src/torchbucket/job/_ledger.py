@@ -17,7 +17,8 @@ _NUMBERED_FOLDER = re.compile(r"(ckpt|checkpoint)[^/\d]*\d[^/]*/", re.IGNORECASE
 
 @dataclass
 class Ledger:
-    """
+    """The versions of an output folder's files that are sent, or are in doubt.
+
     Attributes:
         copies: By name, oldest first: the local version that was sent or fetched, its size, and
             for a log its checksum.

@@ -18,7 +18,9 @@ from torchbucket._util.private_folder import private_folder
 _VERSION = 1
 
 
-class Board:
+class SharedNote:
+    """One subject's note, its lock, and which living processes have joined it."""
+
     def __init__(self, *subject: object) -> None:
         folder = private_folder()
         self._path = os.path.join(folder, hashlib.sha256(ascii(subject).encode()).hexdigest()[:24])

@@ -25,7 +25,7 @@ from torchbucket._errors import AccessError, ChangedError, ConfigError, CopyErro
 from torchbucket._util.progress import say, warn
 from torchbucket.job._doubts import Doubt, Doubts, Notes
 from torchbucket.job._ledger import Ledger
-from torchbucket.job._machine import Board
+from torchbucket.job._machine import SharedNote
 from torchbucket.job._places import WORK_FOLDER
 from torchbucket.job._writing import is_log, is_whole, open_for_writing
 from torchbucket.storage import (
@@ -58,12 +58,12 @@ class Output:
         if self._store.is_local and longer.startswith(shorter):
             raise ConfigError(f"the output {uri} and its folder {folder} must not hold each other")
         self.inherited: set[str] = set()  # open at a fork, so a loader's workers keep them open
-        self._board = Board("output", folder, self._store.uri(self._prefix))
-        self.notes = Notes(self._board.make_folder(), folder)
+        self._shared = SharedNote("output", folder, self._store.uri(self._prefix))
+        self.notes = Notes(self._shared.make_folder(), folder)
         self.is_in_doubt: Torn = lambda name: False  # for now, and beside what the notes say
 
     def start(self, restore: Selection | None) -> None:
-        self._board.join(partial(self._start, restore))
+        self._shared.join(partial(self._start, restore))
 
     def upload(self, *, settle_s: float = 0, torn: Torn | None = None, is_end: bool = False) -> int:
         """Upload what is new and finished. Returns how many files this job has uploaded so far.
@@ -74,27 +74,27 @@ class Output:
                 beside those that the notes tell of.
             is_end: This process writes no more.
         """
-        with self._board.locked():
-            is_last = is_end and self._board.leave()
-            ledger, started_at = Ledger(**self._board.read() or {}), time.time()
+        with self._shared.locked():
+            is_last = is_end and self._shared.leave()
+            ledger, started_at = Ledger(**self._shared.read() or {}), time.time()
             judged_at = 0.0
             try:
-                files, ready, waiting = self._sort(ledger, settle_s, torn, is_end, is_last)
+                files, ready, waiting = self._classify(ledger, settle_s, torn, is_end, is_last)
                 judged_at = started_at
                 self._upload(ledger, files, ready, waiting, is_last)
             finally:
                 with contextlib.suppress(OSError):  # a full disk must not stop the upload too
-                    self._board.write(dataclasses.asdict(ledger))
+                    self._shared.write(dataclasses.asdict(ledger))
                     self.notes.forget(judged_at)
             return ledger.uploads
 
-    def mend(self) -> None:
+    def restore_for_restart(self) -> None:
         """For a script that starts again within the job: what a new job would find in the folder.
 
         A file in doubt stays until its copy is here, so after an error this can be done again.
         """
-        with self._board.locked():
-            ledger = Ledger(**self._board.read() or {})
+        with self._shared.locked():
+            ledger = Ledger(**self._shared.read() or {})
             in_doubt = self._left_torn(ledger).keys() - open_for_writing(self.folder).keys()
             torn = self._set_aside(in_doubt)
             gone = {name for name in ledger.copies if not os.path.lexists(self._root + name)}
@@ -112,11 +112,11 @@ class Output:
                 for name in torn:
                     os.unlink(self._root + name)
             finally:
-                self._board.write(dataclasses.asdict(ledger))
+                self._shared.write(dataclasses.asdict(ledger))
             self.notes.failed.clear()
 
     def _start(self, restore: Selection | None) -> None:
-        before = Ledger(**self._board.read() or {})
+        before = Ledger(**self._shared.read() or {})
         ledger = Ledger(torn=self._left_torn(before), left_alone=self._left_alone(before, restore))
         # Better to learn now than in ten hours that the output cannot be written.
         storage.run(self._store.put, self._prefix + _PROBE, b"")
@@ -136,7 +136,7 @@ class Output:
             if result.files:
                 say(f"Brought back {result} from {self.uri}")
         ledger.earlier = dict.fromkeys(ledger.copies)
-        self._board.write(dataclasses.asdict(ledger))
+        self._shared.write(dataclasses.asdict(ledger))
         self.notes.clear()
 
     def _left_torn(self, before: Ledger) -> dict[str, str]:
@@ -215,7 +215,7 @@ class Output:
     def _judge(
         self, ledger: Ledger, doubts: Doubts, name: str, info: ObjectInfo, is_torn: bool
     ) -> Doubt:
-        """What outlasts the notes goes in the ledger."""
+        """How doubtful a file is. A lasting doubt goes in the ledger, since notes are removed."""
         if ledger.torn.get(name) == info.etag:
             return Doubt.FOR_GOOD
         doubt = max(
@@ -231,7 +231,7 @@ class Output:
             (ledger.torn if doubt is Doubt.FOR_GOOD else ledger.unconfirmed)[name] = info.etag
         return doubt
 
-    def _sort(
+    def _classify(
         self, ledger: Ledger, settle_s: float, torn: Torn | None, is_end: bool, is_last: bool
     ) -> tuple[Collection[str], list[File], list[str]]:
         """Returns the names of all files, those to upload, and the names of those that wait."""

@@ -22,17 +22,26 @@ from torchbucket.job._places import (
     find_place,
     work_folder,
 )
-from torchbucket.job._watching import OwnWatch
+from torchbucket.job._watching import InProcessUpload
 from torchbucket.storage import Selection, StoreConfig, Uri, translated
 
 Inputs = Uri | Mapping[str, Uri] | None
 
-_watches: dict[tuple[int, str, str], OwnWatch] = {}
+_uploads: dict[tuple[int, str, str], InProcessUpload] = {}
 
 
 @dataclass(frozen=True)
 class Job:
-    """Made by `prepare`. The paths are folders that exist, without a slash at the end."""
+    """A job's local folders, as `prepare` returns them.
+
+    Each path is absolute, has no slash at the end, and names a folder that exists.
+
+    Attributes:
+        dataset_path: The folder with the data.
+        pretrain_model_path: The folder with the pretrained model.
+        output_path: The folder to write results to. It is uploaded if the job has an output URI.
+        code_path: The folder with the code that OpenI provides, or else the script's own folder.
+    """
 
     dataset_path: str
     pretrain_model_path: str
@@ -40,10 +49,19 @@ class Job:
     code_path: str
 
     def upload(self) -> None:
-        """Upload the output's finished files now, and wait for that."""
-        for (pid, folder, _), watch in _watches.items():
-            if folder == self.output_path:
-                watch.upload() if pid == os.getpid() else watch.output.upload()
+        """Upload the output's finished files now, and wait for that.
+
+        This is optional, since they are also uploaded regularly and when the job ends. A file that
+        is still being written waits. If the output has no URI, nothing happens.
+
+        Raises:
+            StoreError: Some files could not be uploaded.
+        """
+        for (pid, folder, _), uploading in _uploads.items():
+            if folder == self.output_path and pid == os.getpid():
+                uploading.upload()
+            elif folder == self.output_path:  # in a forked child
+                uploading.output.upload()
 
 
 def prepare(
@@ -63,21 +81,56 @@ def prepare(
 ) -> Job:
     """Bring a job's inputs and earlier output to this machine, and keep uploading its output.
 
-    What is not given comes from OpenI's variables, then from flags such as --data_url and
-    --train_url. Failing those, the folders are ./dataset, ./pretrainmodel and ./output.
+    A place that is not given comes from OpenI's variables, and then from the script's flags, such
+    as `--data_url` and `--train_url`. Failing those, the folders are `./dataset`,
+    `./pretrainmodel` and `./output`. A local folder is used where it is. Anything else is brought
+    to the folder that OpenI's variables name, or else to one under `./torchbucket-job`, or under
+    `/cache/torchbucket-job` on ModelArts and OpenI. One process on each machine does that, and the
+    others wait. Each start fetches only what has changed, and removes the files that it once
+    brought and that the source no longer has. On those platforms, `s3://` in a variable or a flag
+    means OBS.
+
+    The output is uploaded while the job runs, and when it ends, fails or gets SIGTERM. If that last
+    upload fails, so does the job. A file that may be half written never replaces its copy: it is
+    uploaded as `NAME.unfinished` instead. To tell which files those are, this adds a thread and an
+    audit hook, wraps `sys.exit`, and sets `PYTHONPATH` so that child processes do the same.
 
     Args:
-        data: A folder, a file or an archive; or several by the names of their subfolders.
-        output: Where the output goes.
-        output_dir: The local folder for it, if the script needs a certain one.
-        restore: Whether to bring back earlier output, or patterns for the files to bring.
-        keep_rotated: Leave checkpoints in the bucket that the script has replaced by later ones.
-        unpack: By default an archive that a URI names is unpacked. With True, so are those at the
-            top of a folder.
-        encoding: That of the names in archives which are not marked as UTF-8, such as "gb18030".
-            By default UTF-8, or what `torchbucket run` was given.
-        max_expansion: An archive may grow to this many times its size, or to 1 GiB.
-        argv: The flags to look at; by default the script's own.
+        data: The URI of the dataset: a folder, a file or an archive. A dict of names and URIs
+            brings each to a subfolder of that name. None looks at the variables and flags.
+        pretrained: The pretrained model, given in the same way as `data`.
+        output: The URI of the folder that the output goes to. None looks at the variables and
+            flags, and uploads nothing if they name none.
+        output_dir: The local folder for the output, if the script needs a certain one. None has
+            it chosen as for the inputs.
+        restore: Whether to bring back earlier output first, so that the script can resume; or
+            shell patterns for the files to bring, such as "*.pt". A file that is open for writing
+            already, as a log may be, is not replaced, and its copy is kept as `NAME.earlier-1`.
+        keep_rotated: Whether to keep the uploaded copy of a checkpoint that the script has
+            removed, after writing a later one whose name differs only in numbers. No other
+            file's copy is ever deleted.
+        unpack: Which zip and tar archives to unpack. None means one that a URI names, unless
+            OpenI's variables say otherwise. True adds those at the top of a folder, and False
+            means none.
+        encoding: The encoding of the names in archives that are not marked as UTF-8, such as
+            "gb18030" from Chinese Windows or "cp437" from Western Windows. It is never guessed.
+            None means what `torchbucket run` was given, or else UTF-8.
+        max_expansion: An archive may grow to this many times its size when it is unpacked, or to
+            1 GiB if that is more.
+        upload_every_s: The seconds between uploads of the output, at least 0.01.
+        argv: The command-line arguments in which to look for flags; unknown ones are ignored.
+            None means the script's own.
+        config: How to reach the stores. None uses the defaults and the environment.
+
+    Returns:
+        The job's local folders.
+
+    Raises:
+        ConfigError: An argument, a variable or a flag is not valid.
+        NotFoundError: An input does not exist, or no longer has any files.
+        DataError: An archive is damaged, grows too large, has a name that does not fit
+            `encoding`, or has a member that leads outside its folder.
+        StoreError: An input cannot be fetched, or the output cannot be written.
     """
     require_at_least(0.01, upload_every_s=upload_every_s, max_expansion=max_expansion)
     encoding = os.environ.get(ENCODING_VARIABLE) if encoding is None else encoding
@@ -92,8 +145,8 @@ def prepare(
     places = [*inputs, code] if code.is_named else inputs
     if started := stage(places, out, staging, restore, keep_rotated):
         key = os.getpid(), started.folder, started.uri
-        if key not in _watches:
-            _watches[key] = OwnWatch(started, upload_every_s)
+        if key not in _uploads:
+            _uploads[key] = InProcessUpload(started, upload_every_s)
     return Job(inputs[0].folder, inputs[1].folder, out.folder, code.folder)
 
 

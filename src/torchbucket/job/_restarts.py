@@ -1,8 +1,8 @@
 """Giving whole files to a script that is started again while `run` goes on, as torchrun does.
 
 Each script or rank leaves a request before its first line, and waits until that is removed
-(`_witness.py`). Only the command of one that has failed is a restart: files must not be taken away
-from a script's helpers, or from the next step of a shell script.
+(`_file_tracker.py`). Only the command of one that has failed is a restart: files must not be taken
+away from a script's helpers, or from the next step of a shell script.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ import json
 import os
 
 from torchbucket._util.progress import warn
+from torchbucket.job._file_tracker import LAUNCH_VARIABLE, REFUSED, STARTING
 from torchbucket.job._output import Output
-from torchbucket.job._witness import LAUNCH_VARIABLE, REFUSED, STARTING
 
 
 class Restarts:
@@ -37,7 +37,7 @@ class Restarts:
         self._notes.notice_ends()
         if command in map(self._commands.get, list(self._notes.failed)):
             try:
-                self._output.mend()
+                self._output.restore_for_restart()
             except (OSError, ValueError) as error:
                 warn(f"the script cannot start again, since it would not get whole files: {error}")
                 return False

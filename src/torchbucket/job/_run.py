@@ -27,7 +27,7 @@ from torchbucket.job._places import (
     work_folder,
 )
 from torchbucket.job._prepare import stage
-from torchbucket.job._watching import Watch
+from torchbucket.job._watching import PeriodicUpload
 
 _PLACEHOLDERS = {
     "{dataset_path}": DATASET,
@@ -82,11 +82,11 @@ def run_script(
         child = Child([*launcher, *arguments], variables, uploaded)
         if uploaded:
             uploaded.is_in_doubt = child.has_just_left
-        watch = Watch(uploaded, upload_every_s) if uploaded else None
+        uploading = PeriodicUpload(uploaded, upload_every_s) if uploaded else None
         code = child.wait()
         if uploaded:
             uploaded.is_in_doubt = lambda name: False  # the exit code settles it
-        has_worked = not watch or watch.end(child.torn(code))
+        has_worked = not uploading or uploading.end(child.torn(code))
     for what, reason in failures.items() if not code else ():
         warn(f"the job has failed, since the script went on after copying {what} failed: {reason}")
     return (128 - code if code < 0 else code) or int(bool(failures) or not has_worked)

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from torchbucket._errors import DataError
 from torchbucket._util.progress import count_of, say, warn
-from torchbucket.job._machine import Board
+from torchbucket.job._machine import SharedNote
 from torchbucket.storage import Destination, partial_path
 
 _FORMAT, _VERSION = "torchbucket.staged", 1
@@ -180,11 +180,11 @@ class Staged:
 
 @contextlib.contextmanager
 def staged_in(folder: str) -> Iterator[Staged]:
-    board = Board("staged", os.path.realpath(folder))
+    shared = SharedNote("staged", os.path.realpath(folder))
     parent, name = os.path.split(folder)
     if not os.access(parent, os.W_OK):
-        parent = board.make_folder()
-    with board.locked():
+        parent = shared.make_folder()
+    with shared.locked():
         staged = Staged(folder, os.path.join(parent, f".{name}.torchbucket"))
         try:
             yield staged

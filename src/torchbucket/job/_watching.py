@@ -17,15 +17,15 @@ from typing import Any
 from torchbucket._util.exiting import exit_if_failed, fail_at_exit, flush_streams
 from torchbucket._util.progress import warn
 from torchbucket._util.ranks import find_ranks
+from torchbucket.job._file_tracker import LOOK_EVERY_S, tracker_for
 from torchbucket.job._output import Output
 from torchbucket.job._places import OUTPUT_VARIABLE
-from torchbucket.job._witness import LOOK_EVERY_S, witness
 from torchbucket.job._writing import flush_own_files, open_for_writing
 
 _SETTLE_S = 2.0
 
 
-class Watch:
+class PeriodicUpload:
     """A thread that uploads every so often."""
 
     def __init__(self, output: Output, every_s: float) -> None:
@@ -62,17 +62,16 @@ class Watch:
             due = time.monotonic() + self._every_s
 
 
-class OwnWatch(Watch):
+class InProcessUpload(PeriodicUpload):
     """In the job's own process, which it ends with an error if the last upload fails."""
 
     def __init__(self, output: Output, every_s: float) -> None:
         super().__init__(output, every_s)
         self._pid = os.getpid()
-        self._witness = witness(output.notes.folder, output.folder)
+        self._tracker = tracker_for(output.notes.folder, output.folder)
         os.environ.update(output.notes.variables(os.environ))
-        self._is_uploading = (
-            False  # in the main thread, where a signal handler would wait for itself
-        )
+        # In the main thread, where a signal handler that uploads too would wait for itself.
+        self._is_uploading = False
         self._put_off: list[int] = []
         self._earlier: dict[int, Any] = {}
         if _is_worker():  # multiprocessing's children skip the usual exit handlers
@@ -108,8 +107,8 @@ class OwnWatch(Watch):
         with self._uploading():
             if self._own_open_files():
                 flush_own_files()
-            self._witness.end()
-            has_worked = self.end((lambda _: False) if self._witness.has_failed else None)
+            self._tracker.end()
+            has_worked = self.end((lambda _: False) if self._tracker.has_failed else None)
         if not has_worked:
             fail_at_exit()
             if _is_worker():
@@ -121,20 +120,20 @@ class OwnWatch(Watch):
             self._put_off.append(number)
             return
         if is_ours:
-            self._witness.look()
+            self._tracker.look()
         if callable(earlier):
             try:
                 earlier(number, frame)
             except BaseException:  # which will close these files, finished or not
                 if is_ours:
-                    self._witness.cut_open_files()
+                    self._tracker.doubt_open_files()
                 raise
             return
         # Here and now, while files that are half written can still be seen to be open.
         if is_ours and not self._has_ended.is_set():
             self._is_uploading = True
-            self._witness.cut_open_files()
-            self._witness.end()
+            self._tracker.doubt_open_files()
+            self._tracker.end()
             self.end(open_for_writing(self.output.folder).__contains__)
             flush_streams()
         signal.signal(number, signal.SIG_DFL)

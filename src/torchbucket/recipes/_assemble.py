@@ -77,8 +77,8 @@ class _Tasks:
         if section.teacher:
             teacher = load_teacher(section.teacher, name, section.trust, self._store)
             self._builder.teachers[name] = teacher
-        elif idle := sorted({"temperature", "trust", "unlabelled"} & section.model_fields_set):
-            raise ConfigError(f"tasks.{name}.{idle[0]} does nothing without a teacher")
+        elif unused := sorted({"temperature", "trust", "unlabelled"} & section.model_fields_set):
+            raise ConfigError(f"tasks.{name}.{unused[0]} does nothing without a teacher")
 
     def _section(self, name: str) -> Any:
         """The task's table, with its relative splits under the config's `data`."""

@@ -1,4 +1,4 @@
-"""`tb.load_model`."""
+"""`load_model` and `DeployedModel`: using a trained model without its config or its data."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from pydantic import create_model
 from torch import nn
 
 from torchbucket._errors import ConfigError, DataError, Error, NotFoundError, require_at_least
@@ -19,7 +20,7 @@ from torchbucket.recipes._models import build_model, is_known_model
 from torchbucket.recipes._recipe import Recipe, Teacher
 from torchbucket.recipes._registry import RECIPES, find_recipe
 from torchbucket.recipes.config._reading import validated
-from torchbucket.recipes.config._sections import is_file_key
+from torchbucket.recipes.config._sections import TaskSection, is_file_key
 from torchbucket.recipes.language._dictionary import Dictionary, Words
 from torchbucket.storage import StoreConfig, Uri, parse_uri
 from torchbucket.train import (
@@ -47,21 +48,34 @@ from torchbucket.train import (
 
 
 class DeployedModel:
-    """Made by `load_model`. Calling it calls the model.
+    """A trained model with its classes and its preparation of inputs. `load_model` makes it.
+
+    It works in one process, also under torchrun.
 
     Attributes:
         model: The `nn.Module`, in evaluation mode.
-        classes: The names of each task's classes.
-        description: What the Executor was given under that name.
-        run, step: The output that it was trained in, and the step of its weights.
-        scores: Its validation scores in that run.
-        preprocessing: By task, how inputs are prepared for the model, as docs/formats.md describes.
-        confusion: By task, the confusion matrix of the latest `evaluate`.
+        classes: By task, the names of its classes in label order.
+        description: The `description` that the Executor was given, without its key "training".
+        run: The URI of the run that trained it, or None if the file does not say.
+        step: The training step of its weights.
+        scores: Its validation scores in that run, under names such as "flowers/accuracy".
+        preprocessing: By task, how inputs are prepared, for running the model by other means. An
+            image task has `mode`, `resize`, `interpolation`, `crop`, `divide_by`, `mean` and `std`,
+            in the order of their use; `outputs`, the start and stop of its columns in the model's
+            output; and the `activation` that turns those into probabilities.
+        confusion: By task, the confusion matrix of the latest `evaluate`. Each has `classes`, and
+            `counts` with a row for each true class and a column for each predicted one.
     """
 
     def __init__(
-        self, replica: Replica, document: Mapping[str, Any], trust: bool, config: StoreConfig | None
-    ):
+        self,
+        replica: Replica,
+        document: Mapping[str, Any],
+        *,
+        trust: bool,
+        runs_onnx: bool,
+        config: StoreConfig | None,
+    ) -> None:
         self.model = replica.model.eval()
         self.classes: dict[str, list[str]] = document["classes"]
         self.description: dict[str, Any] = document["description"]
@@ -70,6 +84,7 @@ class DeployedModel:
         self.scores: dict[str, float] = document.get("scores", {})
         self.confusion: dict[str, Confusion] = {}
         self._replica, self._config, self._document = replica, config, document
+        self._runs_onnx = runs_onnx
         self._heads = {name: self._head(name, trust) for name in self.classes}
         for head in filter(None, self._heads.values()):
             head.meet(filter(None, self._heads.values()))
@@ -82,6 +97,15 @@ class DeployedModel:
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call `model` without gradients. The arguments are neither prepared nor moved.
+
+        Args:
+            *args: The model's positional arguments.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            The model's output.
+        """
         return self.model(*args, **kwargs)
 
     def predict(
@@ -96,21 +120,42 @@ class DeployedModel:
         dictionary: Words = None,
         **options: Any,
     ) -> list[Any]:
-        """As `Executor.predict`. A ready recipe reads and prepares `inputs` as it did in training.
+        """Predict a result for each input. A recipe reads and prepares them as in training.
 
-        For other tasks `inputs` is a dataset, and the results are the rows of the model's output.
+        A picture that cannot be read gets a result with an "error", and the others are predicted.
+        If predicting picture files into `output` is interrupted, the same call goes on from there.
 
         Args:
-            task: With "all", a language model divides texts into sentences, and gives each text's
-                sentences with the results of every task. That is the default if it has several.
-            encoding: Of text files that have no byte order mark.
-            dictionary: For a language model, words to keep whole: a list, or a file.
-            options: For the recipe. Pictures take `top_k`, for that many classes, and for a table
-                `image_column`, `image_root` and `columns`.
+            inputs: For a ready recipe, the URI of a file or a folder, a pattern, or a list. A list
+                holds URIs, bytes or PIL images for pictures, and texts for language. For a task on
+                words an entry may be a list of words, and for pairs of texts it is a pair. For a
+                task without a recipe, `inputs` is a dataset.
+            output: The URI of a file for the results, or None to return them. A name that ends in
+                ".jsonl" gives JSON Lines and ".csv" gives CSV. For language tasks ".conllu" gives
+                CoNLL-U. Any other gives tab-separated lines.
+            task: The task's name. None means the only one. For language tasks, "all" divides each
+                text into sentences and gives the results of every task. So does None, if the model
+                has several tasks and one of them is on words or characters.
+            batch_size: How many inputs the model takes at once.
+            num_workers: How many processes read the inputs; with 0 this one does. Dividing texts
+                into sentences uses none.
+            encoding: The encoding of text files that have no byte order mark.
+            dictionary: For language tasks on words, the words to keep whole: a list, or the URI of
+                a file with one on each line. Case matters. None means no such words.
+            **options: Options of the recipe. For pictures, `top_k` gives that many classes, and
+                `image_column`, `image_root` and `columns` say how to read a table.
 
         Returns:
-            The results. A picture that cannot be read has one with an "error". With `output`,
-            only those are returned.
+            The results in the order of the inputs. That of a picture is a dict with "input",
+            "label" and "probability", and that of a task without a recipe is a row of the model's
+            output. With "all", each text or file gets a list of its sentences. With `output`, only
+            the results that have an "error" are returned.
+
+        Raises:
+            ConfigError: The model has no such task, or the task does not take these inputs or
+                options.
+            DataError: A file is not in a form that the recipe reads.
+            NotFoundError: There is nothing at the URI of the inputs.
         """
         from torchbucket.recipes.language._documents import Documents, heads_for_documents
 
@@ -146,24 +191,36 @@ class DeployedModel:
         encoding: str = "utf-8",
         **keys: Any,
     ) -> dict[str, float]:
-        """Score a ready recipe's task on labelled data, under names such as "flowers/accuracy".
+        """Score one task on labelled data. For a classifier it also sets `confusion`.
 
         Args:
-            data: Whatever a config could give as that task's `test`.
-            keys: Of the task's table, such as `label_column`, where they differ from training.
+            data: A URI or a list of them, of any kind that a config can give as `test`.
+            task: The task's name. None means the only one.
+            batch_size: How many samples the model takes at once.
+            num_workers: How many processes read the data; with 0 this one does.
+            encoding: The encoding of text files that have no byte order mark.
+            **keys: Keys of the task's table in a config that say how files are read, such as
+                `label_column`. The others are as in training, except that `include`, `exclude`,
+                `blocklist` and `image_root` are not remembered.
+
+        Returns:
+            The loss and the task's metrics, under names such as "flowers/accuracy".
 
         Raises:
-            ConfigError: The task is not of a recipe that can read labelled data by itself.
+            ConfigError: `can_evaluate` is false for the task, or a key is not about reading files.
+            DataError: The data is not in a form that the recipe reads, or has a class that a
+                classifier lacks.
+            NotFoundError: There is nothing at one of the URIs.
         """
         name = choose_task({name: name for name in self._heads}, task)
         if not (head := self._heads[name]) or not self.can_evaluate(name):
             raise ConfigError(f"the task {name!r} can be scored only by its config or its script")
         uris = [os.fspath(u) for u in ([data] if isinstance(data, str | os.PathLike) else data)]
         table = {**head.file_keys, **keys, "recipe": head.facts["recipe"], "train": uris}
-        settings = validated(head.Settings, table, [])
-        if idle := [key for key in keys if not is_file_key(key)]:
+        settings = validated(_with_optional_keys(head.Settings, table), table, [])
+        if unused := [key for key in keys if not is_file_key(key)]:
             raise ConfigError(
-                f"{idle[0]} is part of the model or its training, and cannot be changed"
+                f"{unused[0]} is part of the model or its training, and cannot be changed"
             )
         scored = head.read_labelled(settings, require_encoding(encoding), self._config)
         feed = self._reading(batch_size, num_workers).feed(scored.train, scored.collate_fn, "data")
@@ -172,17 +229,46 @@ class DeployedModel:
         return scores
 
     def can_evaluate(self, task: str) -> bool:
-        """Whether `evaluate` can score that task."""
-        head = self._heads[task]
+        """Tell whether `evaluate` can score a task.
+
+        Args:
+            task: The task's name.
+
+        Returns:
+            True for the ready recipes except "causal-lm", and for any `Recipe` that defines
+            `read_labelled`.
+
+        Raises:
+            ConfigError: The model has no such task.
+        """
+        head = choose_task(self._heads, task)
         return head is not None and type(head).read_labelled is not Recipe.read_labelled
 
     @property
     def has_recipes(self) -> bool:
-        """Whether every task is a recipe's, and so needs nothing of its config."""
+        """Whether every task has a recipe, so that `predict` takes raw inputs for all of them."""
         return all(self._heads.values())
 
     def deploy(self, uri: Uri, *, onnx: Onnx = False) -> str:
-        """As `Executor.deploy`, for a model that was loaded from a run or is to be exported."""
+        """Write this model to a folder that `load_model` reads, perhaps with an ONNX export.
+
+        Args:
+            uri: The folder. A model that is there already is replaced.
+            onnx: True also writes `model.onnx`, and "int8" gives that 8-bit weights. Nothing is
+                written unless onnxruntime gives PyTorch's outputs. It needs PyTorch 2.6 and the
+                packages onnx, onnxruntime and onnxscript.
+
+        Returns:
+            The folder's URI.
+
+        Raises:
+            ConfigError: The model was loaded with `onnx=True`. Or it cannot be exported, as when
+                its first task has no recipe that defines `example_inputs`.
+        """
+        if self._runs_onnx:  # such a model may have dropped PyTorch's copy of the weights
+            raise ConfigError(
+                "a model that runs ONNX cannot be deployed; load it without onnx=True"
+            )
         require_exportable(self._replica, onnx)
         heads = list(self._heads.values())
         if onnx and not heads[0]:
@@ -226,16 +312,34 @@ def load_model(
     device: str | torch.device = "cpu",
     config: StoreConfig | None = None,
 ) -> DeployedModel:
-    """Load what `deploy` wrote, or a run's checkpoint. It needs no training data.
+    """Load a deployed model, or the model in a run's checkpoint. It needs no training data.
+
+    A deployed model is read without unpickling anything. The model is built as its
+    `description["model"]` says, which a config sets for you. From a script, give the Executor
+    `description={"model": {"name": "package.module:function", "args": {...}}}`, or pass `model`.
 
     Args:
-        checkpoint: Of a run's output: "best", which is the default, "last" or a step.
-        model: Put the weights into this, instead of building the model that the file names.
-        trust: Let the file name any model or recipe to import and call. Without it, only
-            torchbucket's and torchvision's are built.
-        onnx: Run `model.onnx` with onnxruntime, on the CPU.
+        uri: The folder that `deploy` wrote, its `model.safetensors`, or the output of a run.
+        checkpoint: Which of a run's checkpoints to load: "best", "last" or a step. None takes the
+            deployed model at `uri` if there is one, and otherwise the best checkpoint.
+        model: A module to load the weights into. None builds the one that the description names.
+        trust: Let the description name any model or recipe, which is imported and called. Without
+            it, only torchbucket's own, torchvision's and the pretrained backbones are built.
+        onnx: Run the deployed `model.onnx` with onnxruntime, on the CPU, in place of PyTorch.
+        device: Where the model runs, such as "cuda:1". "auto" takes an accelerator if there is one.
+        config: How to reach the store, also for the inputs and outputs of the result's methods.
+            None means the default settings.
+
+    Returns:
+        The model, ready to predict.
+
+    Raises:
+        NotFoundError: `uri` has neither a deployed model nor a checkpoint, or lacks `model.onnx`.
+        ConfigError: The model needs `trust`, `model` or a package that is not installed, or the
+            device cannot be used.
+        DataError: The files are damaged, or the weights do not fit the model.
     """
-    if onnx and device != "auto" and torch.device(device).type != "cpu":
+    if onnx and str(device).partition(":")[0] not in ("auto", "cpu"):
         raise ConfigError(f"onnx=True runs on the CPU, not on {device}")
     document, weights = _read(uri, checkpoint, config)
     try:
@@ -247,7 +351,7 @@ def load_model(
         del weights
         if onnx:
             run_with_onnx(replica.model, read_onnx(uri, config), document)
-        return DeployedModel(replica, document, trust, config)
+        return DeployedModel(replica, document, trust=trust, runs_onnx=onnx, config=config)
     except Error:
         raise
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
@@ -271,8 +375,15 @@ def _read(uri: Uri, which: Which, config: StoreConfig | None) -> tuple[Any, Any]
     return saved.document, saved.state["model"]
 
 
+def _with_optional_keys(kind: type[TaskSection], table: Mapping[str, Any]) -> type[TaskSection]:
+    """A user's recipe may require keys that a deployed model does not remember."""
+    required = {key for key, field in kind.model_fields.items() if field.is_required()}
+    lacking: dict[str, Any] = dict.fromkeys(required - table.keys(), (Any, None))
+    return create_model(kind.__name__, __base__=kind, **lacking) if lacking else kind
+
+
 def load_teacher(uri: str, task: str, trust: bool, config: StoreConfig) -> Teacher:
-    """Its head of the same name, or its only one."""
+    """The model at `uri`, with its head for the task of that name, or else its only one."""
     deployed = load_model(uri, trust=trust, config=config)
     heads = deployed._heads
     head = heads.get(task) or (next(iter(heads.values())) if len(heads) == 1 else None)

@@ -1,8 +1,9 @@
-"""Models and tokenizers of transformers: by their name on the hub, in a folder, or at a URI."""
+"""Other libraries' models and tokenizers: by their name on a hub, in a folder, or at a URI."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -16,17 +17,16 @@ _OTHER_FORMATS = ["*.h5", "*.msgpack", "*.onnx", "*.ot"]
 _WEIGHTS = ["*.safetensors", "*.bin", "*.pt", "*.pth"]
 
 
-def import_transformers() -> Any:
+def import_package(name: str) -> Any:
     try:
-        import transformers
+        return importlib.import_module(name)
     except ImportError as error:
-        raise ConfigError("this model needs a package: pip install transformers") from error
-    return transformers
+        raise ConfigError(f"this model needs a package: pip install {name}") from error
 
 
 @contextlib.contextmanager
 def loading(key: str, source: str, store: StoreConfig, *, weights: bool = True) -> Iterator[str]:
-    """Gives what `from_pretrained` takes. `key` is the config's, for an error."""
+    """Gives the name or folder for `from_pretrained`. Its errors are reported under `key`."""
     with contextlib.ExitStack() as stack:
         place = os.path.expanduser(source)
         if "://" in source:
@@ -40,11 +40,11 @@ def loading(key: str, source: str, store: StoreConfig, *, weights: bool = True) 
             raise ConfigError(f"{key}: cannot load {source}: {cause}") from error
 
 
-def harmless(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what says where it came from, and without what can name code to download."""
+def safe_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config of transformers, without its origin or the keys that can name code to download."""
     unwanted = ("auto_map", "quantization_config", "transformers_version")
     return {
-        key: harmless(value) if isinstance(value, dict) else value
+        key: safe_config(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if not (key in unwanted or key.startswith("_") or key.endswith("_implementation"))
     }

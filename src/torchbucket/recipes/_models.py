@@ -10,11 +10,12 @@ from typing import Any
 from torch import nn
 
 from torchbucket._errors import ConfigError
+from torchbucket.recipes._hub import import_package
 from torchbucket.recipes.causal_lm._model import causal_lm
 from torchbucket.recipes.config._plugins import call, find, taken_by
 from torchbucket.recipes.language._model import LANGUAGE_MODELS
 from torchbucket.recipes.vision._lenet import LeNet5
-from torchbucket.recipes.vision._networks import TransformersClassifier, import_package, timm_model
+from torchbucket.recipes.vision._networks import TransformersClassifier, timm_model
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "lenet5": LeNet5,

@@ -1,4 +1,4 @@
-"""`Recipe`: a kind of task that a config can name. Ours are made as a user's are."""
+"""`Recipe`, a kind of task that a config can name, and what the recipes of one config share."""
 
 from __future__ import annotations
 
@@ -21,67 +21,156 @@ from torchbucket.train import SampleRecord, Task
 
 
 class Recipe(ABC):
-    """A kind of task for a config, as `recipe = "package.module:Class"`.
+    """The base class of a kind of task, which a config names as `recipe = "package.module:Class"`.
 
-    `build` makes a task from its table. An instance is that task's head: how it uses the model.
-    It is made from plain data, so that a deployed model can make it again and predict with it.
+    The class method `build` makes the task from its table in the config. An instance, also called
+    the task's head, knows how the task uses the model. It is made from plain data that is deployed
+    with the weights, so `load_model(uri, trust=True)` can make it again and predict raw inputs.
+
+    A subclass must define `build`, `read_inputs` and `predict`. It may define `read_labelled`,
+    `example_inputs`, `preprocessing` and `deployed_files`, and set `Settings`, `model_facts`,
+    `input_keys` and `collate_fn`. A constructor of its own must take the same three arguments.
 
     Args:
-        facts: What it must remember, as JSON can hold it. It is deployed with the weights.
+        name: The task's name, which is that of its table.
+        classes: The names of the task's classes in label order, or an empty list.
+        facts: All else that the instance needs, as data that JSON can hold. The key "recipe" is
+            added for you. A run refuses to resume if the facts have changed.
 
     Attributes:
-        Settings: The table's keys. Subclass `Recipe.Settings`, a pydantic model, to add some.
-        model_facts: The facts that the model is given, if it takes arguments of those names.
-        input_keys: Those of `file_keys` that `predict` may be given anew.
-        collate_fn: For the inputs of `predict`.
-        file_keys: The keys that say how its files are read, such as `label_column`.
+        name: The task's name.
+        classes: The names of the task's classes.
+        facts: The facts that it was made from.
+        Settings: The pydantic model that checks the task's table. It has `recipe`, `train`,
+            `valid`, `test` and `weight`; subclass it to add keys. A run refuses to resume if a key
+            that you added has changed.
+        model_facts: The names of the facts that are passed to the model's constructor, if it has
+            arguments of those names. Tasks that share the model must then agree on them.
+        file_keys: The keys of the table that say how its files are read and are not at their
+            default, such as `columns` and any that ends in "_column". It is set after `build` has
+            returned, and when a model is loaded.
+        input_keys: The names of the `file_keys` that a call of `DeployedModel.predict` may replace.
+        collate_fn: A method or class that makes a batch for `DeployedModel.predict` from a list of
+            samples. None stacks them as PyTorch does. Give the same one to the `Task`.
+        builder: Only for the ready recipes, which choose their model themselves. Leave it None.
     """
 
     Settings: ClassVar[type[TaskSection]] = TaskSection
     model_facts: ClassVar[tuple[str, ...]] = ()
     input_keys: ClassVar[tuple[str, ...]] = ()
-    builder: ClassVar[type[Builder] | None] = None  # if it cannot share the model of just any other
+    builder: ClassVar[type[Builder] | None] = None
     collate_fn: Callable[[list[Any]], Any] | None = None
 
     @classmethod
     @abstractmethod
     def build(cls, name: str, settings: Any, builder: Any) -> tuple[Recipe, Task]:
-        """Read the data, and return the head and the task. `builder.store` is the StoreConfig."""
+        """Find the data, and make the instance and the task. It is called before the model exists.
+
+        Args:
+            name: The task's name.
+            settings: The task's table, as an instance of `Settings`. Relative URIs in `train`,
+                `valid` and `test` have been put under the config's `data`.
+            builder: What the config's tasks share. `builder.store` is the `StoreConfig` to read
+                with, and `builder.config` has the config's keys as attributes, such as `seed`.
+
+        Returns:
+            An instance of this class, and the `Task` to train. A task without `classes` or
+            `predict` gets those of the instance.
+        """
 
     def __init__(self, name: str, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
         self.name, self.classes, self.facts = name, list(classes), facts
         self.file_keys: Mapping[str, Any] = {}
-        self._last: tuple[Any, Any] | None = None
-
-    def meet(self, heads: Iterable[Recipe]) -> None:  # noqa: B027 - most need no other
-        """Called with all the model's heads, once they are made."""
 
     @abstractmethod
     def read_inputs(self, source: Any, encoding: str, config: StoreConfig | None) -> Any:
-        """A dataset of what is to be predicted. `encoding` is that of text files."""
+        """Prepare the inputs that are to be predicted.
+
+        Args:
+            source: The inputs as the caller gave them. From the command line it is a URI.
+            encoding: The encoding of text files that have no byte order mark.
+            config: How to reach the store. None means the default settings.
+
+        Returns:
+            A map-style dataset, whose batches are passed to `predict`.
+        """
 
     @abstractmethod
     def predict(self, model: Any, batch: Any) -> Iterable[Any]:
-        """A result for each sample of a batch of those inputs."""
+        """Predict one batch. Keyword arguments that you add become options of `predict`.
+
+        Args:
+            model: The model, in evaluation mode and with gradients turned off.
+            batch: A batch of the dataset from `read_inputs`, on the model's device.
+
+        Returns:
+            One result for each sample, in order: the rows of a tensor, or numbers, text, lists or
+            dicts.
+        """
 
     def read_labelled(self, settings: Any, encoding: str, config: StoreConfig | None) -> Task:
-        """For scoring a deployed model: a task whose `train` is that of `settings`."""
+        """Prepare labelled data for `DeployedModel.evaluate`, which needs this to be defined.
+
+        Args:
+            settings: An instance of `Settings`, whose `train` is the list of URIs to score. It has
+                the `file_keys` too. Other keys have their default, or else None, so take what they
+                were in training from `facts`.
+            encoding: The encoding of text files that have no byte order mark.
+            config: How to reach the store. None means the default settings.
+
+        Returns:
+            A task whose `train` is that data. Its loss and its metrics are the scores.
+        """
         raise NotImplementedError
 
     def preprocessing(self) -> dict[str, Any]:
-        """How inputs are prepared, as plain data, for those who run the model by other means."""
+        """Describe how inputs are prepared, for those who run the model without torchbucket.
+
+        Returns:
+            Data that JSON can hold, by default an empty dict. It is deployed with the weights, and
+            appears in `DeployedModel.preprocessing`.
+        """
         return {}
 
     def example_inputs(self) -> tuple[Any, ...]:
-        """A batch of the model's arguments, for exporting it to ONNX without its data."""
+        """Make up a batch, so that `DeployedModel.deploy` can export ONNX without any data.
+
+        Returns:
+            The model's positional arguments for one batch.
+
+        Raises:
+            ConfigError: The recipe does not define this.
+        """
         raise ConfigError(f"ONNX needs the data of the task {self.name!r}; deploy from its config")
 
     def deployed_files(self, model: Any) -> Mapping[str, bytes]:
-        """More files to deploy, by name, when that is done without the config."""
+        """Make more files for `DeployedModel.deploy` to write beside the weights.
+
+        Deploying from a config calls the `deployed_files` of the `Task` instead, so set that too.
+
+        Args:
+            model: The model that is being deployed.
+
+        Returns:
+            Each file's content by its name. By default there are none.
+        """
         return {}
 
-    def forward(self, model: Any, batch: Any) -> Any:
-        return model(batch[0])
+    def meet(self, heads: Iterable[Recipe]) -> None:  # noqa: B027 - few recipes need the others
+        """Look at the model's other tasks, once all are made. By default it does nothing.
+
+        Args:
+            heads: The instances of all recipes that share the model, including this one.
+        """
+
+
+class ReadyRecipe(Recipe):
+    """One of ours. Its loss, its metrics and its students all start from `forward`."""
+
+    _last: tuple[Any, Any] | None = None  # a batch and its outputs
+
+    @abstractmethod
+    def forward(self, model: Any, batch: Any) -> Any: ...
 
     def outputs(self, model: Any, batch: Any) -> Any:
         """`forward`, run only once when evaluation asks for both the metrics and the loss."""
@@ -143,10 +232,11 @@ class Builder:
         return describe_model(self.model_name, self.config.model.args, facts)
 
     def steps_for(self, tokens: int) -> int:
+        """How many steps train on that many tokens."""
         raise ConfigError("tokens is for causal-lm tasks; give steps or epochs")
 
     def initialize(self, model: nn.Module) -> None:
-        """Give a new model what its description does not hold."""
+        """Load pretrained weights, if there are any, into the model that was just built."""
 
     def _model_name(self) -> str:
         if (name := plain_name(self.config.model.name or "lenet5")) in LANGUAGE_MODELS:
@@ -158,7 +248,3 @@ def soft_target_loss(scores: Tensor, teachers: Tensor, temperature: float) -> Te
     """The sum over all rows, scaled so that its gradient does not shrink with the temperature."""
     student, teacher = ((part.float() / temperature).log_softmax(-1) for part in (scores, teachers))
     return functional.kl_div(student, teacher, reduction="sum", log_target=True) * temperature**2
-
-
-def some(classes: Sequence[str]) -> str:
-    return ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)

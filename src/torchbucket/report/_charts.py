@@ -12,10 +12,11 @@ Points = Sequence[tuple[float, float]]  # step and value
 _WIDTH, _HEIGHT = 440, 230
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 428, 12, 200
 _MOST_POINTS, _MOST_DOTS = 400, 40
+_LARGEST = 1e300  # beyond it, as a diverged perplexity may be, the axis would overflow
 
 
 class Marks(NamedTuple):
-    """Steps."""
+    """The steps that every chart marks. Its horizontal axis ends at `last`."""
 
     restarts: Sequence[int]
     checkpoints: Sequence[int]
@@ -24,7 +25,7 @@ class Marks(NamedTuple):
 
 
 def chart(title: str, curves: Mapping[str, Points], marks: Marks) -> str:
-    values = [value for points in curves.values() for _, value in points]
+    values = [_clipped(value) for points in curves.values() for _, value in points]
     ticks = _ticks(min(values), max(values))
     low, high, end = ticks[0], ticks[-1], max(1, marks.last)
 
@@ -32,19 +33,19 @@ def chart(title: str, curves: Mapping[str, Points], marks: Marks) -> str:
         return f"{_LEFT + (_RIGHT - _LEFT) * step / end:.1f}"
 
     def y(value: float) -> str:
-        return f"{_BOTTOM - (_BOTTOM - _TOP) * (value - low) / (high - low):.1f}"
+        return f"{_BOTTOM - (_BOTTOM - _TOP) * (_clipped(value) - low) / (high - low):.1f}"
 
     parts = []
     for tick in ticks:
         parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{_RIGHT}"/>')
         parts.append(
-            f'<text x="{_LEFT - 6}" y="{y(tick)}" dy="4" text-anchor="end">{tick:.4g}</text>'
+            f'<text x="{_LEFT - 6}" y="{y(tick)}" dy="4" text-anchor="end">{tick:,.7g}</text>'
         )
     for step in (tick for tick in _ticks(0, end) if tick <= end and tick == int(tick)):
         parts.append(
             f'<text x="{x(step)}" y="{_BOTTOM + 24}" text-anchor="middle">{step:,.0f}</text>'
         )
-    for step in marks.restarts:
+    for step in (step for step in marks.restarts if step <= end):  # a rewind leaves later ones
         line = f'<path class="restart" d="M{x(step)} {_TOP}V{_BOTTOM}">'
         parts.append(f"{line}<title>Resumed from step {step:,}</title></path>")
     for step in marks.checkpoints:
@@ -67,11 +68,15 @@ def chart(title: str, curves: Mapping[str, Points], marks: Marks) -> str:
     )
 
 
+def _clipped(value: float) -> float:
+    return 0.0 if abs(value) < 1 / _LARGEST else max(-_LARGEST, min(_LARGEST, value))
+
+
 def _ticks(low: float, high: float) -> list[float]:
     """A few round numbers, from one at or below `low` to one at or above `high`."""
-    if high - low <= 1e-9 * abs(high):
+    if high - low <= 1e-5 * abs(high):  # closer ticks would look the same in seven digits
         low, high = low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10
-    power = 10 ** math.floor(math.log10((high - low) / 4))
+    power = 10.0 ** math.floor(math.log10((high - low) / 4))
     gap = next(n * power for n in (1, 2, 5, 10) if (high - low) / (n * power) <= 5)
     return [n * gap for n in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,14 +16,15 @@ from torchbucket import storage
 from torchbucket._errors import ConfigError, DataError, Error, NotFoundError
 from torchbucket._util.progress import say
 from torchbucket._util.scores import headline
-from torchbucket.checkpoint import standing_of
+from torchbucket.checkpoint import summarize_checkpoints
 from torchbucket.report._charts import Marks, Points, chart
-from torchbucket.report._mistakes import Mistake, find_mistakes
+from torchbucket.report._mistakes import CLASSIFIER_SCORE, Mistake, find_mistakes
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.train import Confusion, Executor, RunSummary, list_runs, read_status
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MOST_IN_A_MATRIX, _MOST_PAIRS = 30, 30
+_TRAINING_LOSS = re.compile(r"train/([^/]+/loss)")
 _TIMES = {
     "data": "Waiting for data",
     "step": "Steps",
@@ -33,32 +36,29 @@ _TIMES = {
 def write_report(
     output: Uri, file: Uri, executor: Callable[[], Executor] | None, config: StoreConfig | None
 ) -> None:
-    """`executor` gives the run's own, whose validation data is then searched for mistakes."""
-    folder, runs = (
-        storage.as_folder(str(storage.parse_uri(output))),
-        list_runs(output, config=config),
-    )
-    if (run := runs[0]).uri != folder:
+    """`executor` makes the run's Executor, to find mistakes with. None leaves those out."""
+    folder = storage.as_folder(str(storage.parse_uri(output)))
+    if (run := list_runs(output, config=config)[0]).uri != folder:
         raise ConfigError(f"{folder} is no run, but has some below it, such as {run.uri}")
     jobs = (read_status(folder, config) or {}).get("jobs", [])
-    rows, standing = (
-        _json_lines(f"{folder}log.jsonl", config),
-        standing_of(f"{folder}checkpoints", config),
-    )
+    rows = _read_log(f"{folder}log.jsonl", config)
+    saved = summarize_checkpoints(f"{folder}checkpoints", config)
+    if saved and run.step is None:  # the summary of an "unreadable" run is empty
+        run.step = saved.newest
     marks = Marks(
         sorted({job["first_step"] for job in jobs[1:]}),
-        list(standing.metrics) if standing else [],
+        list(saved.metrics) if saved else [],
         run.best_step if run.goal else None,
         max([run.step or 0, *(row["step"] for row in rows)]),
     )
     confusions, mistakes, remark = dict[str, Confusion](), dict[str, list[Mistake]](), ""
     if run.state == "finished":
-        confusions = _results(f"{folder}results.json", config).get("confusion", {})
-    if executor and any(name.endswith("/top5") for name in run.scores):
+        confusions = json.loads(_read(f"{folder}results.json", config) or "{}").get("confusion", {})
+    if executor and any(name.split("/")[1:] == [CLASSIFIER_SCORE] for name in run.scores):
         try:
             fresh, mistakes = find_mistakes(executor())
             confusions |= fresh
-        except Error as error:
+        except (Error, OSError) as error:  # a user's own task may open its files itself
             say(remark := f"The worst mistakes are not shown: {error}")
     body = [
         *_summary(run),
@@ -80,22 +80,26 @@ def write_report(
         writer.write("\n".join([page, *body, "</html>\n"]).encode(errors="backslashreplace"))
 
 
-def _json_lines(uri: str, config: StoreConfig | None) -> list[dict[str, Any]]:
+def _read(uri: str, config: StoreConfig | None) -> bytes:
     try:
         with storage.open(uri, config=config) as file:
-            return list(map(json.loads, file.read().splitlines()))
+            return file.read()
     except NotFoundError:
-        return []
+        return b""
+
+
+def _read_log(uri: str, config: StoreConfig | None) -> list[dict[str, Any]]:
+    """The finite numbers of each row that has a step. A user's own loop may log anything."""
+    try:
+        rows = [json.loads(line) for line in _read(uri, config).splitlines() if line.strip()]
     except ValueError as error:
         raise DataError(f"{uri} is damaged ({error}); training writes it anew") from error
-
-
-def _results(uri: str, config: StoreConfig | None) -> dict[str, Any]:
-    try:
-        with storage.open(uri, config=config) as file:
-            return json.load(file)  # type: ignore[no-any-return]
-    except NotFoundError:
-        return {}
+    numbers = (
+        {name: v for name, v in row.items() if isinstance(v, int | float) and abs(v) < math.inf}
+        for row in rows
+        if isinstance(row, dict)
+    )
+    return [row for row in numbers if "step" in row]
 
 
 def _summary(run: RunSummary) -> Iterator[str]:
@@ -113,13 +117,16 @@ def _curves(rows: Sequence[Mapping[str, Any]], marks: Marks) -> Iterator[str]:
     series: dict[str, list[tuple[float, float]]] = {}
     for row in rows:
         for name, value in headline(row).items():
-            if name not in ("step", "epoch") and value is not None:
+            if name not in ("step", "epoch"):
                 series.setdefault(name, []).append((row["step"], value))
     charts: dict[str, dict[str, Points]] = {}
-    for name in sorted(series, key=lambda name: (not name.startswith("train/"), "/" not in name)):
-        title = name.removeprefix("train/")
-        label = "training" if title != name else "validation" * (title in charts)
-        charts.setdefault(title, {})[label] = series[name]
+    for name in sorted(series, key=lambda n: (not _TRAINING_LOSS.fullmatch(n), "/" not in n)):
+        if match := _TRAINING_LOSS.fullmatch(name):
+            charts[match[1]] = {"training": series[name]}
+        elif name in charts:
+            charts[name]["validation"] = series[name]
+        else:
+            charts[name] = {"": series[name]}
     yield "<h2>Curves</h2>"
     if not charts:
         yield '<p class="dim">There is no log.jsonl yet. It needs "jsonl" among the logs.</p>'
@@ -176,9 +183,8 @@ def _mistakes(task: str, mistakes: Sequence[Mistake]) -> Iterator[str]:
     yield "" if mistakes else "<p>There are none in the validation data.</p>"
     yield f'<div class="cards{" small" * any(each.picture for each in mistakes)}">'
     for name, true, predicted, probability, picture, text in mistakes:
-        shown = (
-            f'<img src="{picture}" alt="{escape(name)}">' if picture else f"<q>{escape(text)}</q>"
-        )
+        shown = f'<img src="{picture}" alt="{escape(name)}">' if picture else ""
+        shown += f"<q>{escape(text)}</q>" if text else ""
         yield (
             f"<figure>{shown}<figcaption><b>{escape(true)}</b>, taken for {escape(predicted)} "
             f"({probability:.0%})<br><small>{escape(name)}</small></figcaption></figure>"

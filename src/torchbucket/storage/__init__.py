@@ -10,13 +10,7 @@ from torchbucket.storage._doctor import examine
 from torchbucket.storage._patterns import Glob, expanded, is_pattern
 from torchbucket.storage._providers import bucket_schemes
 from torchbucket.storage._queries import known_queries
-from torchbucket.storage._selection import (
-    Patterns,
-    Selection,
-    alternatives,
-    glob_expression,
-    is_folder_marker,
-)
+from torchbucket.storage._selection import Patterns, Selection, glob_expression, is_folder_marker
 from torchbucket.storage._store import ObjectInfo, Page, Store, Upload, content_tag, seconds_of
 from torchbucket.storage._trees import file_at, is_folder, remove_tree
 from torchbucket.storage._uri import Location, Uri, as_folder, bare_scheme, is_in_bucket, parse_uri

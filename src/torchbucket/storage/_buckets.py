@@ -16,7 +16,7 @@ from torchbucket.storage.http._messages import Op, Response
 
 
 def list_buckets(scheme: str, config: StoreConfig) -> list[BucketInfo]:
-    """Those that the keys for `scheme` may see, in the order of their names."""
+    """The buckets that the keys for `scheme` may see, in the order of their names."""
     if scheme not in bucket_schemes():
         others = ", ".join(f"{each}://" for each in bucket_schemes())
         raise ConfigError(

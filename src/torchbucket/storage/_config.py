@@ -10,12 +10,32 @@ from typing import Literal
 
 from torchbucket._errors import ConfigError, require_at_least, require_one_of
 
-_OF_HEADERS = "requester_pays", "storage_class", "encryption", "encryption_key"
+LARGEST_PART_MIB = 5114  # R2's limit, the lowest
+SENT_AS_HEADERS = "storage_class", "encryption", "encryption_key", "requester_pays"
 
 
 @dataclass(frozen=True, repr=False)
 class Credentials:
-    """An access key, with a token and an expiry time if it is temporary."""
+    """The keys with which requests to a store are signed, for `StoreConfig.credentials`.
+
+    Spaces around each value are removed, and `repr` hides the secret. Other kinds of key take
+    these forms:
+
+    - The key of an Azure account is `Credentials(account, key)`.
+    - A shared access signature of Azure's is `Credentials("SAS", signature)`.
+    - An OAuth token for Google or Azure is `Credentials("Bearer", token)`.
+
+    Attributes:
+        access_key_id: The id of the access key.
+        secret_access_key: The secret of the access key.
+        session_token: The token that comes with temporary keys, or None for permanent ones.
+        expires_at: When temporary keys expire, or None if that is unknown. A function that gave
+            them is called again before that time. A time without a zone is taken as local time.
+
+    Raises:
+        ConfigError: The id or the secret is empty, a key or the token is not one line of ASCII
+            text, or `expires_at` is not a `datetime`.
+    """
 
     access_key_id: str
     secret_access_key: str
@@ -27,9 +47,7 @@ class Credentials:
             value = getattr(self, name)
             if isinstance(value, str):
                 value = value.strip() or None
-            # These go into headers, where a line break would start another header.
-            is_one_line = isinstance(value, str) and value.isascii() and value.isprintable()
-            if not is_one_line and (value is not None or name != "session_token"):
+            if not fits_header(value) and (value is not None or name != "session_token"):
                 raise ConfigError(f"{name} must be one line of ASCII text, and not empty")
             object.__setattr__(self, name, value)
         if not isinstance(self.expires_at, datetime | None):
@@ -41,7 +59,73 @@ class Credentials:
 
 @dataclass(frozen=True, kw_only=True)
 class StoreConfig:
-    """Settings for a store. Each is optional, and described in docs/stores.md."""
+    """How to reach a store, with which keys, and how many requests and how much memory to use.
+
+    Pass it as `config=` wherever a URI is taken. Every setting is optional and is given by
+    keyword. It cannot be changed; `dataclasses.replace` makes a copy with other settings.
+
+    Attributes:
+        endpoint: The store's address, such as "https://bj.bcebos.com" or "http://localhost:9000".
+            A bare host means HTTPS. For `hf://` it is a mirror of the Hub. None takes it from the
+            vendor's environment variables or configuration files, or else from the region.
+        region: The bucket's region, such as "bj" or "eu-west-1". None takes it from the endpoint's
+            name, or from the vendor's variables or files.
+        credentials: The keys, or a function without arguments that returns them. The function is
+            called again every minute, before the keys expire, and when the store rejects them.
+            Spawned workers must be able to import it. A pickled dataset holds any keys that are
+            given here. None looks in the vendor's usual variables and files, and tries to read
+            without keys if there are none.
+        credentials_file: A file of keys to read in place of the vendor's usual one, for `s3://`,
+            `bos://`, `oss://` and `cos://`. It must exist, and comes before the variables. None
+            means the usual file.
+        profile: The AWS profile to follow, for `s3://` only. None means `AWS_PROFILE`, then
+            `AWS_DEFAULT_PROFILE`, then "default".
+        anonymous: Whether to send no keys or token, even if some could be found.
+        ca_file: A PEM file of the certificates to trust. None means the first that is set of
+            `AWS_CA_BUNDLE`, the AWS profile's `ca_bundle`, `CURL_CA_BUNDLE`, `REQUESTS_CA_BUNDLE`
+            and `SSL_CERT_FILE`, or else the system's certificates.
+        verify_tls: Whether to verify the store's certificate. No variable turns this off.
+        proxy: The proxy, such as "http://HOST:PORT" or "socks5h://USER:PASSWORD@HOST:PORT", or ""
+            for none. None follows `https_proxy`, `http_proxy`, `all_proxy` and `no_proxy`, in
+            lower or upper case. Those variables never apply to a store on the loopback address.
+        addressing: Where a request names the bucket. "virtual" puts it in the host's name and
+            "path" in the path. "custom-domain" says that the endpoint itself stands for the
+            bucket. "auto" chooses what the vendor needs, and "path" for an unknown host of
+            `s3://` or `bos://`.
+        list_version: The version of S3's listing request, 1 or 2. "auto" chooses by the vendor. A
+            store that mishandles version 2 is noticed, and asked with version 1.
+        checksum: The checksum that is sent with uploads, "crc32" or "md5". "auto" means "crc32"
+            for BOS and AWS, and the slower "md5" for other stores. Azure always gets "md5".
+        requester_pays: True accepts the charges of a bucket whose requester pays. For `gs://`,
+            give the id of the project that pays. `bos://` and `az://` refuse this setting.
+        storage_class: The storage class of new objects, by the vendor's name for it. On Azure it
+            is the access tier. None leaves the choice to the bucket.
+        encryption: The server-side encryption of new objects, such as "AES256" or "aws:kms".
+            `gs://` and `az://` refuse this setting. None leaves the choice to the bucket.
+        encryption_key: The id of the key that encrypts new objects. On Google it is the key's
+            name, and on Azure an encryption scope. None leaves the choice to the bucket.
+        max_requests: The most requests that one thread has in flight to one host. Throttling and
+            the limit on open files lower it, and the Hugging Face Hub gets at most 64.
+        max_list_requests: The most ranges of keys that are listed at once. A store that cannot be
+            listed in ranges is noticed, and listed page by page.
+        memory_budget_mib: The MiB that one process may hold for all that it has read ahead or has
+            yet to upload. Each reader, writer or loader takes up to half of what the others leave.
+        part_size_mib: The MiB in a part of an upload, from 5 to 5,114. The parts of a file that is
+            opened for writing double in size after every thousand. One part is always held in
+            memory, even beyond the budget.
+        max_attempts: How often a request is tried before `UnavailableError` is raised. With the
+            pauses between them, 16 attempts take one to two minutes, and each further one adds
+            about 11 seconds. An endpoint that has never answered gets at most four attempts, so
+            that a typo shows at once, unless this setting is above 16.
+        stall_timeout_s: The seconds that a request may go without moving a byte before it is tried
+            again. Only the time in which your code waits for the store counts.
+        duplicate_slow_requests: Whether to ask again for a sample that takes twice the usual time,
+            and use the first reply. This adds at most 3% more requests.
+
+    Raises:
+        ConfigError: A setting has the wrong type or is out of range, or `anonymous` is combined
+            with `credentials`. Settings that depend on the store are checked when it is first used.
+    """
 
     endpoint: str | None = None
     region: str | None = None
@@ -97,10 +181,10 @@ class StoreConfig:
             allowed = str | os.PathLike if name.endswith("_file") else str
             if not isinstance(getattr(self, name), allowed | None):
                 raise ConfigError(f"{name} must be a string")
-        for name in _OF_HEADERS:
+        for name in SENT_AS_HEADERS:
             value = getattr(self, name)
-            is_text = isinstance(value, str) and value.isascii() and value.isprintable()
-            if not (is_text or isinstance(value, bool if name == "requester_pays" else type(None))):
+            other_type = bool if name == "requester_pays" else type(None)
+            if not (fits_header(value) or isinstance(value, other_type)):
                 raise ConfigError(f"{name} must be one line of ASCII text, not {value!r}")
         if self.endpoint and "@" in self.endpoint:
             raise ConfigError("endpoint must not hold a user or password; pass credentials")
@@ -112,7 +196,9 @@ class StoreConfig:
 
     def __getstate__(self) -> dict[str, object]:
         """A cache's key is made from this, so settings that are not used stay out of it."""
-        return {n: v for n, v in vars(self).items() if v or n not in _OF_HEADERS}
+        return {n: v for n, v in vars(self).items() if v or n not in SENT_AS_HEADERS}
 
 
-LARGEST_PART_MIB = 5114  # R2's limit, the lowest
+def fits_header(value: object) -> bool:
+    """Whether it is one line of ASCII text. A line break would start another header."""
+    return isinstance(value, str) and value.isascii() and value.isprintable()

@@ -62,7 +62,7 @@ def examine(uri: Uri, config: StoreConfig, *, may_write: bool) -> Iterator[Findi
 
 
 def _examine_other(store: Store, key: str) -> Iterator[Finding]:
-    """One without buckets is only read."""
+    """A store without buckets is only tested for reading."""
     if client := getattr(store, "client", None):
         yield Finding("Endpoint", client.route.origin)
     if origin := getattr(client, "token_origin", ""):

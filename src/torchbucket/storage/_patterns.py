@@ -68,7 +68,7 @@ class Glob:
                     f"{pattern!r} has more than {_MOST_WITH_STARS:,} alternatives; write * in "
                     "place of some braces"
                 )
-        self._pattern, self._choices = pattern, sorted(set(choices), key=_start_of)
+        self._pattern, self._choices = pattern, sorted(set(choices), key=_literal_start)
         self._is_match = _matcher(each for each in choices if not each.endswith("/"))
         self._is_folder_match = _matcher(each for each in choices if each.endswith("/"))
         self.folder = _folder_of(_shared_start(self._choices))
@@ -119,7 +119,7 @@ class Glob:
         """
         groups: list[tuple[str, list[str]]] = []
         for choice in self._choices:
-            folder, group = _folder_of(_start_of(choice)), [choice]
+            folder, group = _folder_of(_literal_start(choice)), [choice]
             while groups and groups[-1][0].startswith(folder) and groups[-1][0] != folder:
                 group += groups.pop()[1]
             if groups and folder.startswith(groups[-1][0]):
@@ -151,13 +151,14 @@ def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
     return lambda key: key in names or match(key) is not None
 
 
-def _start_of(pattern: str) -> str:
+def _literal_start(pattern: str) -> str:
     """Without a slash at the end, since a folder is found in the listing of the one above."""
     return pattern.removesuffix("/").partition("*")[0]
 
 
 def _shared_start(patterns: list[str]) -> str:
-    return os.path.commonprefix(list(map(_start_of, patterns)))  # noqa: RUF071 - keys, not paths
+    starts = list(map(_literal_start, patterns))
+    return os.path.commonprefix(starts)  # noqa: RUF071 - these are keys, not paths
 
 
 def _folder_of(key: str) -> str:

@@ -69,8 +69,8 @@ class Provider(NamedTuple):
     key_variables: tuple[tuple[str, str, str], ...] = ()  # of the id, the secret and the token
     key_files: tuple[KeyFile, ...] = ()
     files_come_first: bool = False  # before the variables; such files have only keys
-    more_places: str = ""  # a function that names the last ones in which to look for keys
-    without_keys: str = ""  # advice
+    more_places: str = ""  # a function that gives further places in which to look for keys
+    without_keys: str = ""  # ends the message that no keys were found
     follows_aws_profile: bool = False  # for the endpoint, the region and the keys
     vendors: tuple[Vendor, ...] = _S3_VENDORS
     other_hosts: Vendor = Vendor("", virtual_host=False)

@@ -3,7 +3,7 @@
 A location never has its query. So no message, log, manifest or fingerprint has one, and a file
 stays the same file when it is signed again. Requests look it up here.
 
-- A signature is filed under its file, or under the start that a folder's or pattern's files share.
+- A signature is kept under its file, or under the start that a folder's or pattern's files share.
 - Any other part of a query may say which file is meant. So its digest goes before the host, as in
   `https://1f0c...@host/`.
 """
@@ -22,8 +22,8 @@ _ABOUT_SIGNATURE = re.compile(
 )
 
 
-def file_query(scheme: str, host: str, path: str, query: str) -> str:
-    """Returns what stands for the host in the location."""
+def remember_query(scheme: str, host: str, path: str, query: str) -> str:
+    """Keep an address's query, and return what stands for its host in the location."""
     pairs = [(pair.partition("=")[0], pair) for pair in query.split("&")]
     rest = [pair for name, pair in pairs if not _ABOUT_SIGNATURE.fullmatch(name)]
     # A signature comes with its terms, or as in BOS holds them. A lone one may be a file's id.

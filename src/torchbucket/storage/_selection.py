@@ -50,7 +50,7 @@ class Selection:
         return not self._include or self._include.match(key, folders)
 
     @property
-    def idle(self) -> list[str]:
+    def unmatched(self) -> list[str]:
         """The patterns of `exclude` that start at the folder, and have not matched so far."""
         return [p for p in self._given[1] if p not in self._exclude.used and p[0] != "*"]
 
@@ -61,7 +61,9 @@ class Selection:
             ConfigError: An `exclude` has left nothing out, but would have at another depth.
         """
         folder = place.rstrip("/").rpartition("/")[2].lower()
-        for pattern in self.idle if place.startswith("/") else ():  # a relative path, not a key
+        for pattern in (
+            self.unmatched if place.startswith("/") else ()
+        ):  # a relative path, not a key
             above, _, below = f"/{pattern.lower()}".partition(f"/{folder}/")
             meant = pattern[len(pattern) - len(below) :]
             is_own = place.lower().endswith(f"{above.removeprefix('/.')}/{folder}/")
@@ -70,7 +72,7 @@ class Selection:
                     f"exclude={pattern!r} matches nothing in {place}, since patterns start inside "
                     f"that folder; write {meant!r}"
                 )
-        deeper = _Patterns(self.idle, is_exclude=True)
+        deeper = _Patterns(self.unmatched, is_exclude=True)
         for key in accepted if deeper else ():
             for slash in re.finditer("/", key):
                 if deeper.match(key[slash.end() :], ()):
@@ -81,7 +83,7 @@ class Selection:
                     )
 
     def warn_of_unknown_names(self, place: str) -> None:
-        if names := [pattern for pattern in self.idle if not _WILDCARD.search(pattern)]:
+        if names := [pattern for pattern in self.unmatched if not _WILDCARD.search(pattern)]:
             warnings.warn(f"{place} has nothing to exclude by the names {names[:5]}", stacklevel=2)
 
 

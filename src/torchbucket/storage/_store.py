@@ -1,4 +1,4 @@
-"""The one interface over buckets and local folders."""
+"""The interface that every store has, and the values that pass through it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torchbucket.storage._config import StoreConfig
 from torchbucket.storage._uri import Location
 from torchbucket.storage.http._messages import Body, Bytes, Op
 
+BY_TIME = "modified-"  # starts the version of an object that has no ETag
 Checksum = dict[str, str] | None  # as from `Store.checksum`
 
 
@@ -44,14 +45,14 @@ class Page:
         return cls([key], [size], [etag], [], [file.modified_s])
 
     def checked(self) -> Page:
-        """For one from a reply. Raises ValueError unless its sizes and text are possible."""
+        """Raises ValueError if a reply gave an impossible size, or text that is not Unicode."""
         if self.sizes and not 0 <= min(self.sizes) <= max(self.sizes) < 1 << 63:
             raise ValueError("an impossible size")
         "".join([*self.keys, *self.etags, *self.folders]).encode()
         return self
 
     def only(self, is_wanted: Callable[[str], object]) -> Page:
-        """Those keys and folders."""
+        """A page with only the keys and folders that `is_wanted` accepts."""
         wanted, folders = list(map(is_wanted, self.keys)), list(filter(is_wanted, self.folders))
         columns: Any = self.keys, self.sizes, self.etags, self.times
         keys, sizes, etags, times = (list(compress(column, wanted)) for column in columns)
@@ -62,7 +63,7 @@ class Page:
 
 
 def content_tag(etag: str) -> str:
-    """Without the commit that the Hub's has, which changes whenever any other file does."""
+    """An ETag without the Hub's commit, which changes whenever any other file does."""
     return etag[:-41] if etag[-41:-40] == "@" and len(etag) > 41 else etag
 
 
@@ -111,7 +112,6 @@ class Store(ABC):
     can_list = False
     can_list_from_key = False  # so that a listing can be split
     can_write = False  # whole objects and in parts
-    can_copy = False  # within itself
     can_copy_parts = False
     needs_equal_parts = False
     is_local = False
@@ -164,8 +164,8 @@ class Store(ABC):
         self.refuse()
 
     def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
-        """Copy up to 5 GiB from a bucket at the same endpoint, inside the store."""
-        self.refuse()
+        """Copy up to 5 GiB from the same endpoint: through memory, unless the store can do it."""
+        yield from self.put(key, (yield from source.read(info, 0, info.size)))
 
     def create_upload(
         self, key: str, *, for_copy: bool = False, origin: str = "", headers: Mapping[str, str] = {}
@@ -200,7 +200,7 @@ class Store(ABC):
         for key in keys:
             yield from self.delete(key)
 
-    def refuse(self, *arguments: object) -> NoReturn:
+    def refuse(self) -> NoReturn:
         raise ConfigError(f"{self.uri('')} can only be read")
 
     def changed(self, info: ObjectInfo, found: str) -> ChangedError:

@@ -56,9 +56,9 @@ def checked_filter(store: Store, prefix: str, selection: Selection) -> Callable[
         names = (key[len(prefix) :] for page in store.scan(prefix) for key in page.keys)
         return (name for name in names if selection.accepts(name, *above))
 
-    if selection.idle:
+    if selection.unmatched:
         for _ in accepted():
-            if not selection.idle:
+            if not selection.unmatched:
                 break
         selection.require_effect(accepted(), above[1])
     return lambda name: selection.accepts(name, *above)

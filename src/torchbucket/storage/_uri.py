@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from torchbucket._errors import ConfigError
 from torchbucket.storage._providers import PROVIDERS, bucket_schemes
-from torchbucket.storage._queries import file_query
+from torchbucket.storage._queries import remember_query
 
 Uri = str | os.PathLike[str]
 
@@ -93,7 +93,7 @@ def _on_the_web(scheme: str, rest: str) -> tuple[str, str]:
     host, _, path = address.partition("/")
     if not _HOST.fullmatch(host):
         raise ConfigError(f"write {scheme}://HOST/PATH, with no user or password")
-    return file_query(scheme, host.lower(), path, query) if query else host.lower(), path
+    return remember_query(scheme, host.lower(), path, query) if query else host.lower(), path
 
 
 def _on_the_hub(rest: str) -> tuple[str, str]:

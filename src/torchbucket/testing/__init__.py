@@ -1,4 +1,4 @@
-"""A loopback BOS and S3 server with latency and faults, for our tests and yours."""
+"""An object store on the loopback address, with latency and faults, to test without an account."""
 
 from torchbucket.testing._behaviour import Fault
 from torchbucket.testing._messages import LoggedRequest

@@ -13,46 +13,20 @@ Operation = Literal[
     "create_session", "list_buckets",
 ]  # fmt: skip
 
+# `Fault` says what each does.
 FaultKind = Literal[
-    "throttle",  # 503 SlowDown, or BOS's 429
-    "error",  # 500 InternalError
-    "error_in_200",  # status 200 with an error document
-    "refuse",  # the fault's own `status` and `code`
-    "redirect",  # to the fault's `location`; if that has no path, with the request's own
-    "reset",  # the connection is reset before anything is done
-    "lost_reply",  # the request takes effect, then the connection is reset
-    "cut",  # the connection closes half-way through the body
-    "stall",  # nothing more is sent after half of the body
-    "late",  # the reply comes `delay_s` later
-    "corrupt",  # one uploaded byte changes on the way
-    "ignore_range",  # 200 with the whole object
-    "stuck_cursor",  # a listing starts from the beginning, whatever the cursor says
-]
+    "throttle", "error", "error_in_200", "refuse", "redirect", "reset", "lost_reply", "cut",
+    "stall", "late", "corrupt", "ignore_range", "stuck_cursor",
+]  # fmt: skip
 
+# `Server.configure` says what each does.
 Quirk = Literal[
-    "v1_listing_only",  # a V2 request gets a V1 reply (BOS's S3 endpoint)
-    "v2_without_token",  # a truncated V2 reply has no continuation token (BOS, OBS)
-    "encoded_marker_sticks",  # with encoding-type=url the marker is ignored (OBS)
-    "virtual_host_only",  # path style is refused (OBS, OSS, COS, TOS)
-    "md5_only",  # x-amz-checksum-* is ignored and aws-chunked refused (OBS, OSS, COS)
-    "ignore_range_past_end",  # such a range gets the whole object (OSS)
-    "ignore_if_match",  # older BOS
-    "upper_case_etag",  # OSS
-    "equal_parts",  # all parts but the last must be of one size (R2)
-    "no_batch_delete",  # GCS
-    "no_part_copy",  # GCS
-    "lists_from_start",  # start-after is ignored
-    "lists_by_folders",  # and not in the order of the keys (stores over a file system)
-    "buckets_by_marker",  # pages of buckets have a marker in place of a token (OSS, COS)
-    "padded_replies",  # white space before the XML of Complete and Copy (AWS, COS)
-    "bare_503",  # throttling has no error code (OBS)
-    "empty_quiet_delete",  # a batch delete without errors gets no body (OSS)
-    "encoded_token",  # with encoding-type=url the continuation token is escaped too (OSS)
-    "unlisted_etags",  # a listing has <ETag/>, or none at all (AIStore, s3s-fs)
-    "no_etags",  # nor has a reply about an object one (MinIO over existing files)
-    "unpacks_gzip",  # unless gzip is accepted, such an object comes unpacked and whole (GCS, R2)
-    "packs_replies",  # ETags are weak, and any object is packed if gzip is accepted (proxies)
-]
+    "v1_listing_only", "v2_without_token", "encoded_marker_sticks", "virtual_host_only", "md5_only",
+    "ignore_range_past_end", "ignore_if_match", "upper_case_etag", "equal_parts", "no_batch_delete",
+    "no_part_copy", "lists_from_start", "lists_by_folders", "buckets_by_marker", "padded_replies",
+    "bare_503", "empty_quiet_delete", "encoded_token", "unlisted_etags", "no_etags", "unpacks_gzip",
+    "packs_replies",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,10 +51,45 @@ class Behaviour:
 
 @dataclass(frozen=True)
 class Fault:
-    """Something that goes wrong with some requests.
+    """Something that goes wrong with some of a server's requests. Pass it to `Server.inject`.
 
-    Of the requests that match `operation` and whose key contains `key`, the first `after` are
-    spared. Each later one is hit with `probability`, `times` times at most (None: no limit).
+    `kind` and `operation` may be given by position, and the others only by keyword.
+
+    | Kind | Effect |
+    |---|---|
+    | "throttle" | The reply is 503 SlowDown, or 429 from BOS. |
+    | "error" | The reply is 500 InternalError. |
+    | "error_in_200" | The reply is an error document with the status 200. |
+    | "refuse" | The reply is an error with `status` and `code`. |
+    | "redirect" | The reply is a redirect to `location`, with `status`. |
+    | "reset" | The connection is reset before the request takes effect. |
+    | "lost_reply" | The request takes effect, and then the connection is reset. |
+    | "cut" | The connection closes after half of the reply's body. |
+    | "stall" | Nothing more is sent after half of the reply's body. |
+    | "late" | The reply comes `delay_s` later. |
+    | "corrupt" | One byte of the request's body is changed. |
+    | "ignore_range" | The reply is the whole object, whatever range was asked for. |
+    | "stuck_cursor" | A listing starts from the beginning, whatever page was asked for. |
+
+    Attributes:
+        kind: What goes wrong, as in the table.
+        operation: The requests that it applies to: "get", "head", "put", "copy", "rename",
+            "delete", "delete_many", "list", "head_bucket", "list_buckets", "create_upload",
+            "put_part", "copy_part", "complete_upload", "abort_upload", "list_uploads" or
+            "create_session". None means all.
+        key: It applies only to requests whose object's key contains this text.
+        after: How many of the matching requests pass unharmed first.
+        times: The most requests that it hits. None means no limit.
+        probability: The chance, from 0 to 1, that it hits each later matching request.
+        delay_s: For "late", the delay in seconds.
+        seed: The seed of the random numbers for `probability`.
+        status: The HTTP status for "refuse" or "redirect". None means 403 or 307.
+        code: For "refuse", the error's code, such as "AccessDenied". With "" the reply has no body.
+        location: For "redirect", the address. If it has no path, the request's path and query are
+            added.
+
+    Raises:
+        ValueError: The kind or the operation is unknown.
     """
 
     kind: FaultKind
@@ -110,7 +119,7 @@ class ArmedFault:
         self._seen = self._hits = 0
         self._random = random.Random(fault.seed)
 
-    def strikes(self, operation: str, key: str) -> bool:
+    def hits(self, operation: str, key: str) -> bool:
         fault = self.fault
         if fault.operation not in (None, operation) or fault.key not in key:
             return False

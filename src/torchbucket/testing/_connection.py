@@ -30,16 +30,16 @@ class Connection(asyncio.Protocol):
         self._parser = Parser(self._transport.write)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._rest()
+        self._become_idle()
 
     def data_received(self, data: bytes) -> None:
-        self._rest()
+        self._become_idle()
         try:
             requests = self._parser.feed(data)
         except ValueError:
             return self._transport.abort()
         for request in requests:
-            self._rest()
+            self._become_idle()
             self._answer(request)
 
     def _answer(self, request: Request) -> None:
@@ -95,13 +95,13 @@ class Connection(asyncio.Protocol):
         if self._fault == "cut":
             self._transport.close()
         elif self._fault != "stall":
-            self._rest()
+            self._become_idle()
             if self._headers.get("connection", "").lower() == "close":
                 self._transport.close()
             elif (idle_s := self._service.behaviour.idle_timeout_s) is not None:
                 self._timer = self._loop.call_later(idle_s, self._transport.close)
 
-    def _rest(self) -> None:
+    def _become_idle(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None

@@ -19,7 +19,7 @@ from torchbucket.testing._messages import Refusal, Reply, Request
 NamedBuckets = list[tuple[str, Bucket]]
 
 
-class NamedPart(NamedTuple):
+class ListedPart(NamedTuple):
     number: int
     etag: str
     crc32: str | None
@@ -88,8 +88,8 @@ class Bos:
         errors = [{"key": key, "code": "NoSuchKey", "message": "No such key."} for key in missing]
         return self._reply({"errors": errors}) if errors else Reply()
 
-    def parts_in(self, body: bytes) -> list[NamedPart]:
-        return [NamedPart(p["partNumber"], p["eTag"], None) for p in json.loads(body)["parts"]]
+    def parts_in(self, body: bytes) -> list[ListedPart]:
+        return [ListedPart(p["partNumber"], p["eTag"], None) for p in json.loads(body)["parts"]]
 
     def keys_in(self, body: bytes) -> list[str]:
         return [row["key"] for row in json.loads(body)["objects"]]
@@ -200,9 +200,9 @@ class S3:
         expiry = _tags(Expiration=_iso(int(time.time()) + 300))
         return self._reply("CreateSessionResult", f"<Credentials>{keys}{expiry}</Credentials>")
 
-    def parts_in(self, body: bytes) -> list[NamedPart]:
+    def parts_in(self, body: bytes) -> list[ListedPart]:
         return [
-            NamedPart(
+            ListedPart(
                 int(part.findtext("{*}PartNumber", "")),
                 part.findtext("{*}ETag", "").strip('"'),
                 part.findtext("{*}ChecksumCRC32"),

@@ -44,12 +44,25 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class LoggedRequest:
-    """One request as the server saw it."""
+    """One request as the server saw it. `Server.take_log` returns these.
+
+    Attributes:
+        operation: What was asked for, named as for `Fault.operation`, or "unknown".
+        key: The object's key, or "" if the request is for a bucket, as a listing is.
+        status: The HTTP status of the reply.
+        query: The parameters in the request's query, decoded.
+        headers: The request's headers, by their names in lower case.
+        concurrent: How many requests were being served when this one arrived, itself included.
+        sent: The size of the reply's body in bytes, before any fault cuts it. For "head" it is the
+            size that a "get" would have had.
+        fault: The kind of the fault that hit it, or None.
+    """
 
     operation: str
     key: str
     status: int
     query: dict[str, str]
     headers: dict[str, str]
-    concurrent: int  # requests being served when it arrived, itself included
-    sent: int  # the bytes in the body of its reply
+    concurrent: int
+    sent: int
+    fault: str | None

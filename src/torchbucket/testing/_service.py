@@ -30,7 +30,7 @@ class Service:
         self._log: list[LoggedRequest] = []
 
     def answer(self, request: Request) -> tuple[Reply, Fault | None]:
-        """Carry out a request. A fault that struck it may have more to do on the wire."""
+        """Carry out a request. A fault that has hit it may also affect the connection."""
         headers = request.headers
         is_bos = "x-bce-date" in headers or headers.get("authorization", "").startswith("bce-")
         dialect: Dialect = _BOS if is_bos else _S3
@@ -44,7 +44,7 @@ class Service:
         operation = (azure_operation if dialect is _AZURE else operation_of)(request) or "unknown"
         fault = None
         if self._faults:
-            fault = next((f.fault for f in self._faults if f.strikes(operation, request.key)), None)
+            fault = next((f.fault for f in self._faults if f.hits(operation, request.key)), None)
         now = time.time() + self.behaviour.clock_offset_s
         try:
             self._admit(request, dialect, by_host, now)
@@ -61,7 +61,8 @@ class Service:
         reply.headers[f"{dialect.header_prefix}request-id"] = "loopback"
         if self.behaviour.log:
             seen = (operation, request.key, reply.status, request.query, headers, self.concurrent)
-            self._log.append(LoggedRequest(*seen, sum(map(len, reply.body))))
+            kind = fault.kind if fault else None
+            self._log.append(LoggedRequest(*seen, sum(map(len, reply.body)), kind))
         return reply, fault
 
     def _admit(self, request: Request, dialect: Dialect, by_host: bool, now: float) -> None:

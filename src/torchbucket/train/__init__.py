@@ -22,6 +22,7 @@ from torchbucket.train.export._run_weights import Which, read_saved
 from torchbucket.train.feeding._feeds import Reading
 from torchbucket.train.feeding._sample_record import SampleRecord, Samples
 from torchbucket.train.reporting._classes import Confusion, class_metrics, confusions_of
+from torchbucket.train.reporting._loggers import Logger
 from torchbucket.train.reporting._metrics import Counts
 from torchbucket.train.reporting._results import say_confusions
 from torchbucket.train.reporting._runs import RunSummary, list_runs

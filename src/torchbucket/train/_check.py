@@ -26,7 +26,7 @@ _MOST_ENDLESS_STEPS = 100
 
 @dataclass
 class SplitReport:
-    """`problems` names the first 20 of the `bad` samples; `labels` counts by class."""
+    """One entry of `CheckReport.splits`."""
 
     samples: int = 0
     bad: int = 0
@@ -36,13 +36,21 @@ class SplitReport:
 
 @dataclass
 class CheckReport:
-    """What `Executor.check` found, under names such as "train/pos". It prints as text."""
+    """What `Executor.check` found. It prints as text.
+
+    Attributes:
+        splits: What each split holds, under names such as "train/pos". An entry has the counts
+            `samples` and `bad`, the first 20 errors as `problems`, and `labels`, which counts the
+            samples of each class.
+        losses: By task, the loss of the step that was tried.
+    """
 
     splits: dict[str, SplitReport] = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_clean(self) -> bool:
+        """Whether every sample could be read."""
         return not any(split.bad for split in self.splits.values())
 
     def __str__(self) -> str:
@@ -109,7 +117,7 @@ def _read_start(data: Any, name: str, reading: Reading) -> SplitReport:
     return SplitReport(sum(counts), len(problems), problems[:_MOST_NAMED])
 
 
-def rehearse(task: Task, reading: Reading, passes: Passes, stepper: Stepper) -> float:
+def try_one_step(task: Task, reading: Reading, passes: Passes, stepper: Stepper) -> float:
     """Take a step on the first batch, and score that batch. Returns the step's loss."""
     passes.replica.model.train()
     passes.replica.watch_gradients()
@@ -124,7 +132,7 @@ def rehearse(task: Task, reading: Reading, passes: Passes, stepper: Stepper) -> 
 
 
 @contextlib.contextmanager
-def undone(replica: Replica, optimization: Optimization) -> Iterator[None]:
+def restoring_weights(replica: Replica, optimization: Optimization) -> Iterator[None]:
     """Leave the weights and the optimizer as they were found."""
     weights, (moments, rest) = Snapshots(may_share=False).take(
         (replica.model.state_dict(), optimization.state_dicts())

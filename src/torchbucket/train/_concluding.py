@@ -26,7 +26,11 @@ def conclude(
     test = score("test")
     of_test = confusions_of(task for task in tasks if task.test is not None)
     confusion |= {f"test/{name}": each for name, each in of_test.items()}
-    scores = valid | {f"test/{name}": value for name, value in test.items()}
+    test_scores = {f"test/{name}": value for name, value in test.items()}
+    scores = valid | test_scores
+    run.loggers.send(
+        [*run.history.rows[:-1], *(row | test_scores for row in run.history.rows[-1:])]
+    )
 
     weights = replica.whole_weights()
     results: dict[str, Any] = {"step": step, "scores": scores}

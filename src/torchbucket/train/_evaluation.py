@@ -36,7 +36,7 @@ def score(
 
     for metric in task.metrics.values():
         metric.to(passes.replica.device.place).reset()
-    for _ in passes.sweep(feed, f"Scoring {task.name}", work, should_stop):
+    for _ in passes.over_split(feed, f"Scoring {task.name}", work, should_stop):
         pass
     total, count = passes.replica.ranks.add_up(lambda: [total, count], 2)
     scores = {f"{task.name}/loss": total / (count or 1)}

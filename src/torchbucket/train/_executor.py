@@ -17,9 +17,10 @@ from torchbucket._errors import ConfigError, require_at_least, require_one_of
 from torchbucket._util.preemption import EXIT_CODE
 from torchbucket._util.seeds import generators_restored
 from torchbucket.storage import StoreConfig, Uri
+from torchbucket.train._announcing import announcing
 from torchbucket.train._callbacks import Callbacks
 from torchbucket.train._changes import identity_of
-from torchbucket.train._check import CheckReport, read_split, rehearse, undone
+from torchbucket.train._check import CheckReport, read_split, restoring_weights, try_one_step
 from torchbucket.train._concluding import conclude
 from torchbucket.train._evaluation import score
 from torchbucket.train._loop import Loop
@@ -43,8 +44,8 @@ from torchbucket.train.feeding._waypoints import Waypoints
 from torchbucket.train.reporting._classes import Confusion, confusions_of
 from torchbucket.train.reporting._history import Goal, History, Mode
 from torchbucket.train.reporting._log_pages import LogPages
-from torchbucket.train.reporting._logs import Logs
-from torchbucket.train.reporting._status import telling_status
+from torchbucket.train.reporting._loggers import Logger
+from torchbucket.train.reporting._logs import Logs, formats_and_loggers
 from torchbucket.train.reporting._tables import to_json
 from torchbucket.train.step._devices import choose_device
 from torchbucket.train.step._oom_retry import Passes
@@ -56,41 +57,79 @@ from torchbucket.train.step._step import Stepper, freeze_teacher
 class Executor:
     """Trains one model on one or more tasks, and goes on exactly from its newest checkpoint.
 
-    Under torchrun, every rank makes the same calls. `evaluate`, `predict` and `deploy` take a
-    `checkpoint`: "best", "last" or a step. Without one they use the weights at hand, except that
-    an Executor that has not trained yet first loads the output's best, if it has any checkpoint.
-    Without the setting `best`, the last one counts as the best.
+    Under torchrun, every rank makes the same calls. `evaluate`, `predict` and `deploy` use the
+    weights that are in the model, unless you name a `checkpoint`. An Executor that has not trained
+    yet first loads the output's best checkpoint, if there is one.
 
     Args:
-        output: Gets checkpoints, logs, and at the end `model.pt` and `results.json`.
-        batch_size: Samples in a step, over all ranks.
-        micro_batch_size: The most that a rank takes at once; gradients are accumulated.
-        steps: End the run after this many, in place of `epochs`. Its last epoch may be short.
-        skip_steps: Pairs of a first and a last step, whose data is passed over.
-        steps_per_epoch: By default as many as all tasks have batches.
-        tau: Each step draws a task in proportion to `batches ** tau`.
-        seed: Of the order of tasks and samples, and of each step's random numbers.
-        scheduler: "constant", "linear", "cosine", or a function of (optimizer, total_steps).
-        warmup: Steps in which the rate rises from 0; below 1, a share of all steps.
-        precision: "fp32", or "bf16" or "fp16" for mixed precision.
+        model: The module to train. It may be compiled, or sharded with FSDP2.
+        tasks: What it is to learn. Each step trains one of them.
+        optimizer: The optimizer. It must have every parameter that will ever be trained.
+        output: The folder for the checkpoints, the logs and `run.json`. At the end it also gets
+            `model.pt` and `results.json`.
+        batch_size: The samples in a step, over all ranks.
+        micro_batch_size: The most samples that a rank takes at once. A larger share is divided, and
+            its gradients are accumulated. By default it is divided only when memory runs out.
+        drop_last: Whether to leave out an epoch's last batch if it is short. BatchNorm cannot train
+            on a single sample.
+        epochs: How many epochs to train. The run validates and saves after each.
+        steps: How many steps to train, in place of `epochs`. The last epoch may then be short.
+        skip_steps: Pairs of a first and a last step whose data is passed over, as after a spike in
+            the loss.
+        steps_per_epoch: The steps in an epoch. By default it is the number of all tasks' batches.
+        tau: Each step draws a task in proportion to `batches ** tau`. So 1 follows the tasks'
+            sizes, and 0 treats them equally.
+        seed: Decides the order of tasks and samples, and the random numbers of each step.
+        scheduler: "constant", "linear", "cosine", or a function of `(optimizer, total_steps)` that
+            returns a scheduler. It is stepped after each step, except that `ReduceLROnPlateau` is
+            stepped after each epoch, with the score `best`.
+        warmup: The steps in which the rate of a named scheduler rises from 0. A number below 1 is
+            a share of all steps.
+        clip_grad_norm: The largest norm of a step's gradient. By default it is not clipped.
+        precision: "fp32", or "bf16" or "fp16" for mixed precision. "fp16" needs PyTorch 2.3.
         pretrained: A file of weights, a deployed model or another run's output to start from.
             Tensors whose names and shapes fit are loaded, and a known class keeps its weights.
-        pretrained_checkpoint: Of that run, "best", "last" or a step.
-        best: The validation score that picks the final weights; of several names, their mean.
-        mode: Whether "min" or "max" is best. Losses and most torchmetrics say so themselves.
-        patience: Stop after this many epochs without a better score.
-        logs: Any of "jsonl", "csv" and "tensorboard".
-        allow_changes: Names of settings that may differ from the checkpoint's.
+        pretrained_checkpoint: Which of that run's checkpoints to take: "best", "last" or a step.
+            By default it is the best.
+        best: The validation score that picks the final weights, such as "pos/loss". Several names
+            stand for their mean. Without it, the last checkpoint counts as the best.
+        mode: Whether "min" or "max" of `best` is best. Losses and most metrics know this.
+        patience: Stop after this many epochs without a better score. By default it never stops
+            early.
+        callbacks: Functions to call every so many steps or epochs.
+        logs: Where the log goes. "jsonl", "csv" and "tensorboard" are files in the output, which
+            are uploaded every minute and with each checkpoint. "wandb", "mlflow" and "swanlab"
+            are those services. From Python, an entry may also be a `Logger`.
+        log_every_steps: The steps between two rows of the log.
+        checkpoint_every_steps: The steps between two checkpoints. There is also one after each
+            epoch.
+        keep_checkpoints: How many of the newest checkpoints to keep, besides the best. From
+            Python, None keeps all.
+        allow_changes: The names of settings that may differ from the checkpoint's, or the starts
+            of such names. The error about a change tells its name.
         description: Plain data about the model, such as its vocabulary. It is deployed with the
-            weights, and must not change. What is under "training" matters only to a resume.
+            weights, and must not change. What is under "training" is compared only on a resume,
+            and is not deployed.
         notes: Plain data that `torchbucket runs` shows, and that may change. It is deployed too,
             except for what is under "config".
-        device: "auto" takes CUDA, then a vendor's plug-in, then MPS, then the CPU.
-        fsdp: Shard the model over the ranks with FSDP2, instead of copying it with DDP.
-        trust: Let the output's checkpoints hold objects of any class, which can run code.
+        num_workers: How many processes read each task's data on each rank. With 0, the rank does.
+        max_bad_samples: How many training samples may fail in an epoch on each rank. Each is
+            replaced by another, with a warning.
+        device: A device such as "cpu" or "cuda:1". "auto" takes CUDA, then a vendor's plug-in,
+            then MPS, then the CPU.
+        fsdp: Whether to shard the model over the ranks with FSDP2, which needs PyTorch 2.7.
+        trust: Whether the output's checkpoints may hold objects of any class, which can run code.
+        config: How to reach the store. None uses the defaults and the environment.
 
     Attributes:
-        confusion: By task, the confusion matrix of the latest scoring; see `class_metrics`.
+        model: The module that it trains.
+        optimizer: The optimizer.
+        tasks: The tasks.
+        device: The device of this rank.
+        confusion: By task, the confusion matrix of the latest scoring. See `class_metrics`.
+
+    Raises:
+        ConfigError: A setting is out of range, or does not go with the others.
     """
 
     def __init__(
@@ -119,7 +158,7 @@ class Executor:
         mode: Mode | None = None,
         patience: int | None = None,
         callbacks: Sequence[Callback] = (),
-        logs: Sequence[str] = ("jsonl",),
+        logs: Sequence[str | Logger] = ("jsonl",),
         log_every_steps: int = 50,
         checkpoint_every_steps: int = 500,
         keep_checkpoints: int | None = 3,
@@ -141,6 +180,7 @@ class Executor:
         require_at_least(0.0, tau=tau)
         require_at_least(0, seed=seed)
         _require_parts(tasks, callbacks)
+        formats, loggers = formats_and_loggers(logs)
         if steps and epochs != 1:
             raise ConfigError("give epochs or steps; steps_per_epoch sets how often to validate")
         sized = partial(with_lengths, is_in_steps=bool(steps), max_bad_samples=max_bad_samples)
@@ -152,6 +192,7 @@ class Executor:
         self.model, self.tasks, self.optimizer = model, list(tasks), optimizer
         self._by_name = {task.name: task for task in tasks}
         self._output, self._config = storage.as_folder(str(storage.parse_uri(output))), config
+        self._checkpoint_every_steps = checkpoint_every_steps
         self._is_training, self.confusion = False, dict[str, Confusion]()
         self._allowed = [allow_changes] if isinstance(allow_changes, str) else list(allow_changes)
         goal = Goal(tasks, best, mode, patience)
@@ -215,7 +256,8 @@ class Executor:
             "waypoints": Waypoints(self._output, config),
             "callbacks": Callbacks(callbacks, lambda callback: callback.action(self)),
             "history": History(LogPages(f"{folder}log/", checkpoints.require_owner, config)),
-            "logs": Logs(self._output, logs, checkpoints.require_owner, config),
+            "logs": Logs(self._output, formats, checkpoints.require_owner, config),
+            "loggers": loggers,
         }
         settings |= {"callbacks": list(parts["callbacks"].stateful()), **optimization.settings}
         settings |= {"best": goal.name, "mode": goal.mode}
@@ -272,18 +314,20 @@ class Executor:
 
     @property
     def rank(self) -> int:
+        """The number of this process among all that train, from 0."""
         return self._ranks.rank
 
     def train(self) -> dict[str, float]:
         """Train to the end, and leave the best weights in the model.
 
         Returns:
-            Their scores: "pos/loss" on validation data, and "test/pos/loss" on test data.
+            Their scores, named like "pos/loss" for validation and "test/pos/loss" for test data.
 
         Raises:
             SystemExit: With code 75, after SIGTERM or Ctrl-C, once a checkpoint is safe.
             DataError: The data or a setting differs from the checkpoint's, or a later job has
                 taken over the output.
+            Error: The loss or a weight is not finite, or a logger cannot start for a new run.
         """
         run, preemption = self._run, self._loop.saving.preemption
         with generators_restored(), contextlib.ExitStack() as stack:
@@ -294,7 +338,9 @@ class Executor:
                 self._start_afresh()
             self._ranks.first(lambda: self._splits.require_apart(self.tasks))
             self._ranks.first(run.checkpoints.take_over)
-            self._ranks.first(lambda: stack.enter_context(self._telling_status()))
+            spent = self._loop.spent = TimeSpent()
+            announced = announcing(run, spent, self._status, self._checkpoint_every_steps)
+            self._ranks.first(lambda: stack.enter_context(announced))
             record_data(run, self._splits, changed or (), lambda: self._score("valid", self.tasks))
             with preemption, self._training():
                 self._loop.train()
@@ -309,10 +355,21 @@ class Executor:
     def evaluate(
         self, split: str = "valid", *, task: str | None = None, checkpoint: Which = None
     ) -> dict[str, float]:
-        """Score one task, or all that have this split, under names such as "pos/loss".
+        """Score the model on one split. Each sample counts once, on any number of ranks.
+
+        Args:
+            split: "train", "valid" or "test".
+            task: The name of the task to score. None means all that have this split.
+            checkpoint: "best", "last" or a step, to load those weights first.
+
+        Returns:
+            The losses and the metrics, under names such as "pos/loss".
 
         Raises:
-            DataError: The validation data has samples that the output's run has trained on.
+            ConfigError: There is no such task, or no such data.
+            NotFoundError: There is no such checkpoint.
+            DataError: The validation data has samples that the output's run has trained on, or the
+                checkpoint has other classes or another description.
         """
         require_one_of(SPLITS, split=split)
         tasks = self.tasks if task is None else [choose_task(self._by_name, task)]
@@ -332,11 +389,22 @@ class Executor:
         checkpoint: Which = None,
         **options: Any,
     ) -> list[Any]:
-        """Return a result for each sample of the dataset `inputs`, in order.
+        """Predict a result for each sample.
 
-        With `output` they are written there instead: as JSON Lines for a name that ends in
-        ".jsonl", as CSV for ".csv", and else as tab-separated lines. `options` go to the task's
-        `predict`, as `top_k` does for pictures.
+        Args:
+            inputs: A map-style dataset. With one rank it may also be a loader.
+            output: A file for the results, or None to return them. A name that ends in ".jsonl"
+                gives JSON Lines, ".csv" gives CSV, and any other gives tab-separated lines.
+            task: The task's name. None means the only one.
+            checkpoint: "best", "last" or a step, to load those weights first.
+            **options: Further arguments for the task's `predict`, such as `top_k` for pictures.
+
+        Returns:
+            The results in the order of the inputs, or with `output` only those that have an error.
+
+        Raises:
+            ConfigError: There is no such task, or `inputs` is no dataset.
+            NotFoundError: There is no such checkpoint.
         """
         chosen = choose_task(self._by_name, task)
         require_samples(inputs, "inputs")
@@ -354,12 +422,21 @@ class Executor:
         onnx: Onnx = False,
         checkpoint: Which = None,
     ) -> str:
-        """Write what `tb.load_model` needs to a folder, by default `deployed/` in the output.
+        """Write the weights with their classes, description and scores, for `load_model`.
 
         Args:
-            onnx: Also export the model, traced with the first task's `model_inputs`. Nothing is
-                written unless onnxruntime gives the model's own results. With "int8" it then gets
-                8-bit weights, and the validation scores before and after are printed.
+            uri: The folder. None means `deployed/` in the output.
+            onnx: True also exports the model, traced with the first task's `model_inputs`. Nothing
+                is written unless onnxruntime gives the model's own results. With "int8" it then
+                gets 8-bit weights, and the validation scores before and after are printed.
+            checkpoint: "best", "last" or a step, to load those weights first.
+
+        Returns:
+            The folder's URI.
+
+        Raises:
+            ConfigError: A package or a PyTorch version that ONNX needs is missing.
+            NotFoundError: There is no such checkpoint.
         """
         require_exportable(self._replica, onnx)
         folder = f"{self._output}deployed" if uri is None else str(storage.parse_uri(uri))
@@ -387,21 +464,28 @@ class Executor:
         return folder
 
     def check(self) -> CheckReport:
-        """Read every split, and try one step of each task. Nothing is written or changed."""
+        """Read every split, and try one step of each task. Nothing is written or changed.
+
+        Returns:
+            The counts of samples and labels, the bad samples, and each task's loss.
+
+        Raises:
+            DataError: The validation data has samples that are, or have been, trained on.
+        """
         self._ranks.first(lambda: self._splits.require_apart(self.tasks))
         report = CheckReport()
         for task in self.tasks:
             for split in SPLITS:
                 if getattr(task, split) is not None:
                     report.splits[f"{split}/{task.name}"] = read_split(task, split, self._reading)
-        with generators_restored(), undone(self._replica, self._run.optimization):
+        with generators_restored(), restoring_weights(self._replica, self._run.optimization):
             if self._position.weights_step is None:
                 self._run.pretrained.load_into(self._replica)
             for task in self.tasks:
                 found = report.splits[f"train/{task.name}"]
                 if found.bad < found.samples:
                     reading = replace(self._reading, max_bad_samples=1 << 30 if found.bad else 0)
-                    report.losses[task.name] = rehearse(
+                    report.losses[task.name] = try_one_step(
                         task, reading, self._run.passes, self._loop.stepper
                     )
         return report
@@ -416,18 +500,6 @@ class Executor:
             raise
         finally:
             self._is_training = False
-
-    def _telling_status(self) -> contextlib.AbstractContextManager[None]:
-        first, spent = self.step, TimeSpent()
-        self._loop.spent = spent
-
-        def facts() -> dict[str, Any]:
-            job = {"first_step": first, "seconds": dict(spent.seconds)}
-            return {"step": self.step, **self._status, "job": job}
-
-        return telling_status(
-            self._output, facts, self._run.checkpoints.require_owner, self._config
-        )
 
     def _start_afresh(self) -> None:
         self._run.pretrained.start(self._replica)

@@ -17,6 +17,7 @@ from torchbucket.train._time_spent import TimeSpent
 from torchbucket.train.feeding._feeding import Feeding
 from torchbucket.train.feeding._waypoints import Waypoints
 from torchbucket.train.reporting._history import Goal, History, in_a_line
+from torchbucket.train.reporting._loggers import Loggers
 from torchbucket.train.reporting._logs import Logs
 from torchbucket.train.step._oom_retry import Passes
 from torchbucket.train.step._optimization import Optimization
@@ -34,6 +35,7 @@ class Loop:
     callbacks: Callbacks
     history: History
     logs: Logs
+    loggers: Loggers
     goal: Goal
     stepper: Stepper
     validate: Callable[[], dict[str, float]]
@@ -81,6 +83,7 @@ class Loop:
             f"Epoch {at.epoch + 1}/{self._epochs}", total=length, done=at.epoch_step
         ) as bar:
             while at.epoch_step < length:
+                self.loggers.send(history.rows)  # only now is the last step's row complete
                 should_stop = self._step()
                 self.saving.prepare()
                 self._call_back("every_steps", at.step, at.epoch + 1)

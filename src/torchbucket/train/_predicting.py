@@ -17,7 +17,7 @@ from torchbucket._util.progress import say
 from torchbucket.data import Cursor
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.train._changes import checksum_of
-from torchbucket.train._prediction_parts import Parts
+from torchbucket.train._prediction_parts import PredictionParts
 from torchbucket.train.feeding._feed import Feed
 from torchbucket.train.reporting._metrics import plain
 from torchbucket.train.reporting._tables import Table
@@ -70,12 +70,14 @@ def predict(
             ranks.first(lambda: files.append(stack.enter_context(create())))
         if output is not None and key_of and not passes.replica.is_sharded:
             kind = type(model.forward).__name__  # which tells of ONNX
-            parts = Parts(
+            parts = PredictionParts(
                 output, config, lambda: (key_of(), options, checksum_of(model, buffers=True), kind)
             )
             done, failed[:] = ranks.first(lambda: (parts.replay(note), failed[:]))
             feed.place(Cursor(0, done))
-        for _ in stack.enter_context(contextlib.closing(passes.sweep(feed, "Predicting", work))):
+        for _ in stack.enter_context(
+            contextlib.closing(passes.over_split(feed, "Predicting", work))
+        ):
             rows = [row for own in ranks.each(lambda: found) for row in own]
             ranks.each(partial(note, rows))
             if parts:

@@ -25,7 +25,7 @@ _EVERY_S = 10.0
 _NAME = re.compile(r"([0-9a-f]{32})-(\d{12})\.json")
 
 
-class Parts:
+class PredictionParts:
     """`identity` gives plain values that differ whenever the results could."""
 
     def __init__(

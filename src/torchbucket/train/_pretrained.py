@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, DataError, NotFoundError
-from torchbucket._util.progress import say
+from torchbucket._util.progress import first_few, say
 from torchbucket.checkpoint import is_sharded, load
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.train._changes import checksum_of
@@ -58,12 +58,12 @@ class Pretrained:
         }
         if not fitting:
             raise DataError(
-                f"no weights in {self.name} fit the model: it has {_some(found)}, and the model "
-                f"has {_some(present)}"
+                f"no weights in {self.name} fit the model: it has {first_few(found)}, and the "
+                f"model has {first_few(present)}"
             )
         replica.load_weights(fitting, strict=False)
         rest = [name for name in present if name not in fitting]
-        untouched = f"; not in it, or of another shape: {_some(rest)}" if rest else ""
+        untouched = f"; not in it, or of another shape: {first_few(rest)}" if rest else ""
         say(f"Starting from {len(fitting):,} of {len(present):,} tensors in {self.name}{untouched}")
         return checksum_of(found)
 
@@ -161,7 +161,7 @@ def _by_class(found: Weights, present: Mapping[str, Any], old: Classes, new: Cla
             rows[[row for row, _ in pairs]] = found[name][[row for _, row in pairs]]
         if names:
             fresh = [label[-1] for label in after if label not in row_of]
-            told = f"; new: {_some(fresh)}" if fresh else ""
+            told = f"; new: {first_few(fresh)}" if fresh else ""
             say(f"{len(pairs):,} of the {len(after):,} classes keep their weights{told}")
     return moved
 
@@ -180,8 +180,3 @@ def _changed_heads(old: Classes, new: Classes) -> Iterator[tuple[str, list[Any],
         )
         if before and after and before != after:
             yield task, before, after
-
-
-def _some(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:6]) + f" and {len(names) - 6:,} more" * (len(names) > 6)

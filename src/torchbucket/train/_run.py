@@ -41,12 +41,14 @@ class Run:
     SIGTERM or Ctrl-C it saves, and exits with 75. Every rank makes the same calls.
 
     Args:
+        uri: The folder for the checkpoints.
         objects: By name, all that has `state_dict` and `load_state_dict`: the model, the optimizer,
             the scheduler, the scaler and the loader.
-        every_steps: Save after this many batches. Gradients that are being accumulated are first
-            allowed to reach the optimizer.
-        every_s: Save once this many seconds have passed.
-        keep: How many checkpoints to keep; None keeps all.
+        every_steps: Save after every so many batches, or with None only by time. A save waits
+            until accumulated gradients have reached the optimizer, for up to 256 batches.
+        every_s: Save once this many seconds have passed, or with None only by steps.
+        keep: How many checkpoints to keep. None keeps all.
+        config: How to reach the store. None uses the defaults and the environment.
 
     Attributes:
         step: How many batches have been trained on.
@@ -54,6 +56,7 @@ class Run:
             count from 0 again after a resume.
 
     Raises:
+        ConfigError: An object lacks `state_dict` or `load_state_dict`.
         DataError: The checkpoint is of other objects, or of other data.
     """
 
@@ -89,7 +92,18 @@ class Run:
             settle_buckets(value)
 
     def epochs(self, count: int) -> Iterator[int]:
-        """The epochs that are left of `count`. After the last, it saves and waits."""
+        """Loop over the epochs that are left. After the last, it saves and waits for the upload.
+
+        Args:
+            count: How many epochs the whole run has.
+
+        Yields:
+            Each epoch's number, from 0. After a resume the first is the one that was under way.
+
+        Raises:
+            SystemExit: With code 75, after SIGTERM or Ctrl-C, once a checkpoint is safe.
+            StoreError: A checkpoint could not be saved.
+        """
         require_at_least(0, count=count)
         if self._epoch >= count or self._is_finished:
             return
@@ -117,10 +131,17 @@ class Run:
         self._save_and_wait()
 
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
-        """The batches that are left of this epoch. Each step's random numbers are seeded.
+        """Loop over the batches that are left of this epoch. Each step's random numbers are seeded.
 
         Args:
             loader: A `tb.Loader` among the objects, or something made of such, as by `zip`.
+
+        Returns:
+            An iterator over the batches.
+
+        Raises:
+            ConfigError: The call is outside the loop over `epochs` or inside another `batches`, or
+                the loader is not among the objects.
         """
         if not self._is_in_epochs:
             raise ConfigError("call run.batches(loader) inside `for epoch in run.epochs(count)`")

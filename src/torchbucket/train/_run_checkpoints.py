@@ -40,6 +40,10 @@ class CheckpointsWithGoal(Checkpoints):
         }
         return sorted(known, key=known.__getitem__)
 
+    def folders_after(self, step: int) -> list[str]:
+        """The names of the later checkpoints, which a run that goes on from `step` abandons."""
+        return [record.folder for record in self._folder.survey().sound if record.step > step]
+
     def revise_metrics(self, revise: Callable[[int, dict[str, float]], dict[str, float]]) -> None:
         for record in self._folder.survey().sound:
             if (metrics := revise(record.step, record.metrics)) != record.metrics:

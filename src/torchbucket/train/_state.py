@@ -15,7 +15,7 @@ import torch
 
 from torchbucket._errors import DataError, Error, NotFoundError
 from torchbucket._util.progress import say
-from torchbucket.checkpoint import Checkpoint, ShardsLike, is_sharded, standing_of
+from torchbucket.checkpoint import Checkpoint, ShardsLike, is_sharded, summarize_checkpoints
 from torchbucket.train._callbacks import Callbacks
 from torchbucket.train._changes import allowed_changes, for_inference
 from torchbucket.train._pretrained import Pretrained
@@ -24,6 +24,7 @@ from torchbucket.train.export._run_weights import require_which
 from torchbucket.train.feeding._feeding import Feeding
 from torchbucket.train.feeding._waypoints import Waypoints
 from torchbucket.train.reporting._history import History
+from torchbucket.train.reporting._loggers import Loggers
 from torchbucket.train.reporting._logs import Logs
 from torchbucket.train.step._oom_retry import Passes
 from torchbucket.train.step._optimization import Optimization
@@ -53,6 +54,7 @@ class RunState:
     output: str
     checkpoints: CheckpointsWithGoal
     logs: Logs
+    loggers: Loggers
     position: Position
     passes: Passes
     optimization: Optimization
@@ -85,8 +87,8 @@ class RunState:
         self._ranks.each(self.wait)
 
         def read() -> dict[str, float]:
-            standing = standing_of(f"{self.output}checkpoints", self.checkpoints.config)
-            return standing.metrics.get(step, {}) if standing else {}
+            saved = summarize_checkpoints(f"{self.output}checkpoints", self.checkpoints.config)
+            return saved.metrics.get(step, {}) if saved else {}
 
         return self._ranks.first(read)
 

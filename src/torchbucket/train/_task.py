@@ -31,25 +31,40 @@ def first_field(batch: Any) -> tuple[Any, ...]:
 class Task:
     """Something for the model to learn: data, a loss, and how to score it.
 
-    Args:
-        train: A map-style dataset, a mixture, a pack or a DataLoader; so are `valid` and `test`.
-        loss: From the model and a batch, the mean loss or (sum, count).
+    All but `name` are given by keyword.
+
+    Attributes:
+        name: The task's name, without a slash. The names of its scores start with it.
+        train: The training data: a map-style dataset, a mixture, a pack, or a loader of your own.
+        loss: A function of the model and a batch. It returns the mean loss over the samples, or a
+            sum and a count, as for tokens.
+        valid: The data that is scored after each epoch, or None.
+        test: The data that is scored once, at the end, or None.
         weight: Multiplies the loss in training.
-        lengths: One for each sample of `train`. Samples of about one length then share a batch.
+        collate_fn: A function that makes a batch of a list of samples. None is torch's default.
+        lengths: A number for each sample of `train`. Every 32 shuffled batches are then sorted
+            together, so that samples of about one length share a batch and need little padding.
         sampler: Gives the indices of `train` for each epoch, in place of a shuffle, as in `Loader`.
-        batch_sampler: Likewise, but gives each step's batch for all ranks together.
+        batch_sampler: Gives the indices of each step's batch, which is divided over the ranks.
         block_size: Shuffle `train` in runs of this many neighbours, as `Loader` does.
-        lanes: For the shuffle of `train`, as for `Loader`.
-        metrics: torchmetrics, or those of `class_metrics`, by name; computed on `valid` and `test`.
-        metric_inputs: From the model and a batch, the arguments of each metric's `update`.
-        classes: Their names in label order, for `check` and `deploy`. By default `train.classes`.
-        model_inputs: From a batch, the model's arguments; by default its first field.
-        predict: From the model and a batch, one result for each sample. By default, the rows of
-            the model's output.
-        deployed_files: From the model, more files for `deploy` to write, as bytes by name.
+        lanes: How many open chunks a batch of `train` draws on, as in `Loader`.
+        metrics: Metrics of torchmetrics or of `class_metrics`, by name, for `valid` and `test`.
+        metric_inputs: A function of the model and a batch, which returns the arguments of each
+            metric's `update`.
+        classes: The names of the classes in label order. None means `train.classes`.
+        model_inputs: A function of a batch, which returns the model's arguments. By default that is
+            the batch's first field.
+        predict: A function of the model and a batch, which returns a result for each sample. None
+            gives the rows of the model's output.
+        deployed_files: A function of the model, which returns more files for `deploy` to write, as
+            bytes by name.
         teacher: A trained model to learn from. It is frozen and kept in evaluation mode.
-        distill: From the model, the teacher and a batch, (soft-target loss, label loss). In
-            training they replace `loss`, and the weight moves from the first to the second.
+        distill: A function of the model, the teacher and a batch, which returns a soft-target loss
+            and a label loss. They replace `loss` in training. When a share p of the steps is done,
+            the first counts 1 - p and the second p.
+
+    Raises:
+        ConfigError: A split is empty or is no dataset, or the arguments do not go together.
     """
 
     name: str
@@ -111,10 +126,17 @@ class Task:
 
 @dataclass(frozen=True, eq=False)
 class Callback:
-    """Calls `action(executor)` on every rank, every so many steps or epochs.
+    """A function that the Executor calls on every rank, every so many steps or epochs.
 
-    If it returns a dict of numbers, they are logged and shown in the bar. If `action` has
-    `state_dict` and `load_state_dict`, rank 0's state is saved with each checkpoint.
+    Attributes:
+        action: The function, which gets the Executor. If it returns a dict of numbers, they are
+            logged and shown in the bar. If it has `state_dict` and `load_state_dict`, rank 0's
+            state is saved with each checkpoint, and its tensors come back on the CPU.
+        every_steps: The steps between two calls.
+        every_epochs: The epochs between two calls, in place of `every_steps`.
+
+    Raises:
+        ConfigError: Both intervals are given, or neither.
     """
 
     action: Callable[[Executor], Any]

@@ -107,7 +107,7 @@ def test_a_failure_of_the_store_comes_out_as_itself(server):
 def test_a_stream_longer_than_the_most_parts(server, monkeypatch, equal):
     """With the limits scaled down from 10,000 parts to 4."""
     monkeypatch.setattr(_writer, "MOST_PARTS", 4)
-    monkeypatch.setattr(_writer, "_PARTS_A_SIZE", 1)
+    monkeypatch.setattr(_writer, "_PARTS_BETWEEN_DOUBLINGS", 1)
     config, data = config_for(server, part_size_mib=5), bytes(30 * MIB)
     if equal:
         server.configure(quirks=["equal_parts"])

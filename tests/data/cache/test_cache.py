@@ -2,6 +2,7 @@ import collections
 import contextlib
 import functools
 import gc
+import importlib
 import io
 import mmap
 import multiprocessing
@@ -39,6 +40,7 @@ from support import (
     started,
     write,
 )
+from torchbucket._util.digest import digest_of
 from torchbucket.compat.s3torchconnector import S3MapDataset
 from torchbucket.data.cache import cache_files, verify
 from torchbucket.data.cache._folder import network_file_system
@@ -177,6 +179,9 @@ def test_sums_read_ahead_and_split_does_not_slip_past_the_cache(server, objects,
     assert (cached + cached).__getitems__([1, 42]) == [1, 2]
     with pytest.raises(AttributeError, match="split the dataset first"):
         cached.split(0.5, 0.5)
+    for name in ("filter", "select"):
+        with pytest.raises(AttributeError, match=f"call {name} on the dataset"):
+            getattr(cached, name)
 
 
 def test_a_deleted_local_file_is_a_bad_sample(tmp_path, root):
@@ -647,3 +652,18 @@ def test_a_module_of_settings_counts_however_it_is_reached(tmp_path, root, trans
         assert list(tb.CachedDataset(source, root)) == [settings.SIZE]
     settings.unrelated = 1
     assert tb.CachedDataset(source, root).is_complete == transform.endswith(".SIZE")
+
+
+def test_a_library_in_any_folder_counts_by_its_version(tmp_path, monkeypatch):
+    """As after `pip install --target`. Going through all of PyTorch's code would take minutes."""
+    source = "__version__ = '1'\nfactor = 2\ndef scale(n): return n * factor\n"
+    files = {"far_library/__init__.py": source, "far_own.py": source}
+    files["far_library-1.dist-info/RECORD"] = "far_library/__init__.py,,\n"
+    make_tree(tmp_path, {name: text.encode() for name, text in files.items()})
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, is_noticed in [("far_library", False), ("far_own", True)]:
+        before = digest_of((module := importlib.import_module(name)).scale)
+        module.factor = 3
+        assert (digest_of(module.scale) != before) == is_noticed
+        before, module.__version__ = digest_of(module.scale), "2"
+        assert (digest_of(module.scale) == before) == is_noticed

@@ -245,6 +245,8 @@ def test_from_a_config(tmp_path, monkeypatch):
 def test_onnx_gives_what_pytorch_does(model, deployed, capfd):
     texts = [f"{TEXT} bird", ODD, "the old cat " * 40]
     fast = tb.load_model(deployed, onnx=True)
+    with pytest.raises(tb.ConfigError, match="without onnx=True"):
+        fast.deploy(deployed)
     for layer in fast.model.encoder.layers.values():
         layer.forward = None
     assert fast.predict(texts[:1]) == model.predict(texts[:1])

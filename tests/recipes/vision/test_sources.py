@@ -256,3 +256,12 @@ def test_mistakes_are_named(data, task, message):
     make_tree(data, {"notes.txt": b"hello", "joined.csv": joined, "ids.csv": b"id,label\n1,dark"})
     with pytest.raises(tb.Error, match=message):
         executor_for(data, task).check()
+
+
+def test_a_deployed_model_scores_classes_whose_names_look_like_lists(data):
+    names = {"dark": "crane", "grey": "crane, bird", "light": "[other]"}
+    rows = table("file,label", lambda path: f'd/{path},"{names[path.partition("/")[0]]}"')
+    make_tree(data, {"odd.csv": rows})
+    task = f'train = "odd.csv"\nclasses = {json.dumps(list(names.values()))}'
+    model = tb.load_model(executor_for(data, task).deploy())
+    assert "t/recall/crane, bird" in model.evaluate("odd.csv")

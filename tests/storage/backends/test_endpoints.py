@@ -6,7 +6,8 @@ import pytest
 
 import torchbucket as tb
 from torchbucket.storage import parse_uri
-from torchbucket.storage.backends._endpoint import resolve_endpoint, resolve_route
+from torchbucket.storage.backends._endpoint import resolve_endpoint
+from torchbucket.storage.backends._routes import resolve_route
 
 ACCELERATED = "s3-accelerate.dualstack.amazonaws.com"
 FIPS = "s3-fips.dualstack.us-gov-west-1.amazonaws.com"

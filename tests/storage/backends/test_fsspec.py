@@ -1,4 +1,5 @@
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 import torchbucket as tb
 from support import read, write
@@ -24,3 +25,17 @@ def test_a_password_is_refused_unseen():
     with pytest.raises(tb.ConfigError, match="FSSPEC_SFTP_PASSWORD") as caught:
         read("sftp://me:hunter2@127.0.0.1/a")
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_file_that_is_being_written_is_not_listed(tmp_path, monkeypatch):
+    root, seen = f"local://{tmp_path}/from", []
+    write(f"{root}/whole", b"1")
+    move = LocalFileSystem.mv
+
+    def copy_then_move(*arguments):
+        seen.extend(tb.copy(root, tmp_path / "to", dry_run=True).planned)
+        move(*arguments)
+
+    monkeypatch.setattr(LocalFileSystem, "mv", copy_then_move)
+    write(f"{root}/new", b"2")
+    assert [source for source, _ in seen] == [f"{root}/whole"]

@@ -124,7 +124,7 @@ def test_broken_objects_do_not_hold_up_the_others(server, config):
     server.inject(Fault("error", key="broken", times=None))
     store, _ = connect("s3://bucket", config)
     broken = [Future(store.get, f"broken{number}", 4).start() for number in range(30)]
-    wait_until(lambda: broken[0].advance(0.01) and store.client._outage.is_away)
+    wait_until(lambda: broken[0].advance(0.01) and store.client._outage.is_down)
     assert run(store.get, "good", 4)[1] == b"data"
     assert not any(future.is_done for future in broken)
     for future in broken:

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 
 class SummingWriter(Writer):
-    def __init__(self, store: Store, key: str, *, size_hint_bytes: int | None = None) -> None:
-        super().__init__(store, key, size_hint_bytes=size_hint_bytes)
+    def __init__(self, store: Store, key: str) -> None:
+        super().__init__(store, key)
         self._crc32s: list[int] = []
 
     @property

@@ -14,7 +14,6 @@ import os
 import threading
 import time
 from collections import deque
-from typing import Any
 
 from torchbucket._errors import AccessError
 from torchbucket._util.private_folder import private_folder
@@ -23,7 +22,7 @@ from torchbucket._util.shared_memory import SharedMemory
 from torchbucket.storage import BLOCK, Future, Op, Reader, settle
 
 SMALLEST_SHARED = 32 << 20
-_STRETCH, _MOST_FLYING = 16 * BLOCK, 32
+_STRETCH, _MOST_IN_FLIGHT = 16 * BLOCK, 32
 _LINGER_S = 10  # for a rank that comes a little later
 _LONGEST_STANDSTILL_S = 60
 
@@ -105,7 +104,7 @@ def _is_held(*fields: str) -> bool:
 
 
 def _download(reader: Reader, memory: SharedMemory, count: int) -> None:
-    view, flying, left = memory.view, deque[tuple[int, Future[bytes]]](), deque(range(count))
+    view, in_flight, left = memory.view, deque[tuple[int, Future[bytes]]](), deque(range(count))
     marks, moved_at = view[reader.size :], time.monotonic()
 
     def lock(kind: int, number: int) -> bool:
@@ -115,9 +114,9 @@ def _download(reader: Reader, memory: SharedMemory, count: int) -> None:
         return time.monotonic() - moved_at > _LONGEST_STANDSTILL_S
 
     try:
-        while left or flying:
+        while left or in_flight:
             for _ in range(len(left)):
-                if len(flying) == _MOST_FLYING:
+                if len(in_flight) == _MOST_IN_FLIGHT:
                     break
                 if marks[number := left.popleft()]:
                     moved_at = time.monotonic()
@@ -125,20 +124,21 @@ def _download(reader: Reader, memory: SharedMemory, count: int) -> None:
                     left.append(number)
                 elif not marks[number]:
                     part = view[number * _STRETCH : min(reader.size, (number + 1) * _STRETCH)]
-                    flying.append((number, reader._fetch(number * _STRETCH, part).start()))
-            if flying:
-                flying[0][1].result()
-                marks[flying.popleft()[0]] = 1
+                    in_flight.append((number, reader._fetch(number * _STRETCH, part).start()))
+            if in_flight:
+                in_flight[0][1].result()
+                marks[in_flight.popleft()[0]] = 1
             elif left:
                 time.sleep(0.005)
     finally:
-        for _, future in flying:
+        for _, future in in_flight:
             future.cancel()
         settle()
         fcntl.lockf(memory.descriptor, fcntl.LOCK_UN)
 
 
-def _linger(memory: Any, count: int) -> None:
+def _linger(memory: SharedMemory, count: int) -> None:
+    """Keep the memory alive for ranks that have yet to come."""
     deadline = time.monotonic() + _LINGER_S
     while memory.view[-1] < count and _latest == [id(memory)] and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -45,7 +45,7 @@ def safetensors_pieces(
     state: Any,
     uri: str,
     metadata: Mapping[str, str] | None = None,
-    read: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor,
+    read: Callable[[Tensor], Tensor] = lambda tensor: tensor,
 ) -> list[Piece]:
     """Tied tensors are written once under each name, since the format cannot share them.
 
@@ -58,23 +58,20 @@ def safetensors_pieces(
         ):
             raise ConfigError(f"{uri} can hold only a flat dict of dense tensors, unlike {name}")
 
-    def data_of(name: str, tensor: Tensor) -> memoryview:
-        return memory_of(values_of(read(name, tensor)))
+    def data_of(tensor: Tensor) -> memoryview:
+        return memory_of(values_of(read(tensor)))
 
     # The widest first, so that each is aligned for readers that map the file.
     entries, pieces = [], []
     for name, tensor in sorted(state.items(), key=lambda pair: -pair[1].element_size()):
-        code, shape, size = (
-            _CODES[tensor.dtype],
-            list(tensor.shape),
-            tensor.numel() * tensor.element_size(),
-        )
+        code, shape = _CODES[tensor.dtype], list(tensor.shape)
+        size = tensor.numel() * tensor.element_size()
         if code == _PACKED:
             if not shape:
                 raise ConfigError(f"{uri} cannot hold {name}, a pair of floats without an axis")
             shape[-1] *= 2
         entries.append((name, code, shape, size))
-        pieces.append(Piece(size, partial(data_of, name, tensor)))
+        pieces.append(Piece(size, partial(data_of, tensor)))
     header = encode_header({"format": "pt", **(metadata or {})}, entries)[0]
     return [Piece(len(header), header), *pieces]
 

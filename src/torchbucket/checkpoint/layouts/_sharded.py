@@ -142,10 +142,8 @@ class ShardedTensors:
         if (name := self._names[id(value)]) not in self._held:
             self._held, room, names = {}, _BYTES_AT_ONCE, list(self._unread)
             for other in names[names.index(name) :] if isinstance(value, torch.Tensor) else ():
-                like, is_near = (
-                    self._unread[other],
-                    self._paths[other][:-1] == self._paths[name][:-1],
-                )
+                like = self._unread[other]
+                is_near = self._paths[other][:-1] == self._paths[name][:-1]
                 if is_near and getattr(like, "dtype", None) == value.dtype:
                     if (room := room - like.numel() * like.element_size()) < 0 and self._held:
                         break

@@ -32,10 +32,23 @@ _REFUSED_TYPE = re.compile(
 def save(
     state: Any, uri: Uri, *, size_hint_bytes: int | None = None, config: StoreConfig | None = None
 ) -> None:
-    """`torch.save` straight to `uri`. If it fails, what was there before stays.
+    """Save a state as one file at any URI, as `torch.save` would.
 
-    A name that ends in `.safetensors` gets that format. `size_hint_bytes` is needed only for
-    a vendor's accelerator, whose tensors torch itself writes.
+    The file is sent from the tensors' own memory, and nothing touches the disk. If the save fails,
+    what was at `uri` before stays.
+
+    Args:
+        state: Anything that `torch.save` takes. For safetensors, a flat dict of dense tensors.
+        uri: The file. If its name ends in `.safetensors` it gets that format, and otherwise it is
+            an ordinary file of `torch.save`.
+        size_hint_bytes: The file's expected size, from which the size of the upload's parts is
+            chosen. It is used only for tensors on a vendor's accelerator, such as an Ascend NPU,
+            where the size is not known in advance. None leaves the choice to `config`.
+        config: How to reach the store. None uses the defaults and the environment.
+
+    Raises:
+        ConfigError: `uri` names a folder, or safetensors cannot hold `state`.
+        StoreError: The file cannot be written.
     """
     store, key = storage.connect(uri, config)
     try:
@@ -60,15 +73,35 @@ def load(
     into: Any = None,
     config: StoreConfig | None = None,
 ) -> Any:
-    """`torch.load` straight from `uri`, with ranges fetched in parallel. Reads safetensors too.
+    """Load a file of `torch.save`, or a safetensors file, from any URI.
+
+    The format is told from the content, and ranges of the file are fetched in parallel. The ranks
+    of a machine that load one large file at about the same time share one download, for which the
+    machine holds one more copy of the file in memory until they all have it.
 
     Args:
-        into: A state such as `model.state_dict()`, whose tensors are filled in place. It is
-            returned, with the file's other values.
+        uri: The file.
+        map_location: Where to put the tensors, as for `torch.load`. For safetensors it must be a
+            device. None means the devices that they were saved from, or the CPU for safetensors
+            and with `into`.
+        weights_only: Whether to load only tensors and plain data, as for `torch.load`. False lets
+            the file run code. Before PyTorch 2.6, even True is not safe for a stranger's file.
+        into: A state such as `model.state_dict()`, whose tensors are filled in place, which
+            spares a second copy of them. Each must be in the file under the same keys and with
+            the same shape, which is checked before anything changes. If the download fails later,
+            they are partly filled. None makes new tensors.
+        config: How to reach the store. None uses the defaults and the environment.
+
+    Returns:
+        The saved state. With `into` it has the tensors of `into`, whose dicts and lists are also
+            given the file's other values.
 
     Raises:
-        DataError: It is no such file, does not fit `into`, or holds a type that
-            `weights_only` refuses.
+        NotFoundError: There is no such file.
+        DataError: The file is in neither format, is damaged, does not fit `into`, or holds a type
+            that `weights_only` refuses.
+        ConfigError: `into` holds a module or an optimizer in place of its `state_dict()`.
+        StoreError: The file cannot be read.
     """
     remedy = "use tb.load(..., weights_only=False)"
     return load_from(storage.open(uri, config=config), map_location, weights_only, remedy, into)
@@ -88,11 +121,11 @@ def load_from(
         return state if into is None else fill(into, state, file.uri)
 
 
-def index_file(reader: Reader, device: Any, **options: bool) -> Unread | None:
+def index_file(reader: Reader, device: Any, *, allow_foreign: bool = False) -> Unread | None:
     if is_safetensors(reader.peek(9)):
         return index_safetensors(reader, device)
     is_device = isinstance(device, str | torch.device | None)
-    return index_torch_file(reader, device, **options) if is_device else None
+    return index_torch_file(reader, device, allow_foreign=allow_foreign) if is_device else None
 
 
 def _load_by_torch(reader: Reader, map_location: Any, weights_only: bool, remedy: str) -> Any:

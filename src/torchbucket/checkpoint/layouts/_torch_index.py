@@ -51,12 +51,12 @@ class Foreign:
     def extend(self, values: Any) -> None: ...
 
 
-def index_torch_file(reader: Reader, device: Any, *, passes_over: bool = False) -> Unread | None:
-    """None if it is not such a file.
+def index_torch_file(reader: Reader, device: Any, *, allow_foreign: bool = False) -> Unread | None:
+    """The file's state with empty tensors, or None if it has to be left to `torch.load`.
 
     Args:
         device: For all tensors; None for those that they were saved from.
-        passes_over: Put a `Foreign` in place of an object of another class.
+        allow_foreign: Put a `Foreign` in place of an object of another class.
     """
     try:
         if not reader.peek(4).startswith(LOCAL_MAGIC):
@@ -72,7 +72,7 @@ def index_torch_file(reader: Reader, device: Any, *, passes_over: bool = False) 
             if order.decode() != sys.byteorder or "constants.pkl" in entries:
                 return None
             unpickler = _Unpickler(io.BytesIO(archive.read(entries["data.pkl"])), encoding="utf-8")
-            unpickler.begin(_places(entries, archive.start_dir), device, passes_over)
+            unpickler.begin(_places(entries, archive.start_dir), device, allow_foreign)
         return unpickler.finish(unpickler.load())
     except (Error, MemoryError):
         raise
@@ -104,15 +104,15 @@ def _places(entries: dict[str, zipfile.ZipInfo], end: int) -> dict[str, tuple[in
 
 class _Unpickler(pickle.Unpickler):
     def begin(
-        self, places: dict[str, tuple[int, int, int]], device: Any, passes_over: bool
+        self, places: dict[str, tuple[int, int, int]], device: Any, allow_foreign: bool
     ) -> None:
-        self._places, self._device, self._passes_over = places, device, passes_over
+        self._places, self._device, self._allow_foreign = places, device, allow_foreign
         self._stored: dict[str, Stored] = {}
         self._of_tensor: dict[int, Stored] = {}
         self._unclaimed = 0  # storages that no tensor has taken
 
     def finish(self, state: Any) -> Unread:
-        if self._unclaimed and not self._passes_over:
+        if self._unclaimed and not self._allow_foreign:
             raise ValueError("the state holds a bare storage")
         places = [self._places[f"data/{key}"] for key in self._stored]
         size, heads = LOCAL_HEADER.size, memoryview(bytearray(LOCAL_HEADER.size * len(places)))
@@ -145,7 +145,9 @@ class _Unpickler(pickle.Unpickler):
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
         return (
-            _PLAIN.get(path, type("Foreign", (Foreign,), {})) if self._passes_over else _PLAIN[path]
+            _PLAIN.get(path, type("Foreign", (Foreign,), {}))
+            if self._allow_foreign
+            else _PLAIN[path]
         )
 
     def persistent_load(self, saved: Any) -> Any:

@@ -24,7 +24,7 @@ class OwnLayoutError(Exception):
 
 
 def piece_of(data: Tensor) -> Piece:
-    """A card's bytes are copied only when their turn comes."""
+    """A GPU's bytes are copied only when their turn comes."""
     if data.device.type == "cpu":
         return Piece(len(data), memory_of(data))
     return Piece(len(data), lambda: memory_of(data.cpu()))

@@ -39,7 +39,7 @@ class Unread:
     def read(self, reader: Reader, into: Any = None) -> bool:
         """Fill the state's tensors, or in their place those of `into`, which becomes the state."""
         pairs = [] if into is None else list(matching_tensors(self.state, into, reader.uri))
-        for stored, own in _homes(self, pairs) if pairs else ():
+        for stored, own in _direct_targets(self, pairs) if pairs else ():
             own.as_strided([0], [1]).zero_()  # so that autograd knows of the change
             stored.data = bytes_of(own)
             for user in stored.users:
@@ -118,23 +118,25 @@ def _member(value: Any, key: Any) -> Any:
     return value[key] if isinstance(key, int) and key in _keys(value) else None
 
 
-def _homes(unread: Unread, pairs: list[tuple[Tensor, Tensor]]) -> Iterator[tuple[Stored, Tensor]]:
+def _direct_targets(
+    unread: Unread, pairs: list[tuple[Tensor, Tensor]]
+) -> Iterator[tuple[Stored, Tensor]]:
     """Bytes go straight into a tensor if all their uses are that one, and no others go there."""
     unpaired = Counter(map(id, tree_leaves(unread.state)))
     unpaired.subtract(id(saved) for saved, _ in pairs)
     targets = {id(saved): own for saved, own in pairs}
     shared = _overlapping(pairs, unread.stored)
     for stored in unread.stored:
-        homes = [targets[id(user)] for user in stored.users if id(user) in targets]
-        if not homes or len(homes) < len(stored.users) or id(stored) in shared:
+        places = [targets[id(user)] for user in stored.users if id(user) in targets]
+        if not places or len(places) < len(stored.users) or id(stored) in shared:
             continue
         if all(
             not unpaired[id(user)]
             and _can_hold(own, user, stored)
-            and _place(own) == _place(homes[0])
-            for user, own in zip(stored.users, homes, strict=True)
+            and _place(own) == _place(places[0])
+            for user, own in zip(stored.users, places, strict=True)
         ):
-            yield stored, homes[0].detach()
+            yield stored, places[0].detach()
 
 
 def _can_hold(own: Tensor, saved: Tensor, stored: Stored) -> bool:

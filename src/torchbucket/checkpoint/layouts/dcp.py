@@ -48,15 +48,26 @@ _LARGEST_MERGE = 32 << 20
 
 
 class StorageWriter(FileSystemWriter):
-    """For `dcp.save` and `dcp.async_save`. Each rank writes one file, in parallel parts.
+    """A `storage_writer` for `save` and `async_save` of `torch.distributed.checkpoint`.
+
+    Each rank writes one file, in parallel parts, in torch's own format. It needs PyTorch 2.4 or
+    later. Its methods are for torch to call.
 
     Args:
-        overwrite: Replace a checkpoint at `uri`. It stays whole until the new one is.
+        uri: The checkpoint's folder.
+        overwrite: Whether to replace a checkpoint that is at `uri` already. The old one stays
+            whole until the new one is. With False, such a save fails.
+        config: How to reach the store. None uses the defaults and the environment.
+
+    Raises:
+        ConfigError: `uri` is not valid, or PyTorch is too old.
     """
 
     _replaced: Sequence[str] = ()  # the keys of the old data, on the coordinator
 
-    def __init__(self, uri: Uri, *, overwrite: bool = False, config: StoreConfig | None = None):
+    def __init__(
+        self, uri: Uri, *, overwrite: bool = False, config: StoreConfig | None = None
+    ) -> None:
         super().__init__(".", sync_files=False, overwrite=overwrite)
         self._attach(uri, config)
 
@@ -82,6 +93,7 @@ class StorageWriter(FileSystemWriter):
         ]
 
     def finish(self, metadata: Any, results: Any) -> None:
+        """Write the metadata, and then remove the data of the checkpoint that this replaces."""
         super().finish(metadata, results)
         replaced, self._replaced = self._replaced, ()
         try:
@@ -93,15 +105,25 @@ class StorageWriter(FileSystemWriter):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
+        """Tell whether `checkpoint_id` is a path or URI that torchbucket understands."""
         return _Files.validate_checkpoint_id(checkpoint_id)
 
 
 class StorageReader(FileSystemReader):
-    """For `dcp.load`, at any world size. Items that lie close together are fetched as one range.
+    """A `storage_reader` for `load` of `torch.distributed.checkpoint`, at any world size.
+
+    Items that lie close together are fetched as one range, and ranges in parallel. It needs
+    PyTorch 2.4 or later. Its methods are for torch to call.
 
     Args:
-        trust: Load objects of any class, as torch's own reader does, which lets the checkpoint run
-            code. Without it, items are limited to what `weights_only=True` loads.
+        uri: The checkpoint's folder.
+        trust: Whether to load objects of any class, as torch's own reader does, which lets the
+            checkpoint run code. Otherwise loading fails unless the metadata holds only torch's
+            own classes, and the items only what `weights_only=True` allows.
+        config: How to reach the store. None uses the defaults and the environment.
+
+    Raises:
+        ConfigError: `uri` is not valid, or PyTorch is too old.
     """
 
     def __init__(self, uri: Uri, *, trust: bool = False, config: StoreConfig | None = None) -> None:
@@ -112,9 +134,11 @@ class StorageReader(FileSystemReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
+        """Tell whether `checkpoint_id` is a path or URI that torchbucket understands."""
         return _Files.validate_checkpoint_id(checkpoint_id)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        """Read the metadata. Without `trust`, other classes than torch's raise `DataError`."""
         if self._trust:
             return super().read_metadata(*args, **kwargs)
         rank = kwargs.get("rank")  # for a checkpoint that was saved without collectives
@@ -126,6 +150,7 @@ class StorageReader(FileSystemReader):
         return metadata
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
+        """Fetch the items of `plan`, and hand them to `planner`."""
         guarded: Any = planner if self._trust else WeightsOnlyPlanner(planner, str(self.path))
         groups = deque(self._merged(plan))
         names = {group.name for group in groups}
@@ -136,12 +161,12 @@ class StorageReader(FileSystemReader):
         with contextlib.closing(spans):
             for span in spans:
                 # torch decodes the items, from a file that is by now in memory.
-                self.fs.at_hand = span
+                self.fs.fetched = span
                 try:
                     part = dataclasses.replace(plan, items=groups.popleft().items)
                     super().read_data(part, guarded)
                 finally:
-                    self.fs.at_hand = None
+                    self.fs.fetched = None
         done: torch.futures.Future[None] = torch.futures.Future()
         done.set_result(None)
         return done
@@ -173,20 +198,20 @@ class _Files(FileSystemBase):
 
     def __init__(self, config: StoreConfig | None) -> None:
         self._config = config
-        self._unnamed: dict[str, bytes] = {}
+        self._not_renamed: dict[str, bytes] = {}
         self.sums: dict[str, FileSum] = {}
         self.expected: Mapping[str, FileSum] | None = None
-        self.at_hand: Span | None = None
+        self.fetched: Span | None = None
 
     @contextlib.contextmanager
     def create_stream(self, path: Path, mode: str) -> Iterator[io.IOBase]:
         uri = os.fspath(path)
         if mode == "rb":
-            with self.at_hand or self.open_reader(uri) as reader:
+            with self.fetched or self.open_reader(uri) as reader:
                 yield reader
         elif uri.endswith(".tmp"):  # the metadata; an object needs no rename to appear whole
             yield (memory := io.BytesIO())
-            self._unnamed[uri] = memory.getvalue()
+            self._not_renamed[uri] = memory.getvalue()
         else:
             with SummingWriter(*self.connect(uri)) as writer:
                 yield writer
@@ -209,7 +234,7 @@ class _Files(FileSystemBase):
 
     def rename(self, path: Path, new_path: Path) -> None:
         with self.create_stream(new_path, "wb") as file:
-            file.write(self._unnamed.pop(os.fspath(path)))
+            file.write(self._not_renamed.pop(os.fspath(path)))
 
     def rm_file(self, path: Path) -> None:
         """Only ever called for the metadata that `rename` is about to replace."""

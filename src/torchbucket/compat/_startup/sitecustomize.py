@@ -21,7 +21,7 @@ class _Finder:
         return None
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_hidden_sitecustomize() -> None:
     here = os.path.dirname(os.path.realpath(__file__))
     folders = [os.path.realpath(folder) for folder in sys.path]
     # An earlier one has called this one, and would be run again.
@@ -33,4 +33,4 @@ def _run_the_one_that_this_hides() -> None:
 
 
 sys.meta_path.insert(0, _Finder())
-_run_the_one_that_this_hides()
+_run_hidden_sitecustomize()

@@ -1,4 +1,4 @@
-"""The names of bostorchconnector 1.0.0 and 1.5.0. The differences are in docs/migrating.md."""
+"""Stands in for bostorchconnector 1.0.0 and 1.5.0."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ BosReaderConstructor = ReaderConstructor
 
 @dataclass
 class BosClientConfig:
-    """The settings for logs, prefetching and threads are accepted, and have nothing to act on."""
+    """Stands in for `BosClientConfig`: settings for logs, prefetching and threads are ignored."""
 
     credentials_path: str = "~/.baidubce/credentials"
     log_level: int = 1
@@ -61,11 +61,11 @@ def _store_config(
 
 
 class BosReader(ObjectReader):
-    pass
+    """Stands in for `BosReader`: one object as a seekable binary file."""
 
 
 class BosWriter(ObjectWriter):
-    pass
+    """Stands in for `BosWriter`: a binary file whose object appears when it is closed."""
 
 
 class _BosObjects(Objects):
@@ -73,18 +73,23 @@ class _BosObjects(Objects):
 
     @classmethod
     def from_prefix(cls, bos_uri: str, **options: Any) -> Any:
+        """Make a dataset of all objects whose URIs start with `bos_uri`."""
         return cls(prefix=bos_uri, **options)
 
 
 class BosMapDataset(_BosObjects, MapObjects):
-    pass
+    """Stands in for `BosMapDataset`: a map-style dataset of objects."""
 
 
 class BosIterableDataset(_BosObjects, StreamedObjects):
+    """Stands in for `BosIterableDataset`: a stream of objects."""
+
     _is_sharded = True
 
 
 class BosCheckpoint(Checkpoint):
+    """Stands in for `BosCheckpoint`: files for `torch.save` and `torch.load`."""
+
     _scheme = "bos"
 
     def __init__(
@@ -93,7 +98,9 @@ class BosCheckpoint(Checkpoint):
         super().__init__(_store_config(endpoint, bos_client_config))
 
     def reader(self, bos_uri: str) -> BosReader:
+        """Open the object at `bos_uri` to read. A missing one raises at once."""
         return BosReader(self._open_to_read(bos_uri))
 
     def writer(self, bos_uri: str) -> BosWriter:
+        """Open the object at `bos_uri` to write. After an error, the old object stays."""
         return BosWriter(self._open_to_write(bos_uri))

@@ -31,6 +31,8 @@ BosPrefixStrategyBase = PrefixStrategy
 
 
 class BosStorageWriter(SpreadingWriter):
+    """Stands in for `BosStorageWriter`: a writer for `torch.distributed.checkpoint`."""
+
     def __init__(
         self,
         endpoint: str,
@@ -45,6 +47,8 @@ class BosStorageWriter(SpreadingWriter):
 
 
 class BosStorageReader(StorageReader):
+    """Stands in for `BosStorageReader`: as in the original, a checkpoint can run code."""
+
     def __init__(
         self,
         endpoint: str,

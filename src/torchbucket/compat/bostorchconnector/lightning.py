@@ -9,6 +9,8 @@ __all__ = ["BosLightningCheckpoint"]
 
 
 class BosLightningCheckpoint(LightningCheckpoint):
+    """Stands in for `BosLightningCheckpoint`: Lightning's checkpoints in a bucket."""
+
     def __init__(
         self, bos_client_config: BosClientConfig | None = None, endpoint: str | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""OpenI's `c2net.context`. The differences are listed in docs/migrating.md."""
+"""Stands in for OpenI's `c2net.context`."""
 
 from torchbucket.compat.c2net import context
 

@@ -1,4 +1,4 @@
-"""The names of c2net 0.2.0."""
+"""Stands in for `c2net.context` of c2net 0.2.0, with `tb.prepare` underneath."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ __all__ = [
 
 @dataclass
 class C2netContext:
+    """Stands in for `C2netContext`: the job's local folders."""
+
     code_path: str
     dataset_path: str
     pretrain_model_path: str
@@ -36,6 +38,7 @@ class C2netContext:
 
 
 def prepare() -> C2netContext:
+    """Bring the job's inputs and earlier output here, and keep uploading its output."""
     job = prepare_job()
     return C2netContext(
         as_spelt(CODE, job.code_path),
@@ -47,32 +50,39 @@ def prepare() -> C2netContext:
 
 
 def prepare_code() -> str:
+    """Call `prepare`, and return the folder with the code."""
     return prepare().code_path
 
 
 def prepare_dataset() -> str:
+    """Call `prepare`, and return the folder with the data."""
     return prepare().dataset_path
 
 
 def prepare_pretrain_model() -> str:
+    """Call `prepare`, and return the folder with the pretrained model."""
     return prepare().pretrain_model_path
 
 
 def prepare_output_path() -> str:
+    """Call `prepare`, and return the folder for the output."""
     return prepare().output_path
 
 
 def prepare_tensorboard_path() -> str | None:
+    """Make and return the folder that `LOCAL_TENSORBOARD_PATH` names, if that is set."""
     if path := os.environ.get("LOCAL_TENSORBOARD_PATH"):
         os.makedirs(path, exist_ok=True)
     return path or None
 
 
 def obs_copy_file(obs_file_url: str, file_url: str) -> None:
+    """Copy a file, from the first argument to the second."""
     mox_file.copy(obs_file_url, file_url)
 
 
 def obs_copy_folder(folder_dir: str, obs_folder_url: str) -> None:
+    """Copy a folder's contents, from the first argument to the second."""
     mox_file.copy_parallel(folder_dir, obs_folder_url)
 
 

@@ -1,4 +1,4 @@
-"""MoXing's `mox.file`. The differences are listed in docs/migrating.md."""
+"""Stands in for MoXing's `mox.file`."""
 
 from torchbucket.compat.moxing import file
 

@@ -40,7 +40,7 @@ def set_auth(
     client_timeout: float | None = None,
     list_max_keys: int | None = None,
 ) -> None:
-    """Keys and server go into the environment, so that spawned workers have them too."""
+    """Set the keys and server for OBS. They go into the environment, for child processes too."""
     given = {name: value for name, value in locals().items() if value is not None}
     if ak and sk:
         os.environ.update(OBS_ACCESS_KEY_ID=ak, OBS_SECRET_ACCESS_KEY=sk, OBS_SECURITY_TOKEN="")
@@ -76,7 +76,7 @@ def connect(url: Uri) -> tuple[Store, str]:
     return connect_to_copy(uri_of(url), config())
 
 
-def or_by_the_platform(function: Callable[P, T]) -> Callable[P, T]:
+def falling_back_to_moxing(function: Callable[P, T]) -> Callable[P, T]:
     """Hand the whole call to the real MoXing if one of its URLs needs that."""
 
     @functools.wraps(function)

@@ -19,39 +19,44 @@ from torchbucket.compat._endings import (
     warn_of_discarding,
     when_forgotten,
 )
-from torchbucket.compat.moxing._access import config, is_remote, or_by_the_platform, uri_of
+from torchbucket.compat.moxing._access import config, falling_back_to_moxing, is_remote, uri_of
 from torchbucket.compat.moxing._folders import exists
 from torchbucket.storage import errors_under_way, translated
 
 _PIECE = 8 << 20
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def read(url: str, client_id: int = 0, binary: bool = False, exist_check: bool = True) -> Any:
+    """Return a file's content: bytes with `binary`, and otherwise UTF-8 text."""
     with storage.open(uri_of(url), config=config()) as file:
         return file.read() if binary else file.read().decode("utf-8-sig")
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def write(url: str, data: str | bytes, binary: bool = False) -> None:
+    """Replace a file's content. Text is written as UTF-8."""
     with storage.open(uri_of(url), "wb", config=config()) as file:
         file.write(data.encode() if isinstance(data, str) else data)
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def append(url: str, data: str | bytes, binary: bool = False) -> None:
+    """Add `data` to the end of a file. An object is uploaded again whole."""
     with File(url, "ab") as file:
         file.write(data.encode() if isinstance(data, str) else data)
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def append_remote(src_url: str, dst_url: str) -> None:
+    """Add the content of `src_url` to the end of `dst_url`."""
     with storage.open(uri_of(src_url), config=config()) as source, File(dst_url, "ab") as file:
         shutil.copyfileobj(source, file, _PIECE)
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def File(name: str, mode: str = "r") -> Any:
+    """Open a file. An object that is written to is uploaded whole at each `flush` and `close`."""
     return OpenFile(name, mode, "utf-8", None, "")
 
 
@@ -118,7 +123,7 @@ class OpenFile:
     def flush(self) -> None:
         self._file.flush()
         if self._upload and is_flush_of_a_failure():
-            self._upload.spoil()
+            self._upload.discard()
         # A wrapper flushes before it closes, so then the close decides.
         if self._upload and not self._upload.may_be_cut_short():
             self._upload.send()
@@ -131,7 +136,7 @@ class OpenFile:
 
 class _Upload:
     def __init__(self, uri: str, kind: str) -> None:
-        self.uri, self._is_appending, self._is_spoilt = uri, kind == "a", False
+        self.uri, self._is_appending, self._is_discarded = uri, kind == "a", False
         self._errors_at_opening = errors_under_way()
         if kind == "x" and exists(uri):
             raise FileExistsError(errno.EEXIST, "exists already", uri)
@@ -151,23 +156,23 @@ class _Upload:
         new = [error for error in errors_under_way()[:1] if error not in self._errors_at_opening]
         return bool(new) and is_failure(new[0][0]) and not self._is_appending
 
-    def spoil(self) -> None:
+    def discard(self) -> None:
         """What was appended before an error is still worth having."""
-        if not (self._is_appending or self._is_spoilt):
-            self._is_spoilt = True
+        if not (self._is_appending or self._is_discarded):
+            self._is_discarded = True
             warn_of_discarding(self.uri)
 
-    def finish(self, front: IO[Any], has_failed: bool) -> None:
-        front.close()
+    def finish(self, wrapper: IO[Any], has_failed: bool) -> None:
+        wrapper.close()
         if not self.file.closed:
             with self.file:
                 if has_failed:
-                    self.spoil()
+                    self.discard()
                 self.send()
 
     def send(self) -> None:
         descriptor, at = self.file.fileno(), 0
-        if self._is_spoilt or self._sent == os.fstat(descriptor).st_mtime_ns:
+        if self._is_discarded or self._sent == os.fstat(descriptor).st_mtime_ns:
             return
         with storage.open(self.uri, "wb", config=config()) as writer:
             while piece := os.pread(descriptor, _PIECE, at):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torchbucket import storage
 from torchbucket._errors import NotFoundError, StoreError
-from torchbucket.compat.moxing._access import connect, is_remote, or_by_the_platform
+from torchbucket.compat.moxing._access import connect, falling_back_to_moxing, is_remote
 from torchbucket.storage import as_folder, file_at, glob_expression, is_folder, seconds_of
 
 Level = tuple[str, list[str], list[str]]
@@ -61,16 +61,18 @@ class _Entry:
         return self._status
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def stat(url: str) -> FileStatistics:
+    """Return the `length`, `mtime_nsec` and `is_directory` of a file or folder."""
     details = file_at(*connect(url))
     if details is None:
         return _FOLDER
     return FileStatistics(details.info.size, int(details.modified_s * 1e9), False)
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def exists(url: str) -> bool:
+    """Tell whether there is a file or a folder at `url`."""
     if not is_remote(url):
         return os.path.exists(url)
     try:
@@ -79,16 +81,18 @@ def exists(url: str) -> bool:
         return False
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def is_directory(url: str) -> bool:
+    """Tell whether there is a folder at `url`."""
     if not is_remote(url):
         return os.path.isdir(url)
     store, key = connect(url)
     return is_folder(store, key) or not key
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def get_size(url: str, recursive: bool = False) -> int:
+    """Return a file's size in bytes, or with `recursive` that of all files in a folder."""
     status = stat(url)
     if not (status.is_directory and recursive):
         return status.length
@@ -96,7 +100,7 @@ def get_size(url: str, recursive: bool = False) -> int:
     return sum(sum(page.sizes) for page in store.scan(as_folder(key)))
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def list_directory(
     url: str,
     recursive: bool = False,
@@ -104,23 +108,26 @@ def list_directory(
     skip_file: bool = False,
     skip_dir: bool = False,
 ) -> list[str]:
+    """Return the sorted paths of what is in a folder, relative to it."""
     names = [n for n in _contents(url, recursive) if not (skip_dir if n[-1] == "/" else skip_file)]
     return [name.removesuffix("/") for name in names] if remove_sep else names
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def scan_dir(url: str) -> Iterator[_Entry]:
+    """Go through the entries of a folder, as `os.scandir` does."""
     contents = _contents(url, False).items()
     return (_Entry(os.fspath(url), name.removesuffix("/"), status) for name, status in contents)
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def walk(
     url: str,
     topdown: bool = True,
     onerror: Callable[[OSError], object] | None = None,
     followlinks: bool = False,
 ) -> Iterator[Level]:
+    """Go through a tree of folders, as `os.walk` does."""
     if not is_remote(url):
         return os.walk(url, topdown, onerror, followlinks)
     levels: dict[str, tuple[list[str], list[str]]] = {}
@@ -140,8 +147,9 @@ def walk(
     return visit("", url) if levels or is_directory(url) else iter(())
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def glob(url: str) -> list[str]:
+    """Return the paths that match a shell pattern, in which `**` spans folders."""
     if not is_remote(url):
         return sorted(local_glob.glob(os.fspath(url), recursive=True))
     fixed = re.split(r"[*?[]", url)[0]
@@ -158,8 +166,9 @@ def glob(url: str) -> list[str]:
     return [folder + n for n in found if is_match(n) and (shows_hidden or "/." not in f"/{n}")]
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def make_dirs(url: str) -> None:
+    """Make a folder and its parents, unless it exists."""
     if not is_remote(url):
         os.makedirs(url, exist_ok=True)
     elif not exists(url):
@@ -169,8 +178,9 @@ def make_dirs(url: str) -> None:
         raise StoreError(errno.EEXIST, "Is a file, not a folder", url)
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def mk_dir(url: str) -> None:
+    """Make a folder, unless it exists. Its parent must exist."""
     parent = os.path.dirname(os.fspath(url).rstrip("/")) or "."
     if not exists(url) and not is_directory(parent):
         raise NotFoundError(f"cannot make {url}, since there is no folder {parent}")

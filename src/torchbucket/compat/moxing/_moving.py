@@ -8,20 +8,27 @@ from collections.abc import Iterable
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, NotFoundError
-from torchbucket.compat.moxing._access import config, connect, is_remote, or_by_the_platform, uri_of
+from torchbucket.compat.moxing._access import (
+    config,
+    connect,
+    falling_back_to_moxing,
+    is_remote,
+    uri_of,
+)
 from torchbucket.compat.moxing._folders import exists, is_directory, list_directory, make_dirs
-from torchbucket.job import remembered
+from torchbucket.job import noting_failures
 from torchbucket.storage import Copying, Selection, as_folder, file_at, remove_tree
 
 
-@remembered
-@or_by_the_platform
+@noting_failures
+@falling_back_to_moxing
 def copy(src_url: str, dst_url: str, client_id: int = 0) -> None:
+    """Copy a file. If `dst_url` is a folder or ends in a slash, the file goes into it."""
     storage.copy(uri_of(src_url), uri_of(dst_url), config=config(), progress=False)
 
 
-@remembered
-@or_by_the_platform
+@noting_failures
+@falling_back_to_moxing
 def copy_parallel(
     src_url: str,
     dst_url: str,
@@ -30,7 +37,7 @@ def copy_parallel(
     is_processing: bool = True,
     use_queue: bool = True,
 ) -> None:
-    """How much goes at once is our own affair, so the last three arguments do nothing."""
+    """Copy a folder's contents, or those in `file_list`. The last three arguments are ignored."""
     if file_list is None:
         storage.copy(uri_of(src_url), uri_of(dst_url), config=config())
         return
@@ -49,9 +56,9 @@ def copy_parallel(
         raise NotFoundError(f"{len(absent):,} of file_list are not in {src_url}: {absent[:5]}")
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def rename(src_url: str, dst_url: str) -> None:
-    """A folder's contents join those of a folder that is there already."""
+    """Move a file or a folder. A folder's contents join those of one that is there already."""
     if not (is_remote(src_url) or is_remote(dst_url) or os.path.isdir(dst_url)):
         shutil.move(src_url, dst_url)
         return
@@ -72,9 +79,9 @@ def rename(src_url: str, dst_url: str) -> None:
     )
 
 
-@or_by_the_platform
+@falling_back_to_moxing
 def remove(url: str, recursive: bool = False) -> None:
-    """As in MoXing, nothing happens to a folder without `recursive`, or to "a-file/"."""
+    """Remove a file, or with `recursive` a folder. As in MoXing, anything else is left alone."""
     store, key = connect(url)
     if store.is_local and os.path.islink(key.rstrip("/")):
         os.unlink(key.rstrip("/"))

@@ -21,18 +21,20 @@ from torchbucket.storage import MoxingStore
 
 
 def shift(source: str, target: str) -> None:
-    """Calls with other paths go on as before."""
+    """With `("os", "mox")`, make `open`, `glob`, `os` and `shutil` accept OBS URLs too."""
     if (source, target) != ("os", "mox"):
         raise ConfigError(f"only shift('os', 'mox') is known, not {(source, target)}")
     for (module, name), ours in _SHIFTED.items():
-        if not isinstance(usual := getattr(module, name), _Either):
-            setattr(module, name, either := _Either(f"{module.__name__}:{name}", usual, ours))
+        if not isinstance(usual := getattr(module, name), _Dispatcher):
+            setattr(
+                module, name, dispatcher := _Dispatcher(f"{module.__name__}:{name}", usual, ours)
+            )
             for abilities in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-                abilities.update([either] * (usual in abilities))
+                abilities.update([dispatcher] * (usual in abilities))
 
 
-class _Either:
-    """No function, so that a class that holds it, as pathlib's did, does not bind it."""
+class _Dispatcher:
+    """Calls ours for a URL. It is an object, since a class that holds a function would bind it."""
 
     def __init__(self, name: str, usual: Callable[..., Any], ours: Callable[..., Any]) -> None:
         functools.update_wrapper(self, usual)

@@ -1,4 +1,4 @@
-"""OpenI's `openi.context`. The differences are listed in docs/migrating.md."""
+"""Stands in for OpenI's `openi.context`."""
 
 from torchbucket.compat.openi import context
 

@@ -1,4 +1,4 @@
-"""The names of s3torchconnector 1.5.0. The differences are in docs/migrating.md."""
+"""Stands in for s3torchconnector 1.5.0."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ S3ReaderConstructor = ReaderConstructor
 
 @dataclass(frozen=True)
 class S3ClientConfig:
-    """`throughput_target_gbps` is accepted, and has nothing to act on."""
+    """Stands in for `S3ClientConfig`: `throughput_target_gbps` is accepted, and ignored."""
 
     throughput_target_gbps: float = 10.0
     part_size: int = 8 << 20
@@ -61,11 +61,11 @@ def _store_config(
 
 
 class S3Reader(ObjectReader):
-    pass
+    """Stands in for `S3Reader`: one object as a seekable binary file."""
 
 
 class S3Writer(ObjectWriter):
-    pass
+    """Stands in for `S3Writer`: a binary file whose object appears when it is closed."""
 
 
 class _S3Objects(Objects):
@@ -73,18 +73,23 @@ class _S3Objects(Objects):
 
     @classmethod
     def from_prefix(cls, s3_uri: str, **options: Any) -> Any:
+        """Make a dataset of all objects whose URIs start with `s3_uri`."""
         return cls(prefix=s3_uri, **options)
 
 
 class S3MapDataset(_S3Objects, MapObjects):
-    pass
+    """Stands in for `S3MapDataset`: a map-style dataset of objects."""
 
 
 class S3IterableDataset(_S3Objects, StreamedObjects):
+    """Stands in for `S3IterableDataset`: a stream of objects."""
+
     _is_sharded = False
 
 
 class S3Checkpoint(Checkpoint):
+    """Stands in for `S3Checkpoint`: files for `torch.save` and `torch.load`."""
+
     _scheme = "s3"
 
     def __init__(
@@ -96,7 +101,9 @@ class S3Checkpoint(Checkpoint):
         super().__init__(_store_config(region, endpoint, s3client_config))
 
     def reader(self, s3_uri: str) -> S3Reader:
+        """Open the object at `s3_uri` to read. A missing one raises at once."""
         return S3Reader(self._open_to_read(s3_uri))
 
     def writer(self, s3_uri: str) -> S3Writer:
+        """Open the object at `s3_uri` to write. After an error, the old object stays."""
         return S3Writer(self._open_to_write(s3_uri))

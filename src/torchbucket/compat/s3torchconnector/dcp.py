@@ -31,6 +31,8 @@ S3PrefixStrategyBase = PrefixStrategy
 
 
 class S3StorageWriter(SpreadingWriter):
+    """Stands in for `S3StorageWriter`: a writer for `torch.distributed.checkpoint`."""
+
     def __init__(
         self,
         region: str,
@@ -45,6 +47,8 @@ class S3StorageWriter(SpreadingWriter):
 
 
 class S3StorageReader(StorageReader):
+    """Stands in for `S3StorageReader`: as in the original, a checkpoint can run code."""
+
     def __init__(
         self,
         region: str,

@@ -9,6 +9,8 @@ __all__ = ["S3LightningCheckpoint"]
 
 
 class S3LightningCheckpoint(LightningCheckpoint):
+    """Stands in for `S3LightningCheckpoint`: Lightning's checkpoints in a bucket."""
+
     def __init__(
         self,
         region: str,

@@ -1,10 +1,9 @@
-"""`CachedDataset`."""
+"""`CachedDataset`: a dataset's samples, kept on local disk."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import operator
 import os
 import pickle
 import sys
@@ -20,6 +19,7 @@ from torchbucket._counters import is_first_notice
 from torchbucket._errors import ConfigError, DataError, NotFoundError, require_at_least
 from torchbucket._util.digest import short_digest
 from torchbucket._util.progress import Progress
+from torchbucket.data._checks import checked_index, require_transform
 from torchbucket.data._concatenation import Concatenation, concatenate
 from torchbucket.data._stacks import offers, resolve
 from torchbucket.data.cache._database import MISSING, WITHOUT_SOURCE, Database, View
@@ -32,7 +32,7 @@ from torchbucket.data.cache._folder import (
 )
 from torchbucket.data.cache._keys import Keys
 from torchbucket.data.cache._randomness import content_of, generator_states
-from torchbucket.data.cache._reclaiming import AtHand, reclaim
+from torchbucket.data.cache._reclaiming import KnownSources, reclaim
 from torchbucket.data.cache._records import decode, encode
 from torchbucket.data.cache._sources import Source, leaves_of
 from torchbucket.data.loading._bad_samples import sample_failure
@@ -40,6 +40,7 @@ from torchbucket.data.loading._loader import Loader
 from torchbucket.data.loading._read_ahead import ReadAhead, prefetch
 from torchbucket.data.loading._samples import read_in_order
 from torchbucket.data.loading._torch_batches import ReadTogether
+from torchbucket.data.loading._workers import usable_cores
 from torchbucket.data.order._fingerprint import fingerprint, is_image_folder
 from torchbucket.data.order._position_splits import follow
 from torchbucket.storage import Uri
@@ -48,21 +49,44 @@ _REREADS = 8
 
 
 class CachedDataset(Dataset[Any]):
-    """Keeps what a map-style dataset returns on local disk, filling up as it is read.
+    """Keeps the samples of any map-style dataset on local disk, and fills up as it is read.
 
-    A sample is served only while its data and the code that made it are unchanged; docs/cache.md
-    says what cannot be noticed. Attributes that this class lacks come from `dataset`.
+    A sample is served only while its data and the code that made it are unchanged. Workers, ranks
+    and other jobs on one machine can share a cache. Samples that are not tensors, arrays, images,
+    bytes or items are pickled, so open only caches that you trust.
+
+    Attributes that this class lacks, such as `classes`, come from `dataset`. Call `split`, `filter`
+    and `select` on the dataset before you cache it.
 
     Args:
-        dataset: None opens a complete cache without its source. A dataset that draws random
-            numbers is not cached, since every epoch would then get the same draws.
-        root: A local folder, which several datasets and jobs may share.
-        transform: Runs on every read, and is not cached. Put augmentation here.
-        version: Change it to start afresh after a change that cannot be noticed.
-        name: Shown by `torchbucket cache`, and chooses among several when `dataset` is None.
-        max_bytes: For all caches in `root`. Beyond it, samples are read from the source.
-        min_free_bytes: Disk space to leave. By default a tenth of the disk, up to 10 GiB.
-        freeze_random: Cache a dataset that draws random numbers, and keep each first result.
+        dataset: The dataset whose samples are kept, after its own transform. One that draws random
+            numbers is not cached, since every epoch would get the same draws. None opens a complete
+            cache without its source.
+        root: A folder on a local disk, which several datasets may share.
+        transform: A function that runs on every read and is not cached, such as augmentation. With
+            None, samples are returned as they were stored.
+        version: Any text or number; another one starts a new cache. Change it after a change that
+            cannot be noticed, as to an environment variable, a database, or a file that the code
+            finds by itself. It must be None without a dataset.
+        name: The name that `torchbucket cache` shows, and that chooses among a folder's caches when
+            `dataset` is None. With None, the cache is named after the dataset's place and length.
+        max_bytes: The most bytes that all caches in `root` may take. At this limit, unused caches
+            that can be filled again are deleted, and then the rest is read from the source. None
+            sets no limit.
+        min_free_bytes: The bytes to leave free on the disk, with the same effect. None means a
+            tenth of the disk, up to 10 GiB.
+        freeze_random: Whether to cache a dataset that draws random numbers, and keep each sample's
+            first result.
+
+    Attributes:
+        dataset: The source, or None.
+        transform: The function that runs on every read, or None.
+
+    Raises:
+        ConfigError: `root` is no local folder, or `dataset` is not map-style. Or there is no
+            dataset, the folder has several caches, and `name` is None.
+        NotFoundError: There is no dataset, and the folder has no cache of that name.
+        DataError: The cache cannot be opened, or there is no dataset and it is not complete.
     """
 
     def __init__(
@@ -79,8 +103,7 @@ class CachedDataset(Dataset[Any]):
     ) -> None:
         limits = {"max_bytes": max_bytes, "min_free_bytes": min_free_bytes}
         require_at_least(0, **{key: value for key, value in limits.items() if value is not None})
-        if transform is not None and not callable(transform):
-            raise ConfigError(f"transform must be callable, not {type(transform).__name__}")
+        require_transform(transform)
         self.dataset, self.transform = dataset, transform
         self._options: dict[str, Any] = {
             **limits, "root": root, "version": version, "name": name, "freeze_random": freeze_random
@@ -89,21 +112,21 @@ class CachedDataset(Dataset[Any]):
         self._generators: list[Any] = []
         folder = local_folder(root)
         if dataset is not None:
-            at_hand = self._attach(folder, version, name)
+            known = self._attach(folder, version, name)
             follow(self)
         elif version is None:
-            at_hand = self._open_alone(folder, name)
+            known = self._open_alone(folder, name)
         else:
             raise ConfigError("without a dataset, a cache is chosen by name, not by version")
         self._rereads_left = _REREADS * any(source.may_be_random for source in self._sources)
-        self._filler = Filler(self._database, at_hand, max_bytes, min_free_bytes)
+        self._filler = Filler(self._database, known, max_bytes, min_free_bytes)
         self._keys = Keys(dataset, self._sources, self._database, self._filler)
 
     def __len__(self) -> int:
         return self._view.length
 
     def __getitem__(self, index: int) -> Any:
-        index = self._checked(index)
+        index = checked_index(index, self._view.length)
         sample = self._sample(index)
         if self.transform is None:
             return sample
@@ -124,8 +147,11 @@ class CachedDataset(Dataset[Any]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("dataset", "sample_id"):
             raise AttributeError(name)
-        if name == "split":  # its parts would be neither cached nor transformed
+        # What these return would be neither cached nor transformed.
+        if name == "split":
             raise AttributeError("split the dataset first and cache each part, or use random_split")
+        if name in ("filter", "select") and offers(self.dataset, name):
+            raise AttributeError(f"call {name} on the dataset and cache the result, or use Subset")
         if self.dataset is not None:
             return getattr(self.dataset, name)
         if name == "classes" and self._view.classes is not None:
@@ -138,10 +164,19 @@ class CachedDataset(Dataset[Any]):
         return self._database.count(self._view) == len(self)
 
     def prefetch(self, indices: Iterable[int]) -> None:
-        """Have the source start on those of the samples that are not cached."""
+        """Have the source start fetching those of these samples that are not cached.
+
+        A `Loader` calls this by itself.
+
+        Args:
+            indices: The indices of the samples.
+
+        Raises:
+            IndexError: An index is outside the dataset.
+        """
         if not any(offers(s.leaf, "prefetch") or s.listings for s in self._sources):
             return
-        indices = list(map(self._checked, indices))
+        indices = [checked_index(index, self._view.length) for index in indices]
         try:
             present = self._database.has(list(map(self._keys.of_record, indices)))
         except NotFoundError:
@@ -151,11 +186,22 @@ class CachedDataset(Dataset[Any]):
         )
 
     def fingerprint(self) -> str:
-        """The source's, so that a position saved without the cache resumes with it."""
+        """Identify the data, so that a state which was saved with other data can be refused.
+
+        Returns:
+            The source's fingerprint, so a position that was saved without the cache resumes with
+            it.
+        """
         return self._view.fingerprint
 
     def build(self, *, num_workers: int | None = None, progress: bool = True) -> None:
-        """Fill the cache now, as far as it has room."""
+        """Fill the cache now, as far as it has room. With several ranks, call it on one a machine.
+
+        Args:
+            num_workers: How many processes read the source. With 0, this process does. None means
+                one for each core and each 256 samples, and at most 8.
+            progress: Whether to show a progress bar.
+        """
         self._build(num_workers, f"Caching {self._view.name}" if progress else "")
 
     def _with_source(self, dataset: Any) -> CachedDataset:
@@ -169,25 +215,26 @@ class CachedDataset(Dataset[Any]):
 
     def _build(self, num_workers: int | None, title: str) -> None:
         if num_workers is None:
-            num_workers = min(8, os.cpu_count() or 1, len(self) // 256)
+            num_workers = min(8, usable_cores(), len(self) // 256)
         loader = Loader(
             _Filling(self), 64, rank=0, world_size=1, num_workers=num_workers, collate_fn=list
         )
+        loader._watch.is_on = False  # this loop does nothing but wait
         with Progress(title, total=len(self), show=bool(title)) as bar:
             for has_room in loader:
                 bar.advance(len(has_room))
                 if not all(has_room):
                     break
 
-    def _open_alone(self, folder: str, name: str | None) -> AtHand:
+    def _open_alone(self, folder: str, name: str | None) -> KnownSources:
         path, self._view, _ = find_complete(folder, name)
         self._database = Database(path)
         if self._database.is_writable and not self._database.get(WITHOUT_SOURCE):
             with contextlib.suppress(lmdb.Error):
                 self._database.write({WITHOUT_SOURCE: b"1"})  # so that it is never reclaimed
-        return AtHand(self._view, [], {})
+        return KnownSources(self._view, [], {})
 
-    def _attach(self, folder: str, version: object, name: str | None) -> AtHand:
+    def _attach(self, folder: str, version: object, name: str | None) -> KnownSources:
         dataset = self.dataset
         if isinstance(dataset, IterableDataset) or not hasattr(type(dataset), "__getitem__"):
             raise ConfigError(
@@ -196,7 +243,7 @@ class CachedDataset(Dataset[Any]):
         leaves = {id(leaf): leaf for leaf in leaves_of(dataset)}
         self._sources = list(map(Source.of, leaves.values()))
         for source in self._sources:
-            folder = _out_of_the_classes(folder, source.leaf)
+            folder = _outside_class_folders(folder, source.leaf)
         with contextlib.suppress(OSError):  # it then counts as read-only
             os.makedirs(folder, exist_ok=True)
         if kind := network_file_system(folder):
@@ -223,14 +270,14 @@ class CachedDataset(Dataset[Any]):
         self._view = View(view_id, name, len(dataset), identity, classes if is_names else None)
         self._generators = [each for source in self._sources for each in source.generators]
         configs = {scheme: c for source in self._sources for scheme, c in source.configs.items()}
-        at_hand = AtHand(self._view, places, configs)
+        known = KnownSources(self._view, places, configs)
 
         choose = partial(
             choose_file, folder, self._sources, version, self._options["freeze_random"]
         )
         self._database = choose()
         if self._database.environment is None and is_full(folder):
-            reclaim(folder, self._database.path, at_hand, partial(is_full, folder))
+            reclaim(folder, self._database.path, known, partial(is_full, folder))
             self._database = choose()
         if self._database.is_writable:
             origins = [uri for source in self._sources for uri in source.origins]
@@ -242,13 +289,7 @@ class CachedDataset(Dataset[Any]):
                 f"cannot write to {folder}, as {reason}; what it lacks is read from the source",
                 stacklevel=3,
             )
-        return at_hand
-
-    def _checked(self, index: int) -> int:
-        index, size = operator.index(index), self._view.length
-        if not -size <= index < size:
-            raise IndexError(f"index {index} is outside a dataset of {size} samples")
-        return index % size
+        return known
 
     def _sample(self, index: int) -> Any:
         link = self._view.link(index)
@@ -336,13 +377,13 @@ class _Filling(Dataset[bool]):
             shortcut = cache._keys.shortcut(index, link)
             if cache._database.get(link) != cache._keys.of_record(index):
                 cache._find_or_store(index, link, shortcut)
-        return not self._cache._filler.is_stopped
+        return not cache._filler.is_stopped
 
     def prefetch(self, indices: Iterable[int]) -> None:
         self._cache.prefetch(indices)
 
 
-def _out_of_the_classes(folder: str, leaf: Any) -> str:
+def _outside_class_folders(folder: str, leaf: Any) -> str:
     """An ImageFolder takes any subfolder for a class, so a cache inside one goes to its top."""
     if is_image_folder(leaf):
         top: str = os.path.realpath(leaf.root)

@@ -14,7 +14,7 @@ from torchbucket._counters import is_first_notice
 from torchbucket._util.progress import format_bytes, say
 from torchbucket.data.cache._database import RECORD, Database
 from torchbucket.data.cache._folder import cache_files
-from torchbucket.data.cache._reclaiming import AtHand, reclaim
+from torchbucket.data.cache._reclaiming import KnownSources, reclaim
 
 _MOST_PENDING = 64 << 20
 _MOST_SPARE = 256
@@ -24,9 +24,13 @@ _SLACK = 1 << 20  # for LMDB's own pages and its lock file
 
 class Filler:
     def __init__(
-        self, database: Database, at_hand: AtHand, max_bytes: int | None, min_free_bytes: int | None
+        self,
+        database: Database,
+        known: KnownSources,
+        max_bytes: int | None,
+        min_free_bytes: int | None,
     ) -> None:
-        self._database, self._at_hand, self._view = database, at_hand, at_hand.view
+        self._database, self._known, self._view = database, known, known.view
         self._max_bytes, self._min_free_bytes = max_bytes, min_free_bytes
         self._folder = os.path.dirname(database.path)
         self._others: list[str] | None = None
@@ -37,7 +41,7 @@ class Filler:
         self.is_stopped = not database.is_writable
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Filler, (self._database, self._at_hand, self._max_bytes, self._min_free_bytes)
+        return Filler, (self._database, self._known, self._max_bytes, self._min_free_bytes)
 
     def add(self, key: bytes, value: bytes | bytearray) -> None:
         self._pending[key] = value
@@ -46,7 +50,7 @@ class Filler:
             self.flush()
 
     def add_spare(self, key: bytes, value: bytes) -> None:
-        """An entry that only saves time later. It waits for company, and never asks for room."""
+        """An entry that only saves time later. It is written with others, if there is room."""
         if not self.is_stopped:
             self._spare[key] = value
             if len(self._spare) >= _MOST_SPARE:
@@ -62,9 +66,7 @@ class Filler:
         self._estimate([len(value) for key, value in entries.items() if key.startswith(RECORD)])
         growth = sum(len(key) + len(value) for key, value in entries.items())
         if self._shortage(growth):
-            reclaim(
-                self._folder, self._database.path, self._at_hand, lambda: self._shortage(growth)
-            )
+            reclaim(self._folder, self._database.path, self._known, lambda: self._shortage(growth))
             if shortage := self._shortage(growth):
                 return self._stop(shortage)
         try:

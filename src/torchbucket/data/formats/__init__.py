@@ -1,1 +1,1 @@
-"""Finding samples in archives, text files and tables, and decoding pictures."""
+"""How samples lie in objects, archives, text files, tables, Parquet and token files."""

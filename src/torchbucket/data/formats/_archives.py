@@ -20,11 +20,7 @@ from torchbucket._util.progress import format_bytes
 from torchbucket.data.manifest._columns import Piece, pack
 from torchbucket.data.manifest._finding import find_objects
 from torchbucket.data.manifest._manifest import Manifest
-from torchbucket.data.manifest._scanning import (
-    Note,
-    indexed_once,
-    scan_objects,
-)
+from torchbucket.data.manifest._scanning import Note, indexed_once, scan_objects
 from torchbucket.storage import BLOCK, Reader, Selection, StoreConfig, Uri
 
 ARCHIVES = ("*.zip", "*.tar", "*.tgz", "*.tar.*z", "*.tar.bz2", "*.tar.zst", "*.tzst")

@@ -30,7 +30,15 @@ from torchbucket.storage import ObjectInfo, Op, Patterns, Reader, Store, StoreCo
 
 
 class Chunk(NamedTuple):
-    """What `Format.decode` is told about its bytes: `rows` rows, from `offset` in `uri`."""
+    """What `Format.decode` is told about the bytes that it gets.
+
+    Its other fields are for the built-in formats, and may change in any release.
+
+    Attributes:
+        uri: The address of the file that the bytes are from.
+        offset: Where they start in that file, in bytes.
+        rows: How many rows they hold, and so how many `decode` must return.
+    """
 
     uri: str
     offset: int
@@ -44,16 +52,26 @@ class Chunk(NamedTuple):
 
     @property
     def note(self) -> str:
-        """The text that `find_chunks` gave with this chunk."""
+        """The text that `Format.find_chunks` gave with this chunk, or an empty one."""
         return self.manifest.text("names", self.number)
 
 
 class Format:
-    """A file format for `ObjectDataset.from_format`. Define `name`, `find_chunks` and `decode`.
+    """The base class of a file format of your own, for `ObjectDataset.from_format`.
+
+    A format finds the chunks of a file, which are ranges of bytes that can be decoded alone, and
+    decodes a chunk into rows. Each row is a sample. Set `name`, and define `find_chunks` and
+    `decode`.
+
+    A chunk is always fetched whole. For a full shuffle, make each record a chunk; neighbours that
+    are wanted together still share a request. Larger chunks get a window shuffle, which mixes the
+    rows of a few open ones.
 
     Attributes:
-        name: A manifest records it, and opens only with a format of that name.
-        include: Patterns for the files to take from a folder, such as "*.rec".
+        name: A name that no built-in format has. A manifest records it, and opens only with a
+            format of that name.
+        include: One or more shell patterns for the files to take from a folder, such as `"*.rec"`.
+            None takes all but hidden ones.
     """
 
     name: str
@@ -65,15 +83,33 @@ class Format:
     _can_narrow: ClassVar[bool] = False  # whether rows can be fetched without their whole chunk
 
     def find_chunks(self, file: Reader) -> Iterable[tuple[Any, ...]]:
-        """Yield `(offset, length, rows)` for each range of bytes that can be decoded alone.
+        """Find the chunks of one file.
 
-        `file` is a seekable binary file with `uri` and `size`. A fourth value is a text that
-        `decode` gets as `chunk.note`. Several files are scanned at once, each in a thread.
+        This runs once for each file, and its result is kept in the index. Several files are scanned
+        at once, each in a thread.
+
+        Args:
+            file: A seekable binary file with the attributes `uri` and `size`.
+
+        Yields:
+            A tuple `(offset, length, rows)` for each chunk, with the first two in bytes. A fourth
+            value may be a text, such as a type from the file's header, which `decode` gets as
+            `chunk.note`.
         """
         raise NotImplementedError("a format must define find_chunks(file)")
 
     def decode(self, data: bytes, chunk: Chunk) -> Sequence[Any]:
-        """Return the `chunk.rows` rows that `data` holds. It must not draw random numbers."""
+        """Decode one chunk into its rows. It must not draw random numbers.
+
+        If it fails, reading any of those rows raises `DataError`, and they count as bad samples.
+
+        Args:
+            data: The chunk's bytes.
+            chunk: Where they are from, and how many rows they hold.
+
+        Returns:
+            Exactly `chunk.rows` rows, of any type.
+        """
         raise NotImplementedError("a format must define decode(data, chunk)")
 
     def _scan(self, file: Reader, note: Note) -> list[Piece]:
@@ -147,19 +183,8 @@ class Format:
 
         def picker(number: int, data: bytes) -> Pick:
             own, offset = manifest.rows_in(number), manifest.range_of(number)[0]
-            return self._picker(
-                data,
-                Chunk(
-                    chunk.uri,
-                    offset,
-                    len(own),
-                    manifest,
-                    number,
-                    own.start,
-                    chunk.store,
-                    chunk.info,
-                ),
-            )
+            other = chunk._replace(offset=offset, rows=len(own), number=number, first_row=own.start)
+            return self._picker(data, other)
 
         object_ = manifest.object_of(chunk.number)
         return CompressedStrand(chunk.store, chunk.info, manifest, object_, size, picker)

@@ -25,6 +25,9 @@ from torchbucket.data.manifest._manifest import Manifest
 from torchbucket.data.manifest._scanning import Note
 from torchbucket.storage import Reader, Selection, StoreConfig, Uri
 
+# Spark and Hadoop leave _SUCCESS and the like beside their parts.
+BESIDE_LINES = ["_*", "*/_*", "*.manifest"]
+
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF16_LE: "utf-16-le",
@@ -129,8 +132,7 @@ def _line_number(manifest: Manifest, chunk: int, row: int) -> int:
 
 
 def find_text_files(uris: Sequence[Uri], config: StoreConfig | None, but: Uri | None) -> Manifest:
-    # Spark and Hadoop leave _SUCCESS and the like beside their parts.
-    return find_objects(uris, config, Selection(exclude=["_*", "*/_*", "*.manifest"]), but)
+    return find_objects(uris, config, Selection(exclude=BESIDE_LINES), but)
 
 
 def encoding_of_lines(encoding: str) -> str:

@@ -52,10 +52,8 @@ def index_pairs(uri: Uri, patterns: Mapping[str, str], config: StoreConfig | Non
         orphans=map(listing.key, alone),
     )
     skipped = listing.skipped + len(listing) - len(rows)
-    pieces, notes = (
-        [*listing.pieces("objects", rows), piece],
-        {"fields": json.dumps(list(patterns))},
-    )
+    pieces = [*listing.pieces("objects", rows), piece]
+    notes = {"fields": json.dumps(list(patterns))}
     return Manifest.build(listing.root, pieces, classes, skipped, notes)
 
 

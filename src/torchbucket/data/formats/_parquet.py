@@ -99,10 +99,8 @@ class Parquet(Format):
 
     def _windows(self, manifest: Manifest) -> tuple[Windows, Any]:
         ends = np.asarray(manifest.columns["row_ends"])
-        sizes, held = (
-            np.asarray(manifest.columns["unzipped_sizes"]),
-            int(manifest.metadata["held_bytes"]),
-        )
+        sizes = np.asarray(manifest.columns["unzipped_sizes"])
+        held = int(manifest.metadata["held_bytes"])
         some = sizes[:: len(sizes) // _GROUPS_SAMPLED + 1]
         usual = np.average(np.where(some > LARGEST_WHOLE, held + (3 << 20), some), weights=some)
         are_large, total = sizes > LARGEST_WHOLE, int(sizes.sum())
@@ -117,9 +115,8 @@ class Parquet(Format):
         groups = np.repeat(np.arange(len(rows)), counts)
         places = np.arange(len(groups)) - np.repeat(np.cumsum(counts) - counts, counts)
         stops = np.minimum((ends - rows)[groups] + (places + 1) * each[groups], ends[groups])
-        return Windows(stops, places == 0, lanes, total), (sizes * (each / rows)).astype(np.int64)[
-            groups
-        ]
+        window_sizes = (sizes * (each / rows)).astype(np.int64)[groups]
+        return Windows(stops, places == 0, lanes, total), window_sizes
 
     def _sample_name(self, manifest: Manifest, rows: range) -> str:
         """By its place in the file, whichever row groups a filter has left out."""

@@ -28,7 +28,7 @@ from torchbucket.data.order._splits import folders_below
 from torchbucket.storage import Future, ObjectInfo, Op, Selection, Store, StoreConfig, Uri
 
 # Spark's parts may have no suffix at all, so a folder's other files are named and not its data.
-_BESIDE_THE_DATA = ["_*", "*/_*", "*.crc", "*.manifest", "*.json", "*.md", "*.txt", "*.yaml"]
+BESIDE_PARQUET = ["_*", "*/_*", "*.crc", "*.manifest", "*.json", "*.md", "*.txt", "*.yaml"]
 _FIRST_GUESS, _LONGEST_FOOTER, _FOOTERS_AT_ONCE = 32 << 10, 256 << 20, 64
 _BYTES_A_VALUE = 8  # decoded, however well a run of equal ones was encoded
 _FILES_PROBED = 8
@@ -47,7 +47,7 @@ def index_parquet(
         raise ConfigError(f"columns must name one or more columns, each once, not {columns}")
     chosen = None if filter is None else RowFilter(filter)
     arrow()
-    objects = find_objects(uris, config, Selection(exclude=_BESIDE_THE_DATA), saved_at)
+    objects = find_objects(uris, config, Selection(exclude=BESIDE_PARQUET), saved_at)
     prefix = folders_below(uris, objects.root)
     options = ["parquet", columns, prefix, chosen and pickle.dumps(chosen.expression)]
 
@@ -97,15 +97,14 @@ class _Index:
             raise DataError(f"{first} has the classes {one[1:9]}, but {second} has {other[1:9]}")
         label, *classes = next(iter(self._classes), ("",))
         serialized = base64.b64encode(schema.serialize()).decode()
+        types = str([(field.name, field.type) for field in schema])
         described = {
             "schema": serialized,
             "layouts": list(map(json.loads, self._layouts)),
             "prefix": self._prefix,
             "files": [field.name for field in schema if _is_file(field.type)],
             "classes": classes,
-            "digest": hashlib.sha256(str([(f.name, f.type) for f in schema]).encode()).hexdigest()[
-                :16
-            ],
+            "digest": hashlib.sha256(types.encode()).hexdigest()[:16],
         }
         notes |= {"parquet": json.dumps(described), "held_bytes": str(self._page_bytes())}
         notes |= {"label": label} if label else {}

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from torchbucket._errors import DataError
+from torchbucket.data.loading._waiting import wait_for_store
 from torchbucket.data.manifest._compression import Unpacked
 from torchbucket.data.manifest._manifest import Manifest
 from torchbucket.data.order._windows import SMALLEST_WINDOW, Windows, count_lanes, window_bytes
@@ -54,7 +55,7 @@ class RangeAhead:
 
     def peek(self, most: int) -> bytes:
         if self._at == len(self._data) and self._futures:
-            self._data, self._at = self._futures[0].result(), 0
+            self._data, self._at = wait_for_store(self._futures[0].result), 0
             self._futures.popleft()
             self._ask()
         return self._data[self._at : self._at + most]

@@ -23,6 +23,8 @@ from torchbucket.data.manifest._manifest import Manifest
 from torchbucket.data.manifest._scanning import located
 from torchbucket.storage import Future, ObjectInfo, Op, Selection, Store, StoreConfig, Uri
 
+TOKEN_FILES = ("*.bin", "*.npy")
+
 _MEGATRON = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], start=1))
 _LONGEST_NPY_HEADER = 4096
@@ -53,7 +55,7 @@ def index_tokens(
 ) -> Manifest:
     require_at_least(1, length=length)
     given = None if dtype is None else _checked_type(dtype)
-    objects = find_objects(uris, config, Selection(["*.bin", "*.npy"]), None)
+    objects = find_objects(uris, config, Selection(TOKEN_FILES), None)
     names = [objects.root + objects.key(number) for number in range(len(objects))]
     beside = [storage.parse_uri(name.removesuffix(".bin") + ".idx") for name in names]
     indexes = find_existing([at for at, n in zip(beside, names) if n.endswith(".bin")], config)  # noqa: B905

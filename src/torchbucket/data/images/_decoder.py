@@ -1,4 +1,4 @@
-"""`ImageDecoder`."""
+"""`ImageDecoder`: decoding only the part of a picture that a crop needs."""
 
 from __future__ import annotations
 
@@ -39,27 +39,31 @@ _LONGEST_ASPECT = 2  # of a picture that is not cropped to a size
 
 
 class ImageDecoder:
-    """A transform that decodes, crops and resizes a picture, and reads only what the crop needs.
+    """A transform that decodes, crops and resizes a picture, and decodes only what the crop needs.
 
-    Called with a dataset's sample, it returns `(image, label)`, where -1 stands for no label.
-    Called with bytes, or through `decode`, it returns the image alone: a uint8 tensor of channels,
-    height and width. Random choices come from torch's generator, which `Loader` seeds by sample.
+    The image is a uint8 tensor of channels, height and width. Called with an `Item` or a dict, the
+    decoder returns `(image, label)`, where -1 stands for no label. Called with a tuple, it replaces
+    the first member by its image. Called with anything else that `decode` takes, it returns the
+    image alone. Random choices come from torch's generator, which `Loader` seeds for each sample.
 
     Args:
-        size: The side of a square, or the height and the width.
-        crop: "center" scales the shorter side to `resize` and takes the middle. "random" draws a
-            box as torchvision's `RandomResizedCrop` does. None scales the shorter side to `size`
-            and keeps the shape, as for a cache; the longer side is cut to at most twice that.
-        flip: Mirror half of the pictures, at random.
-        scale: For "random", the least and the most of the picture's area that the box has.
-        ratio: For "random", the least and the most of its width over its height.
-        resize: For "center". By default 8/7 of the size, so 256 for 224.
-        mode: "RGB", or "L" for one channel of grey.
-        field: Where a sample that is a dict has its picture. By default, its only one.
-        label: Where it has its label. By default "label" or "cls".
+        size: The side of a square in pixels, or `(height, width)`. A side may have up to 16,384.
+        crop: `"center"` scales the shorter side to `resize` and takes the middle. `"random"` draws
+            a box as torchvision's `RandomResizedCrop` does. None scales the shorter side to `size`
+            and keeps the shape, as for a cache, but cuts the longer side to at most twice `size`.
+        flip: Whether to mirror half of the pictures, at random.
+        scale: For `"random"`, the least and the greatest share of the picture's area in the box.
+        ratio: For `"random"`, the least and the greatest ratio of the box's width to its height.
+        resize: For `"center"`, the shorter side in pixels before cropping. It must be at least
+            `size`. None means 8/7 of `size`, so 256 for 224.
+        mode: `"RGB"`, or `"L"` for one channel of grey.
+        field: The key of the picture in a sample that is a dict. With None, the dict must have only
+            one picture.
+        label: The key of the label in such a sample. None means `"label"` or `"cls"`, or else the
+            label of the picture's item.
 
     Raises:
-        SampleError: When it is called, for a picture that is damaged or cut off.
+        ConfigError: An argument is out of range, or is for another kind of `crop`.
     """
 
     def __init__(
@@ -94,7 +98,7 @@ class ImageDecoder:
         self._size: Size = int(sides[1]), int(sides[0])
         self._resize = int(resize or max(sides) * 8 // 7)
         self._crop, self._flip, self._mode, self._fields = crop, bool(flip), mode, (field, label)
-        # For caches, which do not know torchbucket's version. Count on when the pixels change.
+        # Only for a cache's key, which lacks our version. Raise the number when the pixels change.
         self._pixels = 1, library() is not None
 
     def __repr__(self) -> str:
@@ -111,7 +115,20 @@ class ImageDecoder:
         return self.decode(sample)
 
     def decode(self, source: Any) -> Tensor:
-        """From an item or another file, bytes, a path or URI, a PIL image or a uint8 tensor."""
+        """Decode, crop and resize one picture, without its label.
+
+        Args:
+            source: An `Item` or another binary file, bytes, a path or a URI, a PIL image, or a
+                uint8 tensor with 1 or 3 channels first.
+
+        Returns:
+            A uint8 tensor of channels, height and width.
+
+        Raises:
+            SampleError: An item, or the file at a path or a URI, is no picture, is damaged or is
+                cut off. The error names it.
+            OSError: The same, for bytes or another file.
+        """
         if isinstance(source, str | os.PathLike):
             with storage.open(source) as file:
                 return self.decode(file)

@@ -42,16 +42,25 @@ def open_image(
 ) -> Image.Image:
     """Decode an image as a viewer shows it: upright, in 8 bits, and on white where transparent.
 
+    Damaged metadata is passed over, and colour profiles are not applied.
+
     Args:
-        source: An item or another binary file, bytes, a path or URI, or a PIL image, which is left
-            as it is.
-        mode: "RGB", or "L" for grey.
+        source: An `Item` or another binary file, bytes, a path or a URI. It may also be a PIL
+            image, which is not changed.
+        mode: `"RGB"`, or `"L"` for grey.
         at_least: Lets a JPEG be decoded at a reduced scale, which is faster, as long as both sides
-            keep this many pixels.
+            keep this many pixels. With None it has its full size.
+        config: The settings for the store, if `source` is a URI. With None they come from the
+            environment.
+
+    Returns:
+        A new PIL image in that mode, without metadata.
 
     Raises:
-        OSError: It is no image, or its pixels are damaged. Damaged metadata is passed over.
-        PIL.Image.DecompressionBombError: It has more than twice `Image.MAX_IMAGE_PIXELS`.
+        OSError: It is no image, or its pixels are damaged.
+        PIL.Image.DecompressionBombError: It has more than twice `PIL.Image.MAX_IMAGE_PIXELS`
+            pixels.
+        ConfigError: `source` or `mode` is of another kind.
     """
     require_one_of(("RGB", "L"), mode=mode)
     if isinstance(source, str | os.PathLike):

@@ -31,9 +31,14 @@ from torchbucket.data.manifest._compression import (
 )
 from torchbucket.data.manifest._manifest import Manifest
 from torchbucket.data.manifest._scanning import located
-from torchbucket.data.order._lanes import power_of_two
 from torchbucket.data.order._permutation import permute
-from torchbucket.data.order._windows import OPEN_BYTES, SMALLEST_WINDOW, Rows, window_bytes
+from torchbucket.data.order._windows import (
+    OPEN_BYTES,
+    SMALLEST_WINDOW,
+    Rows,
+    power_of_two,
+    window_bytes,
+)
 from torchbucket.storage import StoreConfig
 
 # Stored positions depend on these.
@@ -151,7 +156,7 @@ class _File:
         return line_blocks(self.content, self._encoding, _BLOCK)
 
 
-class _Held(NamedTuple):
+class _BlockText(NamedTuple):
     """A block's text, without what keeps its file open."""
 
     data: bytes
@@ -161,7 +166,7 @@ class _Held(NamedTuple):
     uri: str
 
 
-_Row = tuple[_Held, int, int, int]  # its start, its stop and its line number
+_Row = tuple[_BlockText, int, int, int]  # its start, its stop and its line number
 
 
 class Line(Sample):
@@ -222,7 +227,7 @@ class FileLane:
         lanes = settings.shape.lanes
         # A lane holds the end of its last window beside the next.
         self._size = SMALLEST_WINDOW if is_small else window_bytes(2 * lanes, files.held_bytes)
-        self._held: list[_Held] = []
+        self._held: list[_BlockText] = []
         self._rows: Rows | None = None  # of the window: each one's block, start, stop and number
         self._parts, self._ahead = self._parts_from(*start[:2]), deque[tuple[Any, ...]]()
         self._open_ahead()
@@ -316,8 +321,8 @@ class FileLane:
             self._open_ahead()
 
 
-def _own_part(file: _File, part: Part, block: LineBlock) -> tuple[_Held, Rows]:
-    held = _Held(block.data, block.encoding, file.store.bucket, file.info.key, file.uri)
+def _own_part(file: _File, part: Part, block: LineBlock) -> tuple[_BlockText, Rows]:
+    held = _BlockText(block.data, block.encoding, file.store.bucket, file.info.key, file.uri)
     fractions = block.numbers * _SPREAD % _WHOLE
     own = (part.low <= fractions) & (fractions < part.high)
     return held, np.stack([block.starts, block.stops, block.numbers], 1)[own]

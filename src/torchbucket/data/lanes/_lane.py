@@ -15,8 +15,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torchbucket._counters import is_first_notice
 from torchbucket._counters import local as counts
-from torchbucket.data.order._lanes import Shape, power_of_two
+from torchbucket.data.order._lanes import Shape
 from torchbucket.data.order._through_lanes import Settings
+from torchbucket.data.order._windows import power_of_two
 
 T = TypeVar("T")
 

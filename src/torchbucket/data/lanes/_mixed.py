@@ -23,21 +23,28 @@ def with_source(sample: Any, name: str) -> Any:
     return (*sample, name) if isinstance(sample, tuple) else (sample, name)
 
 
-class _From(Sample):
-    __slots__ = ("_is_told", "_name", "_sample", "notes")
+class _OfSource(Sample):
+    """A sample with the name of its source, which `adds_source` puts into its value."""
 
-    def __init__(self, sample: Sample, name: str, is_told: bool) -> None:
-        self._sample, self._name, self._is_told, self.notes = sample, name, is_told, sample.notes
+    __slots__ = ("_adds_source", "_name", "_sample", "notes")
+
+    def __init__(self, sample: Sample, name: str, adds_source: bool) -> None:
+        self._sample, self._name, self._adds_source, self.notes = (
+            sample,
+            name,
+            adds_source,
+            sample.notes,
+        )
 
     def make(self) -> Any:
         value = self._sample.make()
-        return with_source(value, self._name) if self._is_told else value
+        return with_source(value, self._name) if self._adds_source else value
 
     def origins(self) -> list[Origin]:
         return [origin._replace(source=self._name) for origin in self._sample.origins()]
 
     def other(self) -> Sample:
-        return _From(self._sample.other(), self._name, self._is_told)
+        return _OfSource(self._sample.other(), self._name, self._adds_source)
 
 
 class MixedLane:
@@ -49,7 +56,7 @@ class MixedLane:
     """
 
     def __init__(self, mixture: Any, opening: Opening, place: list[Any] | None) -> None:
-        self._names, self._is_told = list(mixture.datasets), mixture.with_source
+        self._names, self._adds_source = list(mixture.datasets), mixture.with_source
         self._datasets, self._opening = list(mixture.datasets.values()), opening
         self._done, *self._places = place or [0, *[None] * len(self._names)]
         settings, lane = opening.settings, opening.number
@@ -69,7 +76,7 @@ class MixedLane:
             self._done += len(more)
         lanes = {source: (self._lane(source), n) for source, n in Counter(sources).items()}
         taken = {source: iter(lane.take(n)) for source, (lane, n) in lanes.items()}
-        return [_From(next(taken[n]), self._names[n], self._is_told) for n in sources]
+        return [_OfSource(next(taken[n]), self._names[n], self._adds_source) for n in sources]
 
     def place(self) -> list[Any]:
         places = enumerate(self._places)

@@ -22,7 +22,7 @@ from torchbucket._util.rank_store import wait_until
 from torchbucket._util.ranks import Ranks
 from torchbucket.data.lanes._board import Board
 from torchbucket.data.lanes._lane import Notes
-from torchbucket.data.lanes._reader import Lanes, Maker, runs_in
+from torchbucket.data.lanes._reader import Lanes, SampleMaker, runs_in
 from torchbucket.data.order._marks import Mark, Marks
 from torchbucket.data.order._plans import IndexBatch, part_of
 from torchbucket.data.order._through_lanes import Settings, ThroughLanes
@@ -30,14 +30,13 @@ from torchbucket.data.order._through_lanes import Settings, ThroughLanes
 _FIRST_PATIENCE_S, _PATIENCE_S = 10, 1800  # the first batch may be one rank's peek
 _STEPS_A_POST = 4
 
-Tails = list[
-    tuple[int, int, list[Any]]
-]  # of samples that lanes give away: the lane, the first, them
+# The last samples of lanes, which they give away: the lane, the number of the first, the samples.
+Tails = list[tuple[int, int, list[Any]]]
 
 
 @dataclass
-class _News:
-    """Not a tuple, which pinning a batch's memory would go through."""
+class _Report:
+    """What a worker sends with a batch. It is no tuple, which pinning memory would go through."""
 
     series: int
     position: int = 0
@@ -53,10 +52,8 @@ class _Server:
         assert ticket.opening
         settings, marks, _ = ticket.opening
         self.lanes = Lanes(worker.dataset, settings, marks, worker.options["replace_bad"])
-        self.maker, self.close = (
-            Maker(settings.seed, ticket.epoch, worker.options),
-            self.lanes.close,
-        )
+        self.maker = SampleMaker(settings.seed, ticket.epoch, worker.options)
+        self.close = self.lanes.close
 
 
 class LaneTicket(NamedTuple):
@@ -70,7 +67,7 @@ class LaneTicket(NamedTuple):
     def open(self, worker: Any) -> _Server:
         return _Server(worker, self)
 
-    def serve(self, server: _Server, collate: Callable[..., Any]) -> tuple[Any, _News] | None:
+    def serve(self, server: _Server, collate: Callable[..., Any]) -> tuple[Any, _Report] | None:
         lanes = server.lanes
         if self.opening:
             _, lanes.marks, tails = self.opening
@@ -79,22 +76,22 @@ class LaneTicket(NamedTuple):
         if self.to_count is not None:
             counted = {lane: lanes.count(lane) for lane in self.to_count}
             ends = {n: lanes.tail(n, end, len(counted)) for n, (end, _) in counted.items()}
-            return None, _News(self.series, counted=counted, tails=ends)
+            return None, _Report(self.series, counted=counted, tails=ends)
         if self.batch is None:
             return None
         positions, indices, position = self.batch
-        news, samples = _News(self.series, position), []
+        report, samples = _Report(self.series, position), []
         lanes.prepare(runs := list(runs_in(indices)))
         for run in runs:
             more, mark = lanes.read(run)
             samples += more
-            news.marks.append((positions[run.at], mark))
+            report.marks.append((positions[run.at], mark))
         if len(samples) < len(indices):
-            news.is_short = True
-            return None, news
+            report.is_short = True
+            return None, report
         collated, notes = server.maker.make(samples, positions, collate)
-        news.notes = Notes.joined(notes)
-        return collated, news
+        report.notes = Notes.joined(notes)
+        return collated, report
 
 
 class LanePass:
@@ -141,27 +138,27 @@ class LanePass:
     def results(self, served: Iterator[Any]) -> Iterator[tuple[Any, list[str], int]]:
         plan, counted, steps = self._plan, list[Any](), 0
         try:
-            for batch, news in filter(None, served):
-                if news.series != self._ticket.series:
+            for batch, report in filter(None, served):
+                if report.series != self._ticket.series:
                     continue
-                if news.counted is not None:
-                    counted.append(news)
+                if report.counted is not None:
+                    counted.append(report)
                     if len(counted) == self._workers:
                         self._end_lanes(counted)
                         self._begin_series(is_counting=False)
-                elif plan.has_size or self._have_all_enough(news):
-                    self._receive(news)
+                elif plan.has_size or self._have_all_enough(report):
+                    self._receive(report)
                     if self._board and not steps % _STEPS_A_POST:
                         self._board.post("marks", plan.marks.recent())
                     steps += 1
-                    yield batch, news.notes.bad, news.position
+                    yield batch, report.notes.bad, report.position
                 else:
                     self._begin_series(is_counting=True)
         finally:
             self._others.close()
 
     def _reads(self) -> Iterator[dict[str, Any]]:
-        for batch in self._plan.deal(self._batches(self._position), self._workers):
+        for batch in self._plan.in_turns(self._batches(self._position), self._workers):
             yield {"batch": batch}
 
     def _counts(self) -> Iterator[dict[str, Any]]:
@@ -171,7 +168,7 @@ class LanePass:
         for column, start in enumerate(shape.run_starts[:-1].tolist()):
             for group in range(shape.groups * (start in own)):
                 lanes[group % self._workers].append(
-                    column * shape.groups + int(shape.turned[group])
+                    column * shape.groups + int(shape.group_order[group])
                 )
         return chain(({"to_count": each} for each in lanes), repeat({}))
 
@@ -179,19 +176,19 @@ class LanePass:
         self._ticket = self._ticket._replace(series=self._ticket.series + 1)
         self._is_counting = is_counting
 
-    def _receive(self, news: _News) -> None:
-        assert not news.is_short, "a lane is shorter than it was counted"
-        self._position = news.position
-        for position, mark in news.marks:
+    def _receive(self, report: _Report) -> None:
+        assert not report.is_short, "a lane is shorter than it was counted"
+        self._position = report.position
+        for position, mark in report.marks:
             self._plan.marks.note((self._plan.start + position) % self._plan.round_size, mark)
-        news.notes.count()
+        report.notes.count()
 
-    def _have_all_enough(self, news: _News) -> bool:
-        """For this step."""
-        board, position = self._board, news.position
+    def _have_all_enough(self, report: _Report) -> bool:
+        """Whether every rank's lanes have had enough samples for this step."""
+        board, position = self._board, report.position
         if self._ranks.world_size == 1:
-            return not news.is_short
-        if news.is_short:
+            return not report.is_short
+        if report.is_short:
             return board is not None and not board.flag("short", raised=True)
         if board:
             board.reach("read", position)
@@ -206,8 +203,8 @@ class LanePass:
             self._plan.marks.note(int(positions[run.at]) % self._plan.round_size, mark)
         return True
 
-    def _end_lanes(self, news: list[_News]) -> None:
-        own = [item for each in news for item in (each.counted or {}).items()]
+    def _end_lanes(self, reports: list[_Report]) -> None:
+        own = [item for each in reports for item in (each.counted or {}).items()]
         board, plan, counted = self._board, self._plan, dict(own)
         if board:
             board.post("ends", own)
@@ -220,7 +217,7 @@ class LanePass:
             ends.append(end)
             plan.marks.add(marks)
         plan.end_with(ends)
-        for lane, tail in (item for each in news for item in each.tails.items()):
+        for lane, tail in (item for each in reports for item in each.tails.items()):
             if count := min(len(tail), plan.spare_of(lane)):
                 self._tails.append((lane, ends[lane] - count, tail[-count:]))
 

@@ -158,7 +158,7 @@ class Lanes:
         return own
 
 
-class _InHand:
+class _BatchSamples:
     """A batch's samples as a dataset, so that they are seeded and replaced as any others are."""
 
     samples: Sequence[Sample] = ()
@@ -170,25 +170,25 @@ class _InHand:
         return [sample.make() for sample in self.samples]
 
     def _replacement(self, index: int, choice: int) -> tuple[Any, int]:
-        other = _InHand()
+        other = _BatchSamples()
         other.samples = [self.samples[index].other()]
         return other, 0
 
 
-class Maker:
+class SampleMaker:
     """Makes and collates samples, each seeded by its position."""
 
     def __init__(self, seed: int, epoch: int, options: dict[str, bool]) -> None:
-        self._in_hand = _InHand()
-        self._reader = SampleReader(self._in_hand, seed, epoch, (False, False), **options)
+        self._batch = _BatchSamples()
+        self._reader = SampleReader(self._batch, seed, epoch, (False, False), **options)
 
     def make(
         self, samples: Sequence[Sample], positions: Sequence[int], collate: Callable[..., Any]
     ) -> tuple[Any, list[Notes | None]]:
         """Also returns the notes of each."""
-        self._in_hand.samples = samples
+        self._batch.samples = samples
         collated, bad = self._reader.read(IndexBatch(positions, [*range(len(samples))], 0), collate)
-        self._in_hand.samples, notes = (), [sample.notes for sample in samples]
+        self._batch.samples, notes = (), [sample.notes for sample in samples]
         for at, reason in bad.items():
             notes[at] = Notes(bad=[reason])
         return collated, notes

@@ -10,7 +10,7 @@ from typing import Any
 from torchbucket._util.seeds import derive
 from torchbucket.data._stacks import is_mixture
 from torchbucket.data.lanes._lane import Notes, Sample
-from torchbucket.data.lanes._reader import Lanes, Maker, Run
+from torchbucket.data.lanes._reader import Lanes, Run, SampleMaker
 from torchbucket.data.order._lanes import Shape
 from torchbucket.data.order._marks import Mark, Marks
 from torchbucket.data.order._through_lanes import LANE_BITS, Settings
@@ -33,7 +33,12 @@ def stream_settings(dataset: Any, readers: int, seed: int, epoch: int, shuffle: 
 
 
 def stream_rounds(
-    dataset: Any, settings: Settings, own: range, marks: list[Any], maker: Maker, replace_bad: bool
+    dataset: Any,
+    settings: Settings,
+    own: range,
+    marks: list[Any],
+    maker: SampleMaker,
+    replace_bad: bool,
 ) -> Generator[tuple[list[Mark], list[Any], list[Notes | None]], None, None]:
     """From `marks` on. Each round comes with the marks at its start, and its samples' notes."""
     length = settings.shape.batch_size // settings.shape.width

@@ -16,13 +16,13 @@ from torchbucket.data.loading._bad_samples import sample_failure
 from torchbucket.data.loading._fetch import Fetcher
 from torchbucket.data.manifest._manifest import Manifest
 
-Labels = Sequence[int | None]  # for each of the manifest's classes, and last for none
+LabelTable = Sequence[int | None]  # for each of the manifest's classes, and last for none
 
 _SERIAL_READS_TO_WARN = 100
 
 
 def read_samples(
-    fetcher: Fetcher, labels: Labels, transform: Callable[[Any], Any] | None, indices: list[int]
+    fetcher: Fetcher, labels: LabelTable, transform: Callable[[Any], Any] | None, indices: list[int]
 ) -> list[Any]:
     """Each run is transformed before the next is taken, so few raw samples are held."""
     manifest = fetcher.manifest
@@ -56,7 +56,7 @@ def names_of(fetcher: Fetcher, indices: Iterable[int]) -> Iterator[str]:
     return map(name_of, map(fetcher.manifest.rows_of, indices))
 
 
-def notes_of(manifest: Manifest, labels: Labels, index: int) -> list[str]:
+def notes_of(manifest: Manifest, labels: LabelTable, index: int) -> list[str]:
     """What a sample depends on beside its rows."""
     notes = [str(None if manifest.labels is None else labels[manifest.labels[index]])]
     if manifest.field_names:
@@ -70,7 +70,7 @@ def notes_of(manifest: Manifest, labels: Labels, index: int) -> list[str]:
     return notes
 
 
-def _relabel(rows: list[dict[str, Any]], column: str, labels: Labels) -> None:
+def _relabel(rows: list[dict[str, Any]], column: str, labels: LabelTable) -> None:
     """Rows that carry their label in a column of their own. A negative one stands for none."""
     for row in rows:
         if (label := row[column]) is not None and label >= 0:
@@ -84,7 +84,7 @@ def _field_of(manifest: Manifest, row: int) -> str:
     return manifest.field_names[manifest.columns["fields"][row]]
 
 
-def _with_fields(fetcher: Fetcher, labels: Labels, index: int) -> dict[str, Any]:
+def _with_fields(fetcher: Fetcher, labels: LabelTable, index: int) -> dict[str, Any]:
     manifest = fetcher.manifest
     label = labels[manifest.columns["labels"][index]]
     sample = {_field_of(manifest, row): fetcher.take([row])[0] for row in manifest.rows_of(index)}

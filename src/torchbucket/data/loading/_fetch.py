@@ -27,6 +27,7 @@ from torchbucket.data.loading._bad_samples import noted
 from torchbucket.data.loading._held_windows import HeldWindows
 from torchbucket.data.loading._large_items import LargeItem, LargeZipItem
 from torchbucket.data.loading._read_ahead import Download, ReadAhead
+from torchbucket.data.loading._waiting import wait_for_store
 from torchbucket.data.manifest._manifest import Manifest
 from torchbucket.data.order._windows import Windows
 from torchbucket.storage import Future, ObjectInfo, Store, StoreConfig
@@ -50,13 +51,8 @@ class _Run:
     taken: bytearray  # 1 for each of `decoded` that has been handed out
 
     def __init__(self, chunk: int, object_: int, rows: range, start: int, stop: int) -> None:
-        self.chunk, self.object, self.rows, self.start, self.stop = (
-            chunk,
-            object_,
-            rows,
-            start,
-            stop,
-        )
+        self.chunk, self.object, self.rows = chunk, object_, rows
+        self.start, self.stop = start, stop
         self.decoded: list[Any] | None = None
 
 
@@ -190,11 +186,8 @@ class Fetcher:
         span = slice(row - run.rows.start, row - run.rows.start + count)
         if run.decoded is None or 1 in run.taken[span]:
             run.decoded, run.taken = self._decode(run, fetched), bytearray(len(run.rows))
-        values, run.decoded[span], run.taken[span] = (
-            run.decoded[span],
-            [None] * count,
-            b"\1" * count,
-        )
+        values = run.decoded[span]
+        run.decoded[span], run.taken[span] = [None] * count, b"\1" * count
         return values
 
     def open_large(self, row: int, info: ObjectInfo) -> Item:
@@ -257,8 +250,10 @@ class Fetcher:
         is_large = run.stop - run.start > _LARGEST_WHOLE and self.format._has_large_items
         if is_large and (self.are_ranges or self.is_pinned):
             return run, (request.store, request.info, 0, None)
-        self.serial_reads += not (request.store.is_local or is_large)
-        return run, storage.run(self._fetch, request)
+        if request.store.is_local:
+            return run, storage.run(self._fetch, request)
+        self.serial_reads += not is_large
+        return run, wait_for_store(storage.run, self._fetch, request)
 
     def _fetch(self, request: _Request) -> storage.Op[_Fetched]:
         store, info = request.store, request.info

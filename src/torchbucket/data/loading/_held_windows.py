@@ -21,6 +21,7 @@ from torchbucket._errors import Error
 from torchbucket.data.formats._format import Chunk
 from torchbucket.data.formats._strands import Pick, Strand
 from torchbucket.data.loading._read_ahead import Download, ReadAhead
+from torchbucket.data.loading._waiting import wait_for_store
 from torchbucket.storage import Future
 
 if TYPE_CHECKING:
@@ -139,8 +140,9 @@ class HeldWindows:
             with self._in_use(self._strand_for(number), number) as strand:
                 return strand.read(self._rows_in(number))
         chunks = self._chunks_in(number)
-        data = storage.run(self._format._fetch, chunks) if fetched is None else fetched
-        return self._format._hold(data, chunks)
+        if fetched is None:
+            fetched = wait_for_store(storage.run, self._format._fetch, chunks)
+        return self._format._hold(fetched, chunks)
 
     @contextlib.contextmanager
     def _in_use(self, strand: Strand, number: int) -> Iterator[Strand]:

@@ -17,6 +17,7 @@ from torchbucket.data.formats._zip_members import (
     wrong_checksum,
 )
 from torchbucket.data.loading._bad_samples import noted
+from torchbucket.data.loading._waiting import wait_for_store
 from torchbucket.storage import Future, ObjectInfo, Reader, Store
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class LargeItem(Item, Reader):
             raise
 
     def _read_into(self, view: memoryview) -> int:
-        return super().readinto(view)
+        return wait_for_store(super().readinto, view)
 
     def _fetch(self, start: int, into: memoryview) -> Future[bytes]:
         return super()._fetch(self._offset + start, into)

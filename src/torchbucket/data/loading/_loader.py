@@ -58,30 +58,65 @@ from torchbucket.data.order._through_lanes import ThroughLanes
 class Loader:
     """Batches of any map-style dataset: shuffled globally, read ahead, sharded and resumable.
 
-    Each `for` loop over it is the next epoch, unless `set_epoch` or `load_state_dict` has said
-    where to start. A shuffled loop that is left early is continued by the next one, and a peek
-    with `next(iter(loader))` takes nothing away. Samples and their random transforms depend only
-    on seed, epoch and position.
+    Each `for` loop over it is the next epoch, unless `set_epoch`, `seek` or `load_state_dict` has
+    said where to start. A shuffled loop that is left early is continued by the next one, and a peek
+    with `next(iter(loader))` takes nothing away. The CPU generators of torch, NumPy and `random`
+    are seeded for each sample, so random transforms depend only on the seed, the epoch and the
+    sample's position.
+
+    Give exactly one of `batch_size`, `global_batch_size`, `batch_sampler` and `batch_order`, and at
+    most one of `shuffle`, `sampler`, `batch_sampler` and `batch_order`.
 
     Args:
-        batch_size: This rank's. Give this, `global_batch_size`, `batch_sampler` or `batch_order`.
-        global_batch_size: Over all ranks; keeps the steps the same when their number changes.
-        sampler: As torch's DataLoader takes it, but for all ranks together. It is run once an
-            epoch, and `seed` decides its random numbers.
-        batch_sampler: Likewise. Its batches stay whole, and the ranks take them in turn.
-        batch_order: A function of (seed, epoch) that returns that epoch's global batches.
-        block_size: Shuffle runs of this many neighbours, which in an archive or a file of lines
-            are then fetched with one request; 1 is a full shuffle. Without it, data in chunks
-            (lines, Parquet, compressed archives) gets a window shuffle, and other data a full one.
-        lanes: How many chunks each global batch of a window shuffle draws on; usually 16. With more
-            ranks than this, some fetch the same chunks.
-        tail: For a last, short batch. "pad" repeats a few samples so that all ranks have equal
-            parts, "drop" leaves it out, and "exact", for evaluation, has each sample once.
-        max_bad_samples: How many samples an epoch may fail on this rank and be replaced.
-        device: Batches arrive there. For CUDA, each is copied while the step before it runs.
-        rank: With `world_size`, overrides what torch.distributed or torchrun says.
+        dataset: Any map-style dataset, or what `mix` or `pack` returns. Those two take no sampler,
+            `batch_order` or `block_size`.
+        batch_size: The samples in a batch on this rank.
+        global_batch_size: The samples in a batch over all ranks. The steps then stay the same when
+            the number of ranks changes.
+        sampler: A sampler as torch's DataLoader takes it, but for all ranks together; the loader
+            divides its indices. A `DistributedSampler` works too. It is run once an epoch, and
+            `seed` decides its random numbers.
+        batch_sampler: A batch sampler, on the same terms. Its batches stay whole, and the ranks
+            take them in turn.
+        batch_order: A function of `(seed, epoch)` that returns the epoch's global batches as lists
+            of indices, such as length buckets. Each batch is divided over the ranks, and `tail`
+            applies to each.
+        shuffle: Whether each epoch has a new random order.
+        block_size: With `shuffle`, keep runs of this many neighbours together, so that in an
+            archive or a file of lines each run is one request. 1 is a full shuffle. With None, data
+            that is stored in chunks (lines, Parquet, compressed archives) gets a window shuffle,
+            which mixes the rows of a few open chunks, and other data gets a full one.
+        lanes: With `shuffle` and without `block_size`, how many open chunks each global batch of a
+            window shuffle draws on, or how many streams of documents for a pack. With more ranks
+            than this, some fetch the same data. None chooses by the data, usually 16.
+        seed: Decides the order and the random transforms. It must be the same on all ranks.
+        tail: What happens to a last, short batch. `"pad"` repeats fewer than `world_size` samples
+            so that all ranks have equal parts, and `"drop"` leaves the batch out. `"exact"` is for
+            evaluation: it has each sample once, but a rank may take one step fewer.
+        max_bad_samples: How many samples may fail in an epoch on this rank. Each is replaced by
+            another, with a warning. That covers failed transforms and damaged, changed or missing
+            objects, but never a store that fails.
+        device: The device on which batches arrive. For CUDA, each is pinned and is copied during
+            the step before it. With None they stay on the CPU.
+        rank: This process's rank. With None it comes from torch.distributed, or else from the
+            variable `RANK`, or is 0.
+        world_size: The number of ranks. Give it together with `rank`, or leave both None.
+        num_workers: How many processes read and transform samples. With 0, this process does.
+        collate_fn: A function that makes a batch of a list of samples. None is torch's default.
+        pin_memory: Whether batches are put in pinned memory.
+        persistent_workers: Whether workers live on from one loop to the next, until `close`.
+        prefetch_factor: How many batches each worker prepares ahead. None means 2, or 6 for packed
+            or unindexed data. Downloads run further ahead in any case.
+        worker_init_fn: A function that each worker calls with its number when it starts, or None.
+        multiprocessing_context: How workers are started, such as `"spawn"`. None is Python's
+            default.
 
-    The other arguments are those of torch's DataLoader.
+    Attributes:
+        dataset: The dataset that it reads.
+        num_workers: The number of its worker processes.
+
+    Raises:
+        ConfigError: The arguments do not go together, or `dataset` is an `IterableDataset`.
     """
 
     _restores_generators = _needs_device = True
@@ -163,7 +198,8 @@ class Loader:
 
         if prefetch_factor is None and self._has_lanes:
             prefetch_factor = BATCHES_AHEAD
-        self._tickets, self._watch = Tickets(), WaitWatch(num_workers)
+        self._tickets = Tickets()
+        self._watch = WaitWatch(num_workers, are_persistent=persistent_workers)
         options = {"replace_bad": max_bad_samples > 0, "restore": self._restores_generators}
         self._worker = TicketReader(readable(dataset), self.collate_fn, seed, options)
         self._generator = torch.Generator()  # or workers' seeds would be drawn from the caller's
@@ -188,28 +224,49 @@ class Loader:
 
     @property
     def step(self) -> int:
-        """How many batches of the latest epoch are done; `len(loader)` at its end."""
+        """How many batches of the latest epoch this rank has had; `len(loader)` at its end."""
         (epoch, position, _), ranks = self._loops.cursor, self._ranks
         count = partial(self._plan(epoch).count_steps, self._global_size(ranks), ranks, self._tail)
         return count(0) - count(position)
 
     @property
     def global_batch_size(self) -> int:
+        """The samples in a whole batch over all ranks.
+
+        With `batch_sampler` or `batch_order`, whose batches have any size, it is the number of
+        ranks.
+        """
         return self._global_size(self._ranks)
 
     def seek(self, epoch: int, step: int) -> None:
-        """Make the next loop that epoch without its first `step` batches, which are not read."""
+        """Make the next loop start in the middle of an epoch, without reading the earlier batches.
+
+        Args:
+            epoch: The epoch, counted from 0.
+            step: How many of its batches to pass over.
+        """
         require_at_least(0, epoch=epoch, step=step)
         place_cursor(self, Cursor(int(epoch), position_after(self, int(epoch), int(step))))
         self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next loop that epoch. A position just loaded for the same epoch is kept."""
+        """Make the next loop that epoch, from its start.
+
+        A position that has just been loaded for the same epoch is kept, so it is safe to call this
+        at the top of every epoch.
+
+        Args:
+            epoch: The epoch, counted from 0.
+        """
         require_at_least(0, epoch=epoch)
         self._restart(self._loops.choose(int(epoch)))
 
     def __len__(self) -> int:
-        """This rank's steps in a whole epoch. TypeError for data that has not been counted."""
+        """The number of batches that this rank gets in a whole epoch.
+
+        Raises:
+            TypeError: The data is a pack or unindexed files, and has not been counted.
+        """
         ranks, plan = self._ranks, self._plan(self.epoch)
         if not plan.has_size:
             plan = InOrder(known_length(self.dataset))
@@ -225,20 +282,24 @@ class Loader:
         return self._consume(self._passes)
 
     def passes(self) -> dict[str, float]:
-        """How often each source of a mixture has been gone through, over all ranks and epochs.
+        """Tell how often each source of a mixture has been gone through, over all ranks and epochs.
 
-        Of packed or unindexed sources this is known only roughly.
+        Returns:
+            The number of passes by the source's name, such as 1.5. For packed or unindexed sources
+            it is an estimate.
+
+        Raises:
+            ConfigError: The dataset is not a mixture.
         """
         if not is_mixture(self.dataset):
-            raise ConfigError("passes tells of the sources of a tb.mix")
+            raise ConfigError("passes() is only for a loader over the sources of a tb.mix")
         cursor = self._loops.cursor
         if isinstance(plan := self._plan(cursor.epoch), MixedOrder):
             found = plan.passes(cursor.position)
         else:
             places = (mark[2] for mark in order_of(self, cursor)["marks"])
-            found = sum(passes_at(self.dataset, at) for at in places) + np.zeros(
-                len(self.dataset.weights)
-            )
+            nothing = np.zeros(len(self.dataset.weights))
+            found = sum((passes_at(self.dataset, at) for at in places), nothing)
         return dict(zip(self.dataset.weights, found.tolist(), strict=True))
 
     def close(self) -> None:
@@ -247,7 +308,12 @@ class Loader:
         self._loader._iterator = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the consumer is. Ranks that are in step have the same position."""
+        """Describe how far the loop has come, counting the batches that it has received.
+
+        Returns:
+            Plain data to save with the model. Ranks that are in step have the same position, so one
+            rank's state serves them all.
+        """
         # Of several ranks only one may be asked, and that must not put it out of step.
         if self._ranks.world_size == 1:
             self._loops = self._loops.save()
@@ -255,10 +321,14 @@ class Loader:
         return state | {"peeking": 1} if self._loops.is_peeking else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, with any number of workers and ranks.
+        """Make the next loop go on from a saved position, without fetching what comes before it.
+
+        Args:
+            state: What `state_dict` returned, with any number of workers and ranks.
 
         Raises:
-            DataError: It was saved with another dataset, seed, order, tokenizer or weights.
+            DataError: The state is damaged, or was saved with another dataset, seed, order or
+                tokenizer, or with other weights of a mixture.
         """
         self._fingerprint = ""  # the state may draw a split again
         cursor, planner = read_cursor(state, "position"), copy.copy(self._planner)
@@ -284,10 +354,8 @@ class Loader:
         size = self._global_batch_size or self._batch_size * self._ranks.world_size
         key = 0 if self._has_lanes else len(self.dataset), epoch, size
         if self._last_plan is None or self._last_plan[0] != key:  # `batch_order` may be slow
-            self._last_plan = (
-                key,
-                self._planner.plan(self.dataset, self._seed, epoch, batch_size=size),
-            )
+            plan = self._planner.plan(self.dataset, self._seed, epoch, batch_size=size)
+            self._last_plan = key, plan
         return self._last_plan[1]
 
     def _batches(self, epoch: int) -> Callable[[int], Iterator[IndexBatch]]:
@@ -346,21 +414,21 @@ class Loader:
         if number != self._passes and self._loops.before is None:
             yield from self  # a position was chosen between `iter` and the first `next`
             return
+        asked_at, worked_s = time.perf_counter(), None  # starting workers is part of the wait
         served = self._start() if number == self._passes else iter(())
         try:
             plan, moved = self._plan(self._loops.cursor.epoch), served
             if self._device:
                 moved = on_device(served, self._device, is_needed=self._needs_device)
             results = self._tickets.of_pass.results(moved)
-            received_at = 0.0
+            if isinstance(plan, ThroughLanes):
+                self._watch.most_workers = plan.shape.groups
             while number == self._passes:
                 self._loops = self._loops.ask()
-                started_at = time.perf_counter()
                 result = next(results, None)
-                worked_s, is_first = received_at and started_at - received_at, not received_at
                 received_at = time.perf_counter()
-                counts.loader_wait_s += received_at - started_at
-                self._watch.add(received_at - started_at, worked_s, is_first)
+                counts.loader_wait_s += received_at - asked_at
+                self._watch.add(received_at - asked_at, worked_s)
                 if result is None:
                     self._loops = self._loops.exhaust(plan.size)
                     return
@@ -369,6 +437,8 @@ class Loader:
                 bad_samples = report_bad_samples(bad, cursor.bad_samples, self._max_bad_samples)
                 self._loops = self._loops.receive(cursor.moved_to(position, bad_samples), plan.size)
                 yield batch
+                asked_at = time.perf_counter()
+                worked_s = asked_at - received_at
             if self._loops.before is not None and not self._loops.is_at_end:
                 raise ConfigError("a Loader serves one loop at a time, and another has begun")
         finally:

@@ -11,16 +11,15 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from torchbucket._counters import local as counts
 from torchbucket._counters import publish
 from torchbucket.data._stacks import Groups, by_leaf, offers, resolve_all
+from torchbucket.data.loading._waiting import wait_for_store
 from torchbucket.data.loading._wrappers import Guess, guesses_for
 from torchbucket.data.order._plans import Plan
 from torchbucket.data.order._windows import OPEN_BYTES, SPARE_BYTES
@@ -44,7 +43,16 @@ def samples_ahead(num_workers: int, plan: Plan | None = None, world_size: int = 
 
 
 def prefetch(dataset: Any, indices: Iterable[int]) -> None:
-    """For a wrapper's own `prefetch`: pass it on, through Subset and ConcatDataset too."""
+    """Tell a dataset which of its samples will be read soon, so that it starts fetching them.
+
+    Call this from the `prefetch(self, indices)` method of a dataset of your own that wraps another.
+    A `Loader` calls that method ahead of each batch. Indices are followed through `Subset` and
+    `ConcatDataset`, and a dataset that cannot fetch ahead is left alone.
+
+    Args:
+        dataset: The dataset that your own one reads from.
+        indices: The indices in `dataset` that it will read.
+    """
     leaves, resolved = resolve_all(dataset, indices)
     _tell_leaves(by_leaf(leaves), resolved)
 
@@ -122,12 +130,9 @@ class ReadAhead:
     def wait_for(self, download: Download, count: int) -> Any:
         """For leaves: its result, for taking `count` of its rows. This keeps the others moving."""
         future, download.was_used = download.future, True
-        started_at = 0.0 if not future or future.is_done else time.perf_counter()
         try:
-            return future and future.result()
+            return future and (future.result() if future.is_done else wait_for_store(future.result))
         finally:
-            if started_at:
-                counts.store_wait_s += time.perf_counter() - started_at
             download.wanted -= count
             if download.wanted <= 0:
                 self._drop(download)

@@ -24,7 +24,7 @@ from torchbucket.data.loading._torch_batches import (
     getitems_hidden,
     read_together,
 )
-from torchbucket.data.loading._workers import settle_worker
+from torchbucket.data.loading._workers import prepare_worker
 from torchbucket.data.order._plans import IndexBatch, InOrder, Plan
 
 Reasons = dict[int, str]  # why samples were replaced, by their place in the batch
@@ -56,13 +56,12 @@ class SampleReader:
         self._seed = None if seed is None else derive(seed, epoch)
         # A worker's generators are nobody else's, and saving them is slow.
         self._restore = restore and seed is not None and get_worker_info() is None
-        self._draws = (
-            True if replace_bad else False if seed is None else None
-        )  # None: not known yet
+        # Whether samples draw random numbers, and so need seeds. None while that is not known.
+        self._draws = True if replace_bad else False if seed is None else None
         self._read_ahead = ReadAhead(*reading)
         self._announced: dict[int, Announced] = {}
         self._forwards_getitems = forwards_getitems(dataset)
-        settle_worker()
+        prepare_worker()
 
     def announce(self, batch: IndexBatch) -> None:
         if batch.next_position not in self._announced:

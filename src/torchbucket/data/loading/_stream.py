@@ -19,7 +19,7 @@ from torchbucket._util.ranks import Ranks, find_ranks, given_ranks
 from torchbucket._util.shared_memory import is_spawning
 from torchbucket.data._dataset import ObjectDataset
 from torchbucket.data._stacks import has_lanes, is_mixture, readable
-from torchbucket.data.lanes._reader import Maker
+from torchbucket.data.lanes._reader import SampleMaker
 from torchbucket.data.lanes._sources import known_length
 from torchbucket.data.lanes._streamed import stream_rounds, stream_settings
 from torchbucket.data.loading._bad_samples import report_bad_samples
@@ -40,19 +40,36 @@ _NEIGHBOURS = 64  # that one worker reads in a row from an archive or a file of 
 
 
 class ObjectStream(IterableDataset[Any]):
-    """An `ObjectDataset` as a stream that reads ahead and splits itself over ranks and workers.
+    """An iterable dataset that reads ahead, and divides itself over ranks and workers.
 
-    The constructors take the arguments of `ObjectDataset`'s, and these. To stream any other kind,
-    such as Parquet, a mixture or a pack, pass the dataset. Each pass is the next epoch.
+    It is for a loop or a framework that wants its own DataLoader; otherwise use `Loader`. Each pass
+    over it is the next epoch. It resumes only under torchdata's `StatefulDataLoader` or Lightning,
+    and only with the same numbers of ranks and workers. Its length is the number of samples that
+    this rank gets in an epoch.
 
     Args:
-        shuffle: In the same global order as `Loader`. A window shuffle has its own for each
-            number of ranks and workers.
-        block_size: Shuffle runs of this many neighbours, and give each whole to one worker.
-        tail: "pad" repeats a few samples so that all ranks have equally many, "drop" leaves a few
-            out, and "exact" has each sample once.
-        max_bad_samples: How many samples an epoch may fail in one worker and be replaced.
-        rank: With `world_size`, overrides what torch.distributed or torchrun says.
+        dataset: An `ObjectDataset`, or what `mix` or `pack` returns.
+        shuffle: Whether each epoch has a new random order. For data that is stored in chunks
+            (lines, Parquet, compressed archives), that order also depends on the numbers of ranks
+            and workers.
+        block_size: With `shuffle`, keep runs of this many neighbours together, and give each run to
+            one worker. 1 is a full shuffle. With None, data in chunks is shuffled within a few open
+            chunks, and other data fully.
+        seed: Decides the order and the random transforms. It must be the same on all ranks.
+        tail: `"pad"` repeats a few samples so that all ranks have equally many, `"drop"` leaves a
+            few out for that, and `"exact"` has each sample once.
+        max_bad_samples: How many samples may fail in an epoch in each worker. Each is replaced by
+            another, with a warning.
+        rank: This process's rank. With None it comes from torch.distributed, or else from the
+            variable `RANK`, or is 0.
+        world_size: The number of ranks. Give it together with `rank`, or leave both None.
+
+    Attributes:
+        dataset: The dataset that it reads.
+
+    Raises:
+        ConfigError: `dataset` is of another kind. Or it is a pack outside a mixture, there are
+            several ranks, and `tail` is not `"exact"`.
     """
 
     def __init__(
@@ -89,17 +106,44 @@ class ObjectStream(IterableDataset[Any]):
 
     @classmethod
     def from_prefix(cls, uri: Uri, **options: Any) -> ObjectStream:
-        """With the arguments of `ObjectDataset.from_prefix`, and those of this class."""
+        """Make a stream of all objects under a folder.
+
+        Args:
+            uri: The folder, as a URI or a local path.
+            **options: The keyword arguments of `ObjectDataset.from_prefix`, and those of this
+                class.
+
+        Returns:
+            The stream.
+        """
         return cls._made_by(ObjectDataset.from_prefix, uri, options)
 
     @classmethod
     def from_objects(cls, uris: Uri | Iterable[Uri], **options: Any) -> ObjectStream:
-        """With the arguments of `ObjectDataset.from_objects`, and those of this class."""
+        """Make a stream of these objects.
+
+        Args:
+            uris: One or more URIs or local paths.
+            **options: The keyword arguments of `ObjectDataset.from_objects`, and those of this
+                class.
+
+        Returns:
+            The stream.
+        """
         return cls._made_by(ObjectDataset.from_objects, uris, options)
 
     @classmethod
     def from_manifest(cls, uri: Uri, **options: Any) -> ObjectStream:
-        """With the arguments of `ObjectDataset.from_manifest`, and those of this class."""
+        """Make a stream of the samples of a saved manifest.
+
+        Args:
+            uri: The manifest, or the folder in which `torchbucket index` has left it.
+            **options: The keyword arguments of `ObjectDataset.from_manifest`, and those of this
+                class.
+
+        Returns:
+            The stream.
+        """
         return cls._made_by(ObjectDataset.from_manifest, uri, options)
 
     @classmethod
@@ -111,10 +155,19 @@ class ObjectStream(IterableDataset[Any]):
 
     @property
     def classes(self) -> list[str]:
+        """The names of the dataset's classes. The list is empty if it has none."""
         return getattr(self.dataset, "classes", [])
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch, in workers that are already running too."""
+        """Make the next pass that epoch, also in workers that are running already.
+
+        Call it before each epoch where passes cannot be counted: if only some ranks take a peek,
+        after a restart without the stream's state, or if the stream is inside a wrapper and the
+        workers are persistent.
+
+        Args:
+            epoch: The epoch, counted from 0.
+        """
         require_at_least(0, epoch=epoch)
         self._epochs.choose(self._ranks.rank, int(epoch))
         self._sought = None
@@ -143,13 +196,25 @@ class ObjectStream(IterableDataset[Any]):
         return samples(self._pass, worker, num_workers)
 
     def state_dict(self) -> dict[str, Any]:
-        """This worker's position, as torchdata's StatefulDataLoader collects it."""
+        """Describe how far this worker has come. `StatefulDataLoader` calls this in each worker.
+
+        Returns:
+            Plain data for `load_state_dict`.
+        """
         cursor = self._pass.cursor.moved_to(self._pass.cursor.position + self._pass.taken)
         state = make_state(cursor, "consumed", self.dataset, self._identity(cursor.epoch))
         return state | {"marks": list(map(list, self._pass.marks))} if self._pass.marks else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`. The numbers of ranks and workers must match."""
+        """Make this worker's next pass go on from a saved position.
+
+        Args:
+            state: What `state_dict` returned in the same worker of the same rank.
+
+        Raises:
+            DataError: The state is damaged, or was saved with another dataset, seed or order, or
+                with other numbers of ranks or workers.
+        """
         cursor = read_cursor(state, "consumed")
         self._follow(state.get("order"))
         require_same(state, self.dataset, self._identity)
@@ -274,7 +339,7 @@ class ObjectStream(IterableDataset[Any]):
         lanes = range(first := (rank * num_workers + worker) * count, first + count)
         size = Shard(len(self), 1, worker, num_workers).size if settings.is_endless else math.inf
         most, done = self._max_bad_samples, own.cursor.position
-        maker = Maker(self._seed, own.cursor.epoch, {"replace_bad": most > 0})
+        maker = SampleMaker(self._seed, own.cursor.epoch, {"replace_bad": most > 0})
         rounds = stream_rounds(self.dataset, settings, lanes, list(own.marks), maker, most > 0)
         with contextlib.ExitStack() as stack:
             stack.callback(publish)

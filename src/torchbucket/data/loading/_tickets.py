@@ -50,11 +50,11 @@ class Pass(NamedTuple):
     ahead: int  # samples, for each worker
 
     def tickets(self) -> Iterator[Ticket]:
-        """Should the DataLoader ever stop dealing them in turn, only speed would suffer."""
+        """The DataLoader gives them to its workers in turn. If not, only speed would suffer."""
         number, plan, make_batches, workers, ahead = self
         if (opening := next(own := make_batches(), None)) is None:
             return
-        batches = plan.deal(chain([opening], own), workers)
+        batches = plan.in_turns(chain([opening], own), workers)
         depth = max(1, ahead // len(opening.indices))
         window, step = deque(islice(batches, 1 + depth * workers)), 0
         while window:

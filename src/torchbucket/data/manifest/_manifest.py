@@ -33,20 +33,15 @@ from torchbucket.data.manifest._line_chunks import in_chunks, one_by_one
 
 _FORMAT, _VERSION = "torchbucket.manifest", "2"
 # Version 1 does not name its format. The first of these columns that it has shows which it is.
-_TELLING = {"line_numbers": "lines", "crc32s": "zip", "offsets": "tar", "keys": "objects"}
+_FORMAT_BY_COLUMN = {"line_numbers": "lines", "crc32s": "zip", "offsets": "tar", "keys": "objects"}
 _SAFETENSORS = {"<i8": "I64", "<i4": "I32", "<u2": "U16", "u1": "U8"}
 _CASTS: dict[str, Any] = {"<i8": "q", "<i4": "i", "<u2": "H", "u1": "B"}
 _FINGERPRINTED = (
     "key_ends", "keys", "sizes", "labels", "file_ends", "fields", "objects", "offsets", "lengths",
     "name_ends", "names", "value_ends", "values", "row_ends", "rows",
 )  # fmt: skip
-_INHERITED = (
-    "fields",
-    "label",
-    "encoding",
-    "held_bytes",
-    "parquet",
-)  # by a manifest that is made from another
+# The metadata that a manifest passes on to one that is made from it.
+_INHERITED = ("fields", "label", "encoding", "held_bytes", "parquet")
 _ALWAYS = ("format", "version", "data_format", "root", "classes", "skipped", "fingerprint", "crc32")
 _SHARED_FROM_BYTES = 1 << 20  # a smaller one is not worth two descriptors
 
@@ -77,7 +72,7 @@ class Manifest:
             for name, entry in header.items()
         }
         self.sizes, self.labels = self.columns["sizes"], self.columns.get("labels")
-        told = next(format for name, format in _TELLING.items() if name in self.columns)
+        told = next(format for name, format in _FORMAT_BY_COLUMN.items() if name in self.columns)
         self.format = told if self.metadata["version"] == "1" else self.metadata["data_format"]
         self.length = count_samples(self.columns)
         self.derived: dict[Any, Any] = {}  # what others have worked out from it, in this process
@@ -262,6 +257,7 @@ class Manifest:
                 return manifest._in_chunks()
         except (
             ValueError,
+            OverflowError,
             LookupError,
             TypeError,
             AttributeError,

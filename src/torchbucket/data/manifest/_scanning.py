@@ -20,10 +20,7 @@ from torchbucket.data.manifest._compression import (
     held_bytes,
     require_right_suffix,
 )
-from torchbucket.data.manifest._indexing import (
-    load_manifest,
-    save_manifest,
-)
+from torchbucket.data.manifest._indexing import load_manifest, save_manifest
 from torchbucket.data.manifest._kept import kept_on_this_machine
 from torchbucket.data.manifest._manifest import Manifest
 from torchbucket.storage import ObjectInfo, Reader, Store, StoreConfig, Uri

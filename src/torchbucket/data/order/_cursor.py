@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 
 class Cursor(NamedTuple):
-    """
+    """How far a reader has come.
+
     Attributes:
         position: How much of the epoch is consumed. A loader counts samples over all ranks, and a
             stream those of one worker. For a user's own loader, the Executor counts batches.

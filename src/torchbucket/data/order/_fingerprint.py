@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import re
 import sys
@@ -28,6 +29,10 @@ def tokenizers_of(dataset: Any) -> list[str]:
 def digests_in(tokenizers: object) -> list[str]:
     """A tokenizer's name is often a folder, which differs between machines."""
     return re.findall(r"\((\w{12})\)", str(tokenizers))
+
+
+def fingerprint_of_values(values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
 
 
 def fingerprint(dataset: Any) -> str:

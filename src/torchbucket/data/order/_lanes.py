@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchbucket.data.order._plans import IndexBatch, Plan
-from torchbucket.data.order._windows import Rows
+from torchbucket.data.order._windows import Rows, power_of_two
 
 _GROUPS = {1: 1, 2: 1, 4: 2, 8: 2, 16: 2, 32: 2, 64: 4}  # by the number of lanes; beyond these, 8
 _MOST_GROUPS = 8
@@ -61,8 +61,8 @@ class Shape(NamedTuple):
         return -(-np.arange(self.width + 1) * self.batch_size // self.width)
 
     @property
-    def turned(self) -> Rows:
-        """Neighbouring lanes share chunks. So turned, they mostly have one of 2 or 4 workers."""
+    def group_order(self) -> Rows:
+        """Neighbouring lanes share chunks, and in this order mostly share one of 2 or 4 workers."""
         return bits_reversed(self.groups)
 
     def lanes_at(self, positions: Rows) -> tuple[Rows, Rows]:
@@ -71,13 +71,15 @@ class Shape(NamedTuple):
         rounds, group = np.divmod(steps, self.groups)
         columns, starts = slots * self.width // self.batch_size, self.run_starts
         first, stop = starts[columns], starts[columns + 1]
-        return columns * self.groups + self.turned[group], rounds * (stop - first) + slots - first
+        return columns * self.groups + self.group_order[group], rounds * (
+            stop - first
+        ) + slots - first
 
     def given(self, position: int) -> Rows:
         """How many samples each lane has given before that position."""
         rounds, inside = divmod(position, self.round_size)
         starts, runs = self.run_starts[:-1, None], np.diff(self.run_starts)[:, None]
-        begun = np.clip(inside - self.turned * self.batch_size - starts, 0, runs)
+        begun = np.clip(inside - self.group_order * self.batch_size - starts, 0, runs)
         return np.asarray(rounds * runs + begun).ravel()
 
 
@@ -91,7 +93,7 @@ class LanePlan(Plan):
         super().__init__(size, seed, epoch, block_size=block_size)
         self.shape, self.round_size = shape, shape.round_size
 
-    def deal(self, batches: Iterable[IndexBatch], workers: int) -> Iterator[IndexBatch | None]:
+    def in_turns(self, batches: Iterable[IndexBatch], workers: int) -> Iterator[IndexBatch | None]:
         (groups, _, size), turn = self.shape, 0
         for batch in batches:
             rounds, group = divmod((self.start + batch.positions[0]) // size, groups)
@@ -108,11 +110,6 @@ class LanePlan(Plan):
         if group < even:
             return range(group % workers, workers, workers)
         return range(group - even, workers, self.shape.groups - even)
-
-
-def power_of_two(most: float) -> int:
-    """The largest that is at most `most`, and at least 1."""
-    return 1 << max(1, int(most)).bit_length() - 1
 
 
 @functools.cache

@@ -22,7 +22,8 @@ from torchbucket.data.order._cursor import Cursor
 
 
 class Loops(NamedTuple):
-    """
+    """The state of a loader's loops.
+
     Attributes:
         is_at_end: Nothing is left of the cursor's epoch.
         is_loaded: The cursor is from a saved state.

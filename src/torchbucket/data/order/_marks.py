@@ -22,7 +22,8 @@ class Mark(NamedTuple):
 
 
 class Marks:
-    """
+    """The marks that one process knows.
+
     Attributes:
         ends: How many samples each lane has, once they have been counted.
     """

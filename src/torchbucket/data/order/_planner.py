@@ -10,7 +10,7 @@ from torchbucket._errors import ConfigError, DataError, require_at_least
 from torchbucket.data._stacks import has_lanes, holds_objects, is_mixture
 from torchbucket.data.order._cursor import Cursor
 from torchbucket.data.order._draws import large_windows
-from torchbucket.data.order._lanes import Shape, power_of_two
+from torchbucket.data.order._lanes import Shape
 from torchbucket.data.order._marks import Marks
 from torchbucket.data.order._mixed_order import MixedOrder
 from torchbucket.data.order._plans import (
@@ -25,13 +25,13 @@ from torchbucket.data.order._samplers import Sampled, WholeBatches, drawn_from, 
 from torchbucket.data.order._shares import Changes
 from torchbucket.data.order._through_lanes import Settings, ThroughLanes
 from torchbucket.data.order._window_shuffle import WindowShuffle
-from torchbucket.data.order._windows import windows_of
+from torchbucket.data.order._windows import power_of_two, windows_of
 
 _STREAM_BLOCK = 64  # so that each reader of a stream gets all of a mixture's sources
 
 
 class Planner:
-    """`run` is the block size without a shuffle."""
+    """Without a shuffle, a stream's worker reads `run` neighbours in a row."""
 
     def __init__(
         self,
@@ -176,7 +176,7 @@ class Planner:
         if self._width:
             windows = [w and w._replace(lanes=power_of_two(2 * shape.lanes - 1)) for w in windows]
         name = self._name(mixture, shape if large else None)
-        plan = MixedOrder(
+        return MixedOrder(
             list(map(len, sources)),
             windows,
             self._changes(mixture),
@@ -188,7 +188,6 @@ class Planner:
             name=name + "".join(f" {w.lanes} of {w.digest()}" for w in windows if w),
             block_size=_STREAM_BLOCK if readers else 1,
         )
-        return plan
 
 
 def _shown(mixture: Any, weights: Any) -> dict[str, float]:

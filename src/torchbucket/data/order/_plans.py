@@ -97,7 +97,7 @@ class Plan(ABC):
             for part, end in zip(parts, ends, strict=True):
                 yield IndexBatch(part, list(islice(indices, len(part))), end)
 
-    def deal(self, batches: Iterable[IndexBatch], workers: int) -> Iterator[IndexBatch | None]:
+    def in_turns(self, batches: Iterable[IndexBatch], workers: int) -> Iterator[IndexBatch | None]:
         """Workers take these in turn, and pass where there is None."""
         return iter(batches)
 

@@ -110,10 +110,8 @@ class WholeBatches(GivenBatches):
     def batches(
         self, global_size: int, ranks: Ranks, tail: Tail, position: int = 0
     ) -> Iterator[IndexBatch]:
-        first, steps = (
-            bisect_left(self.starts, position),
-            self.count_steps(0, ranks, tail, position),
-        )
+        first = bisect_left(self.starts, position)
+        steps = self.count_steps(0, ranks, tail, position)
         for step in range(steps):
             rounds, number = divmod(
                 first + step * ranks.world_size + ranks.rank, len(self._batches)

@@ -15,9 +15,8 @@ import numpy as np
 
 from torchbucket.data.order._windows import Rows
 
-Changes = Sequence[
-    tuple[int, Sequence[float]]
-]  # weights, each with the position that they start at
+# Sets of weights, each after the position from which it holds.
+Changes = Sequence[tuple[int, Sequence[float]]]
 
 # Each lane rounds at another point, by these steps for each depth, so that their errors cancel.
 _STEPS = (np.sqrt([5, 2, 3, 7, 11, 13, 19, 23]) * (0.5, 1, 1, 1, 1, 1, 1, 1) % 1 * 2**20).astype(

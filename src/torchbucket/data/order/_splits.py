@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 from torchbucket import storage
 from torchbucket._errors import ConfigError
 from torchbucket.data.order._permutation import permute
+from torchbucket.data.order._windows import Rows
 from torchbucket.storage import Uri
 
-Rows = NDArray[np.int64]
 Digests = NDArray[np.uint64]
 Draws = NDArray[np.float64]
 

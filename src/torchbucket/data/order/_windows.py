@@ -60,6 +60,11 @@ class Windows(NamedTuple):
         return f"{value:08x}"
 
 
+def power_of_two(most: float) -> int:
+    """The largest that is at most `most`, and at least 1."""
+    return 1 << max(1, int(most)).bit_length() - 1
+
+
 def count_lanes(strand_sizes: Rows, held_bytes: float, *, are_long: bool) -> int:
     """`held_bytes` is the memory that an open strand takes. Long ones have several windows.
 
@@ -71,7 +76,7 @@ def count_lanes(strand_sizes: Rows, held_bytes: float, *, are_long: bool) -> int
         most = min(most, 1.25 * strand_sizes.sum() / strand_sizes.max())
     else:
         most = min(most, max(_FEWEST_FOR_MIXING, len(strand_sizes) / 4))
-    return 1 << max(1, int(most)).bit_length() - 1
+    return power_of_two(most)
 
 
 def window_bytes(lanes: int, held_bytes: float) -> int:
@@ -115,4 +120,4 @@ def _joined(parts: list[Any], found: list[Windows | None]) -> Windows | None:
     lanes = min(w.lanes * starts[-1] // max(1, n) for w, n in zip(each, sizes, strict=True))
     lanes = min(int(lanes), sum(windows.lanes for windows in filter(None, found)), _MOST_LANES)
     held_bytes = sum(windows.held_bytes for windows in each)
-    return Windows(ends, are_first, 1 << lanes.bit_length() - 1, held_bytes, members)
+    return Windows(ends, are_first, power_of_two(lanes), held_bytes, members)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
 import math
 import os
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from typing import Any, Literal
-from unittest import mock
 
 from torch.utils.data import IterableDataset
 
@@ -23,13 +21,14 @@ from torchbucket.data._stacks import has_lanes, is_mixture, offers
 from torchbucket.data.lanes._lane import Fit, Lane, Opening, Shared
 from torchbucket.data.lanes._mixed import MixedLane
 from torchbucket.data.lanes._sources import estimate_length, lane_fit, open_lane
-from torchbucket.data.order._fingerprint import fingerprint, tokenizers_of
+from torchbucket.data.order._fingerprint import fingerprint, fingerprint_of_values, tokenizers_of
 from torchbucket.data.order._lanes import Shape
 from torchbucket.data.order._through_lanes import Settings
 from torchbucket.data.packing._packed_lane import PackedLane, Packing
 from torchbucket.data.packing._sequences import Piece
 from torchbucket.data.packing._tokenizing import Function, HuggingFace
 
+_THREADS_VARIABLE = "TOKENIZERS_PARALLELISM"
 _FIRST_DOCUMENTS, _MOST_WITHOUT_LOSS = 16, 1024
 _EVEN_LANE = 2048  # in documents; lanes of so many differ in their tokens by a few percent
 _LANES_SAMPLED, _TOKENS_SAMPLED, _MOST_TOKENS_COUNTED = 4, 1 << 18, 1 << 21
@@ -47,25 +46,38 @@ def pack(
     whole: bool | None = None,
     weights_count: Literal["documents", "tokens"] = "documents",
 ) -> Any:
-    """Tokenize a dataset in a loader's workers, and pack its documents into sequences.
+    """Tokenize documents while a loader reads them, and pack them into sequences of one length.
 
-    A sample is a dict of `input_ids`, `labels` and `position_ids`, int64 tensors of `length`.
-    `tb.counters()` tells how many tokens were packed, padded and cut.
+    Each sequence is a dict of `input_ids`, `labels` and `position_ids`, which are int64 tensors.
+    Positions start again with each document. The label is -100 for a document's first token, for a
+    prompt and for padding. `tb.counters()` tells how many tokens were packed, padded and cut.
 
     Args:
-        dataset: Any map-style dataset, or a mixture.
-        tokenize: A tokenizer from transformers, whose end token follows each document. Or a
-            function from a list of samples to a list of token lists, or of dicts with `input_ids`
-            and `labels`.
-        column: Where a dict or a JSON line has its text. Other lines and strings are the text.
-        prompt: A column whose text comes before that, and is left out of the loss.
-        chat: `column` has messages for the tokenizer's chat template. The loss counts the
-            assistant's.
-        whole: Keep each example in one sequence, and cut the end off one that is longer. That is
-            the default with `prompt` or `chat`; otherwise documents run on across sequences.
-        weights_count: What the weights of a mixture are shares of.
+        dataset: Any map-style dataset, or a mixture. For a tokenizer, its samples may be strings,
+            dicts, lines or tensors of tokens.
+        tokenize: A tokenizer from transformers, whose end token is put after each text. Or a
+            function from a list of samples to a list with the tokens of each, or with a dict of
+            `input_ids` and `labels` for each. A function adds its own end token.
+        length: How many tokens a sequence has; at least 2.
+        column: The key of the text in a dict or a JSON line. A string or any other line is the text
+            itself.
+        prompt: The key of a text that is put before that of `column`, and is left out of the loss.
+            With None there is no prompt.
+        chat: Whether `column` has a list of messages, for the tokenizer's chat template. The loss
+            then counts only the assistant's turns.
+        whole: With True, each document stays in one sequence, and the end of a longer one is cut
+            off. With False, documents run on across sequences. None means True with `prompt` or
+            `chat`, and else False.
+        weights_count: Whether a mixture's weights are shares of the `"documents"` or of the
+            `"tokens"`. With `"tokens"`, each sequence has one source.
+
+    Returns:
+        Data for a `Loader`, an `ObjectStream`, a `Task` or `mix`. It has no indices, and it has a
+        length only if `dataset` is a mixture.
 
     Raises:
+        ConfigError: `prompt` and `chat` are both given, they or `column` are given with a function,
+            or the tokenizer lacks an end token or a chat template that it needs.
         SampleError: None of the first documents can be tokenized.
         DataError: The loss would count none of their tokens.
     """
@@ -128,8 +140,9 @@ class Packed:
         return f"<{self.dataset!r:.80} packed by {self.packing.length}>"
 
     def fingerprint(self) -> str:
-        text = json.dumps([fingerprint(self.dataset), self.packing.length, self.packing.whole])
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
+        return fingerprint_of_values(
+            [fingerprint(self.dataset), self.packing.length, self.packing.whole]
+        )
 
     def _in_order(self, *, replace_bad: bool) -> Iterator[Any]:
         shared = Shared(replace_bad)
@@ -202,9 +215,18 @@ def _has_loss(piece: Piece) -> bool:
     return piece.stop > 0 and (is_learnt is None or bool(is_learnt[: piece.stop].any()))
 
 
-def _one_thread() -> Any:
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
     """A tokenizer that has used its threads complains in every process that is forked later."""
-    return mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false")
+    before = os.environ.get(_THREADS_VARIABLE)
+    os.environ[_THREADS_VARIABLE] = "false"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(_THREADS_VARIABLE, None)
+        else:
+            os.environ[_THREADS_VARIABLE] = before
 
 
 class PackedMixture(Mixture):
@@ -222,8 +244,9 @@ class PackedMixture(Mixture):
         self._packs = [Packed(source, packing) for source in self.datasets.values()]
 
     def fingerprint(self) -> str:
-        text = json.dumps([list(self.datasets), [each.fingerprint() for each in self._packs]])
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
+        return fingerprint_of_values(
+            [list(self.datasets), [each.fingerprint() for each in self._packs]]
+        )
 
     @cached_property
     def _natural_length(self) -> int:

@@ -82,21 +82,20 @@ def _reason(error: Exception, sample: Sample, replace_bad: bool) -> str:
 
 
 class PackedLane:
-    """Its place is that of its documents where the window begins, the sequence that was being made
-    there, the sequences given in all, the tokens or sequences taken from the window, the documents
-    before the window, and about how many of its own are used.
+    """Its place is a list of six values:
+
+    1. The place of its documents where the window begins.
+    2. The number of the sequence that was being made there.
+    3. How many sequences it has given in all.
+    4. How many tokens, or whole sequences, it has taken from the window.
+    5. How many documents lie before the window.
+    6. About how many of the window's documents are used.
     """
 
     def __init__(self, packing: Packing, documents: Lane, opening: Opening, place: Any) -> None:
         self._packing, self._documents, self._opening = packing, documents, opening
-        self._start, self._began, self._done, self._taken, self._before, self._used = place or [
-            documents.place(),
-            0,
-            0,
-            0,
-            0,
-            0,
-        ]
+        place = place or [documents.place(), 0, 0, 0, 0, 0]
+        self._start, self._began, self._done, self._taken, self._before, self._used = place
         self._count, self._size = 0, 1  # of the window: its documents, and its tokens or sequences
         self._window: list[Any] | None = None  # what is left of it, the next last
 

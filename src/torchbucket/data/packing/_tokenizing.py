@@ -63,10 +63,8 @@ class Function:
     def _document(self, result: Any) -> Document:
         if not isinstance(result, Mapping):
             return Document(as_tokens(result))
-        tokens, labels = (
-            as_tokens(result["input_ids"]),
-            np.asarray(result.get("labels", result["input_ids"])),
-        )
+        tokens = as_tokens(result["input_ids"])
+        labels = np.asarray(result.get("labels", result["input_ids"]))
         if labels.shape != tokens.shape or ((labels != tokens) & (labels != IGNORED)).any():
             raise ConfigError(f"each label from {self.name} must be its token, or {IGNORED}")
         return Document(tokens, labels != IGNORED)

@@ -31,7 +31,7 @@ def with_length(dataset: Any, *, is_exact: bool, max_bad_samples: int = 0) -> An
     return held(dataset, max_bad_samples) if isinstance(dataset, Packed) else dataset._indexed()
 
 
-def held(packed: Packed, max_bad_samples: int, most: int | None = None) -> _Held:
+def held(packed: Packed, max_bad_samples: int, most: int | None = None) -> _HeldSequences:
     """A pack's sequences, or the first `most`, tokenized now and kept in memory."""
     length, count = packed.packing.length, most or packed._estimate()
     if count * length > _MOST_TOKENS_HELD:
@@ -45,14 +45,14 @@ def held(packed: Packed, max_bad_samples: int, most: int | None = None) -> _Held
             (notes := sequence.notes).count()
             bad = report_bad_samples(notes.bad, bad, max_bad_samples)
             sequence.pieces = [
-                piece._replace(origin=_Named(piece.origin)) for piece in sequence.pieces
+                piece._replace(origin=_OnlyOrigins(piece.origin)) for piece in sequence.pieces
             ]
             sequences.append(sequence)
             progress.advance()
-    return _Held(packed, sequences)
+    return _HeldSequences(packed, sequences)
 
 
-class _Named(Sample):
+class _OnlyOrigins(Sample):
     """A document's name, without its text."""
 
     __slots__ = ("_origins",)
@@ -64,7 +64,7 @@ class _Named(Sample):
         return self._origins
 
 
-class _Held:
+class _HeldSequences:
     def __init__(self, packed: Packed, sequences: list[PackedSequence]) -> None:
         self._packed, self._sequences = packed, sequences
 

@@ -22,14 +22,22 @@ _BATCH, _EPOCH, _EPOCH_END, _VALIDATION, _LOADERS = range(5)
 
 
 class ExactResume(Positions):
-    """Makes a run that is killed and resumed with ckpt_path="last" equal to an unbroken one.
+    """A Lightning callback that makes a killed and resumed run equal to an unbroken one.
 
-    It seeds the random numbers of every batch, and keeps gradients that are half accumulated. After
-    SIGTERM or Ctrl-C, all ranks save at one step and exit with 75. That checkpoint is a
-    `ModelCheckpoint`'s last one. Its `save_last` is turned on, unless you have set that.
+    Pass it as `Trainer(callbacks=[ExactResume()])`, and resume with `ckpt_path="last"`. It takes no
+    arguments, and its methods are for Lightning to call. It seeds the random numbers of every
+    batch. It also restores which weights are frozen, scheduled accumulation and, on one device or
+    under DDP, gradients that are half accumulated.
+
+    After SIGTERM or Ctrl-C, all ranks save at one step and exit with status 75. That checkpoint is
+    the last one of a `ModelCheckpoint`, whose `save_last` is turned on unless you have set it.
+
+    Raises:
+        ConfigError: At the start of `fit`, if there is no `ModelCheckpoint` that saves more than
+            the weights.
     """
 
-    _seed, looks_in_all_versions = 0, True
+    _seed, _looks_in_all_versions = 0, True
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)

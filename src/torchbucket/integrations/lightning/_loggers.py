@@ -15,7 +15,7 @@ from torchbucket.storage import bucket_schemes, is_in_bucket
 
 
 @cache
-def teach_loggers() -> None:
+def patch_loggers() -> None:
     # Lightning wants a folder to exist before it writes there, unless it knows the kind of store.
     plain = cloud_io._is_object_storage
     cloud_io._is_object_storage = lambda fs: fs.protocol in bucket_schemes() or plain(fs)

@@ -46,6 +46,8 @@ def callbacks() -> list[Callback]:
 
 
 class Positions(Callback):
+    """Notes in each checkpoint where the loop and its loaders are, and puts them back there."""
+
     _is_active = _is_before_validation = False
     _saved: dict[str, Any] | None = None
 
@@ -127,10 +129,8 @@ class Positions(Callback):
 
     def _start_fetching(self, loop: Any, fetcher: Any, epoch: int) -> None:
         iter(fetcher)
-        fetcher._start_profiler, fetcher._stop_profiler = (
-            loop._on_before_fetch,
-            loop._on_after_fetch,
-        )
+        fetcher._start_profiler = loop._on_before_fetch
+        fetcher._stop_profiler = loop._on_after_fetch
 
 
 def _loaders(trainer: Any) -> list[Any]:
@@ -180,7 +180,8 @@ def _place_epoch(trainer: Any, saved: dict[str, Any]) -> None:
     trainer.callback_metrics.update({name: v.to(device) for name, v in saved["metrics"].items()})
     _Loop.restarting.fset(fit, False)  # type: ignore[attr-defined]
     for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
-        getattr(loop, "on_iteration_done", int)()
+        if hasattr(loop, "on_iteration_done"):  # not in older versions
+            loop.on_iteration_done()
     if saved["pending"] == "epoch":
         _set(fit.epoch_progress.current, epoch - 1)
         fit.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from torchbucket._errors import ConfigError
-from torchbucket.recipes._hub import harmless, import_transformers, loading
+from torchbucket.recipes._hub import import_package, loading, safe_config
 from torchbucket.recipes._recipe import Builder
 from torchbucket.recipes.causal_lm._settings import CausalSection, ModelArguments
 from torchbucket.recipes.config._reading import validated
@@ -40,7 +40,7 @@ class CausalBuilder(Builder):
         if len(names) > 1 or not (name := names.pop()):
             raise ConfigError("the causal-lm tasks need one tokenizer; name it in their tables")
         with loading("tokenizer", name, self.store, weights=False) as place:
-            found = import_transformers().AutoTokenizer.from_pretrained(
+            found = import_package("transformers").AutoTokenizer.from_pretrained(
                 place, trust_remote_code=False
             )
         if not found.is_fast or len(found) <= len(found.all_special_ids):
@@ -54,11 +54,15 @@ class CausalBuilder(Builder):
         return math.ceil(tokens / self.config.batch_size / lengths.pop())
 
     def describe_model(self, tasks: Sequence[Task]) -> dict[str, Any]:
-        transformers, given, tokenizer = import_transformers(), self._arguments, self.tokenizer
+        transformers, given, tokenizer = (
+            import_package("transformers"),
+            self._arguments,
+            self.tokenizer,
+        )
         if source := given.pretrained or given.like:
             with loading("model.args", source, self.store, weights=False) as place:
                 config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
-                config = harmless(json.loads(config.to_json_string(use_diff=False)))
+                config = safe_config(json.loads(config.to_json_string(use_diff=False)))
         else:
             config = {}
         if not given.pretrained:
@@ -85,7 +89,7 @@ class CausalBuilder(Builder):
     def initialize(self, model: nn.Module) -> None:
         if source := self._arguments.pretrained:
             with loading("model.args.pretrained", source, self.store) as place:
-                kind = import_transformers().AutoModelForCausalLM
+                kind = import_package("transformers").AutoModelForCausalLM
                 model.load_state_dict(
                     kind.from_pretrained(place, trust_remote_code=False).state_dict()
                 )

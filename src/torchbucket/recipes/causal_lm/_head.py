@@ -16,8 +16,8 @@ from torch.nn import functional
 
 from torchbucket._errors import ConfigError, DataError
 from torchbucket.data import ObjectDataset, mix, text_of
-from torchbucket.recipes._hub import import_transformers
-from torchbucket.recipes._recipe import Recipe
+from torchbucket.recipes._hub import import_package
+from torchbucket.recipes._recipe import ReadyRecipe, Recipe
 from torchbucket.recipes.causal_lm._builder import CausalBuilder
 from torchbucket.recipes.causal_lm._settings import CausalSection
 from torchbucket.recipes.causal_lm._sources import Sources
@@ -27,7 +27,7 @@ from torchbucket.train import Counts, Task
 _SPECIAL = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
-class CausalHead(Recipe):
+class CausalHead(ReadyRecipe):
     Settings, builder, collate_fn = CausalSection, CausalBuilder, list
 
     @classmethod
@@ -118,7 +118,7 @@ class CausalHead(Recipe):
 
         special = {key: self.facts["special"][key] for key in _SPECIAL}
         special["pad_token"] = special["pad_token"] or special["eos_token"]
-        return import_transformers().PreTrainedTokenizerFast(
+        return import_package("transformers").PreTrainedTokenizerFast(
             tokenizer_object=Tokenizer.from_str(self.facts["tokenizer"]),
             chat_template=self.facts.get("chat_template"),
             padding_side="left",

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from torchbucket.recipes._hub import harmless, import_transformers
+from torchbucket.recipes._hub import import_package, safe_config
 
 
 def causal_lm(config: Mapping[str, Any]) -> nn.Module:
-    transformers = import_transformers()
-    built = transformers.AutoConfig.for_model(**harmless(config))
+    transformers = import_package("transformers")
+    built = transformers.AutoConfig.for_model(**safe_config(config))
     model = transformers.AutoModelForCausalLM.from_config(built, trust_remote_code=False)
     return model.float()  # type: ignore[no-any-return]

@@ -12,6 +12,7 @@ from torchbucket.data import ObjectDataset, find_objects, fingerprint, held, pac
 from torchbucket.recipes._recipe import Builder
 from torchbucket.recipes.causal_lm._settings import CausalSection, Reading, Source
 from torchbucket.storage import Selection
+from torchbucket.train import SPLITS
 
 
 class Sources:
@@ -24,10 +25,10 @@ class Sources:
                 f"[tasks.{name}.sources.web] that have them"
             )
         shared = section.model_dump(include=set(Reading.model_fields), exclude_unset=True)
-        own = (
-            {name: section.model_dump(include={"train", "valid", "test"})} if section.train else {}
-        )
-        own |= {key: each.model_dump(exclude_unset=True) for key, each in section.sources.items()}
+        own = {name: section.model_dump(include=set(SPLITS))} if section.train else {}
+        for key, each in section.sources.items():  # the task's own splits are under `data` already
+            placed = {split: builder.config.placed(getattr(each, split)) for split in SPLITS}
+            own[key] = each.model_dump(exclude_unset=True) | placed
         self.sources = {key: Source(**shared | keys) for key, keys in own.items()}
         if shared.get("manifest") and len(own) > 1:
             raise ConfigError(f"tasks.{name}.manifest: each source needs its own")
@@ -49,7 +50,7 @@ class Sources:
 
     def _packed(self, key: str, split: str) -> Any:
         source, store, length = self.sources[key], self._builder.store, self._section.length
-        uris = self._builder.config.placed(getattr(source, split))
+        uris = getattr(source, split)
         found = find_objects(uris, store, Selection(), None)
         files = {found.root + found.key(number) for number in range(len(found))}
         if split == "train":

@@ -31,7 +31,7 @@ else:
 S = TypeVar("S", bound=Section)
 
 _LARGEST_FILE = 1 << 20
-_STORE_KEYS = [f.name for f in dataclasses.fields(StoreConfig) if f.name != "credentials"]
+STORE_KEYS = [f.name for f in dataclasses.fields(StoreConfig) if f.name != "credentials"]
 
 
 def read_config(uri: Uri, overrides: Iterable[str] = ()) -> TrainingConfig:
@@ -61,9 +61,9 @@ def config_of(document: dict[str, Any], name: str, overrides: Iterable[str]) -> 
         if isinstance(tasks := document.get("tasks"), dict):
             document["tasks"] = {key: _task(key, table) for key, table in tasks.items()}
         config = validated(TrainingConfig, document, [])
-        for key in config.store.keys() - _STORE_KEYS:
+        for key in config.store.keys() - STORE_KEYS:
             hint = "keys belong in the vendor's credentials file or variables"
-            likely = [name for name in _STORE_KEYS if "key" not in name]  # no place for a secret
+            likely = [name for name in STORE_KEYS if "key" not in name]  # no place for a secret
             raise ConfigError(f"store.{key}: {_unknown(key, likely, hint)}")
         config.store_config()
     except (ValueError, TypeError, RecursionError) as error:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from torchbucket._errors import ConfigError, DataError
-from torchbucket._util.progress import say
+from torchbucket._util.progress import first_few, say
 from torchbucket._util.ranks import find_ranks
 from torchbucket.recipes._models import plain_name
-from torchbucket.recipes._recipe import Builder, some
+from torchbucket.recipes._recipe import Builder
 from torchbucket.recipes._valid_fraction import split_rows
 from torchbucket.recipes.config._reading import validated
 from torchbucket.recipes.config._sections import (
@@ -31,7 +31,7 @@ from torchbucket.recipes.language._files import TextFile, read_files
 from torchbucket.recipes.language._formats import Block, read_blocks
 from torchbucket.recipes.language._huggingface import count_pieces, read_pretrained
 from torchbucket.recipes.language._sentences import UNKNOWN, Sentence, Sentences, convert
-from torchbucket.recipes.language._teachers import RememberingTeacher, taught
+from torchbucket.recipes.language._teachers import CachingTeacher, with_teacher_labels
 from torchbucket.recipes.language._words import punctuated, splitting_of
 from torchbucket.storage import StoreConfig
 from torchbucket.train import SPLITS, Task, described_names
@@ -48,7 +48,8 @@ _ARGUMENTS: dict[str, type[Section]] = {
 
 
 class LanguageBuilder(Builder):
-    """
+    """Reads the sentences of a config's language tasks, and describes the model they share.
+
     Attributes:
         has_pieces: Whether the encoder has a tokenizer of its own. Otherwise it needs a vocabulary.
         vocabularies: For each task, a function that gives a unit and training sentences in it.
@@ -64,16 +65,17 @@ class LanguageBuilder(Builder):
         self._segments = any(section.recipe == SEGMENTATION for section in config.tasks.values())
         self._files: dict[tuple[str, str], list[TextFile]] = {}  # tasks often share them
         self._trained: dict[TokenHead, Sequence[Sentence]] = {}
-        self._remembering: dict[str | None, RememberingTeacher] = {}  # by URI
+        self._caching_teachers: dict[str | None, CachingTeacher] = {}  # by URI
         self._scorers: dict[str, dict[str, int]] = {}
 
     def task(self, head: LanguageHead, section: TextSection, **data: Any) -> Task:
         """`data` has the splits, and perhaps `lengths`."""
         name, teacher = head.name, self.teachers.get(head.name)
         other: Any = teacher.head if teacher else head
-        if type(other) is not type(head) or (other.classes, other.unit) != (
-            head.classes,
-            head.unit,
+        if (
+            type(other) is not type(head)
+            or other.classes != head.classes
+            or other.unit != head.unit
         ):
             raise ConfigError(f"tasks.{name}.teacher must have the same recipe, classes and unit")
         self._scorers[name] = head.scorer_sizes()
@@ -95,7 +97,7 @@ class LanguageBuilder(Builder):
         lengths = [len(sentence.tokens) for sentence in splits["train"]]
         head.mean_length = sum(lengths) / len(lengths)
         counts = f"{len(lengths):,} sentences of {sum(lengths):,} {unit}s"
-        classes = f"{len(head.classes):,} classes ({some(head.classes)})"
+        classes = f"{len(head.classes):,} classes ({first_few(head.classes)})"
         say(f"{name}: {counts} to train on, in {classes}")
         self._trained[head] = splits["train"]
         self.vocabularies.append(lambda: (head.read_unit, map(head.reading, splits["train"])))
@@ -103,12 +105,15 @@ class LanguageBuilder(Builder):
             split: Sentences(sentences, has_own_files=self._has_own_files(section, split))
             for split, sentences in splits.items()
         }
-        self._let_teacher_remember(name, section, splits["train"])
-        if self.config.joint and self.has_pieces:  # other runs have stored places in the old order
+        self._cache_teacher(name, section, splits["train"])
+        if self.config.joint and self.has_pieces:  # for the others, it would change saved orders
             lengths = count_pieces(self._pretrained[0], map(head.reading, splits["train"]))
         task = self.task(head, section, **datasets, lengths=lengths)
         keys = ("loss", "distill", "metric_inputs") if section.unlabelled else ()
-        own: Any = {key: partial(taught, self.teachers[name], getattr(task, key)) for key in keys}
+        own: Any = {
+            key: partial(with_teacher_labels, self.teachers[name], getattr(task, key))
+            for key in keys
+        }
         return head, dataclasses.replace(task, **own)
 
     def describe_model(self, tasks: Sequence[Task]) -> dict[str, Any]:
@@ -149,14 +154,16 @@ class LanguageBuilder(Builder):
             spans = sentence_spans(file.text, head.splitter.known)
             yield from (head.by_rules(Sentence(text=file.text[start:end])) for start, end in spans)
 
-    def _let_teacher_remember(
+    def _cache_teacher(
         self, name: str, section: LanguageSection, train: Sequence[Sentence]
     ) -> None:
         """Each rank then reads all sentences once, in place of its share in every epoch."""
         teacher = self.teachers.get(name)
         is_long = self.config.steps or self.config.epochs > find_ranks().world_size
         if teacher and is_long and (reading := getattr(teacher.head, "reading", None)):
-            model = self._remembering.setdefault(section.teacher, RememberingTeacher(teacher.model))
+            model = self._caching_teachers.setdefault(
+                section.teacher, CachingTeacher(teacher.model)
+            )
             model.expect(map(reading, train))
             self.teachers[name] = teacher._replace(model=model)
 
@@ -173,7 +180,7 @@ class LanguageBuilder(Builder):
 
     @cached_property
     def _spells_words(self) -> bool:
-        """A run that began by reading words beside its segmenter goes on so."""
+        """Whether word tasks read characters, as beside a segmenter. A run stays as it began."""
         names = described_names(self.output, self.store) if self._segments else None
         return self._segments and (names is None or any(n.endswith(".is_spelt") for n in names))
 
@@ -265,6 +272,7 @@ def numbered(sentences: list[Sentence], labels: list[str], what: str) -> list[Se
     numbers = {label: number for number, label in enumerate(labels)}
     if unknown := sorted({tag for sentence in sentences for tag in sentence.tags} - set(labels)):
         say(
-            f"{what} has labels that training lacks, and that no model can predict: {some(unknown)}"
+            f"{what} has labels that training lacks, and that no model can predict: "
+            f"{first_few(unknown)}"
         )
     return [s._replace(labels=[numbers.get(tag, UNKNOWN) for tag in s.tags]) for s in sentences]

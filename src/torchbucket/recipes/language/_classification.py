@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchbucket._util.progress import say
+from torchbucket._util.progress import first_few, say
 from torchbucket.data import Loader
-from torchbucket.recipes._recipe import Recipe, soft_target_loss, some
+from torchbucket.recipes._recipe import Recipe, soft_target_loss
 from torchbucket.recipes.config._sections import TextClassSection
 from torchbucket.recipes.language._builder import LanguageBuilder
 from torchbucket.recipes.language._head import Encoder, LanguageHead, label_numbers
@@ -36,8 +36,8 @@ class TextClassHead(LanguageHead):
     @classmethod
     def build(cls, name: str, section: Any, builder: LanguageBuilder) -> tuple[Recipe, Task]:
         splits, classes = read_labelled(name, section, builder)
-        count = len(splits["train"])
-        say(f"{name}: {count:,} texts to train on, in {len(classes):,} classes ({some(classes)})")
+        count, listed = len(splits["train"]), first_few(classes)
+        say(f"{name}: {count:,} texts to train on, in {len(classes):,} classes ({listed})")
         facts = section.model_dump(include=_FACTS, exclude_none=True)
         head = cls(name, classes, {**facts, "unit": "text", "has_pieces": builder.has_pieces})
         builder.vocabularies.append(partial(head._vocabulary, splits["train"]))

@@ -194,7 +194,10 @@ def heads_for_documents(
 
 
 def _settled(text: str, spans: Sequence[tuple[int, int]]) -> int:
-    """More text may change the last paragraph. Of a long one, only the end waits for it."""
+    """Where the text ends that no later text can divide differently.
+
+    That is the start of the last paragraph, or near the end of a very long one.
+    """
     if len(text) - (paragraph := text.rfind("\n\n") + 1) <= _LONGEST_PARAGRAPH:
         return paragraph
     tail = len(text) - _LONGEST_PARAGRAPH // 8

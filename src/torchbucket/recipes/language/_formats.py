@@ -94,9 +94,8 @@ def read_blocks(
     """A sentence with a bad line has a `problem`. `labels` help to tell columns from text."""
     lines = file.text.replace("\n\ufeff", "\n").split("\n")  # joined files keep their marks
     rows = [_fields(line) for line in lines if line.strip() and not _is_aside(line)]
-    has_roles = _PREDICATE.search(file.text) and 2 * sum("*" in "".join(r) for r in rows) > len(
-        rows
-    )
+    starred = ("*" in "".join(row) for row in rows)
+    has_roles = _PREDICATE.search(file.text) and 2 * sum(starred) > len(rows)
     is_marked = has_roles or COLUMN_SUFFIX.search(file.uri)
     if may_be_text and not (is_marked or _are_columns(lines, rows, labels)):
         for number, line in enumerate(lines, file.first_line):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from torchbucket.recipes._recipe import Recipe
+from torchbucket.recipes._recipe import ReadyRecipe, Recipe
 from torchbucket.recipes.language._builder import SEGMENTATION, LanguageBuilder
 from torchbucket.recipes.language._sentences import Sentence, SentenceBatch
 from torchbucket.train import Counts, Task
@@ -30,8 +30,9 @@ class Encoder:
         return self._states[key]
 
 
-class LanguageHead(Recipe):
-    """
+class LanguageHead(ReadyRecipe):
+    """A task with a scorer of its own above the shared encoder.
+
     Attributes:
         unit: What its tokens are: "word" or "character". It is "text" for a whole text's label.
         lead: The head that divides text into words for this model, if one can.
@@ -126,7 +127,7 @@ class LanguageHead(Recipe):
         return self.label_loss(self.outputs(model, batch), batch), self.count(model, batch)
 
     def distill(
-        self, temperature: float, other: Recipe, model: Any, teacher: Any, batch: SentenceBatch
+        self, temperature: float, other: ReadyRecipe, model: Any, teacher: Any, batch: SentenceBatch
     ) -> tuple[tuple[Tensor, float], tuple[Tensor, float]]:
         outputs, count = self.forward(model, batch), self.count(model, batch)
         soft = self.soft_loss(outputs, other.forward(teacher, batch), batch, temperature)

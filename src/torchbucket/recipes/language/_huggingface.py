@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from torchbucket._errors import ConfigError
 from torchbucket.checkpoint import is_sharded
-from torchbucket.recipes._hub import harmless, import_transformers, loading
+from torchbucket.recipes._hub import import_package, loading, safe_config
 from torchbucket.recipes.language._padding import Group, groups_of, unpadded
 from torchbucket.recipes.language._sentences import BETWEEN_TEXTS
 from torchbucket.storage import StoreConfig
@@ -31,7 +31,7 @@ def read_pretrained(
     Args:
         layers: Keep only this many, from the bottom.
     """
-    transformers = import_transformers()
+    transformers = import_package("transformers")
     with loading("model.args.encoder", source, store) as place:
         config = transformers.PretrainedConfig.get_config_dict(place)[0]
         own: dict[str, Any] = {"trust_remote_code": False}
@@ -53,7 +53,7 @@ def read_pretrained(
     positions = getattr(model.config, "max_position_embeddings", None) or 0
     limits = [_LONGEST_WINDOW, tokenizer.model_max_length, positions - _RESERVED_POSITIONS]
     arguments = {
-        "config": harmless(config),
+        "config": safe_config(config),
         "tokenizer": tokenizer.backend_tokenizer.to_str(),
         "unknown_piece": tokenizer.unk_token_id or 0,
         "window": min(limit for limit in limits if limit > 0),
@@ -62,7 +62,7 @@ def read_pretrained(
 
 
 def count_pieces(arguments: Mapping[str, Any], sentences: Iterable[Sequence[str]]) -> list[int]:
-    """Batches of equally many words would still be a third padding."""
+    """Each sentence's length in pieces. Batches by count of words would be a third padding."""
     tokenizer = _tokenizer_of(arguments["tokenizer"])
     return [len(_encoded(tokenizer, tokens)) for tokens in sentences]
 
@@ -94,8 +94,8 @@ class HuggingFaceEncoder(nn.Module):
         dropout: float,
     ) -> None:
         super().__init__()
-        transformers = import_transformers()
-        built = transformers.AutoConfig.for_model(**harmless(config))
+        transformers = import_package("transformers")
+        built = transformers.AutoConfig.for_model(**safe_config(config))
         self.pretrained = transformers.AutoModel.from_config(built, trust_remote_code=False).float()
         self.size: int = built.hidden_size
         self.dropout = nn.Dropout(dropout)

@@ -24,7 +24,8 @@ _MOST_NAMED = 10  # bad lines
 
 
 class Sentence(NamedTuple):
-    """
+    """A sample of any language task. Each task fills only some of the fields.
+
     Attributes:
         tokens: Words or characters. Raw text has none yet.
         tags: One for each token; in a graph for each arc; for roles, each predicate's in turn.
@@ -62,8 +63,10 @@ class SentenceBatch:
 
 
 class Sentences(Dataset[Sentence]):
-    """A sentence's name is its text. Those in files of their own are other samples than the
-    training sentences, even where they read the same, as "Thank you." will.
+    """A dataset in which a sample's name is its text.
+
+    With `has_own_files`, a sentence does not count as overlapping the training data even if that
+    has the same one, as it will have "Thank you."
     """
 
     def __init__(self, sentences: Iterable[Sentence], *, has_own_files: bool = False) -> None:

@@ -17,9 +17,10 @@ _TOKENS_A_BLOCK = 2048
 Reading = tuple[str, ...]
 
 
-def taught(teacher: Teacher, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function`, whose last argument is a batch. The teacher first labels its raw sentences,
-    which are those that have a text.
+def with_teacher_labels(teacher: Teacher, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` once the teacher has labelled the raw sentences of its last argument.
+
+    That argument is a batch, and only its raw sentences have a text.
     """
     *models, batch = arguments
     raw = SentenceBatch([sentence for sentence in batch.sentences if sentence.text])
@@ -33,9 +34,11 @@ def taught(teacher: Teacher, function: Callable[..., Any], *arguments: Any) -> A
     return function(*models, batch)
 
 
-class RememberingTeacher(nn.Module):
-    """Sentences are read in fixed blocks. In a batch their rounding would depend on their company,
-    and so on where the run was resumed.
+class CachingTeacher(nn.Module):
+    """Keeps the encoder's states of each training sentence.
+
+    Sentences are read in fixed blocks. In a batch their rounding would depend on the other
+    sentences, and so on where the run was resumed.
     """
 
     def __init__(self, model: Any) -> None:
@@ -45,7 +48,7 @@ class RememberingTeacher(nn.Module):
         self._states: dict[Reading, Tensor] = {}
 
     def expect(self, readings: Iterable[Reading]) -> None:
-        """These will be remembered, as many as fit."""
+        """These will be cached, as many as fit."""
         block: list[Reading] = []
         for reading in sorted(set(readings) - self._blocks.keys(), key=lambda r: (len(r), r)):
             if 4 * self.model.encoder.size * (self._tokens + len(reading)) > _MOST_BYTES:

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from torchbucket._errors import ConfigError, DataError, SampleError
-from torchbucket._util.progress import Progress
+from torchbucket._util.progress import Progress, first_few
 from torchbucket.data import CsvRows, Item, ObjectDataset, find_objects, look_alikes, with_length
-from torchbucket.recipes._recipe import Builder, some
+from torchbucket.recipes._recipe import Builder
 from torchbucket.recipes._valid_fraction import split_rows
 from torchbucket.recipes.config._sections import TextClassSection
 from torchbucket.recipes.language._files import NOTES
@@ -34,7 +34,7 @@ def read_labelled(
 
     The labels are read through once, except those of `train` if the classes are known.
     """
-    texts = [*filter(None, [section.text_column, section.pair_column])]
+    texts = _text_columns(section)
     encoding, column = section.encoding or builder.config.encoding, section.label_column
     splits = {
         split: _open(uris, [*texts, column], section.columns, encoding, builder.store)
@@ -53,8 +53,8 @@ def read_labelled(
     for split, labels in found.items():
         if unknown := sorted(set(filter(None, labels)) - set(classes)):
             raise DataError(
-                f"tasks.{name}.{split} has the labels {some(unknown)}, which are not among the "
-                f"classes ({some(classes)}). Mend them, or list all labels in `classes`"
+                f"tasks.{name}.{split} has the labels {first_few(unknown)}, which are not among "
+                f"the classes ({first_few(classes)}). Mend them, or list all labels in `classes`"
             )
     numbers = {label: number for number, label in enumerate(classes)}
     for split, dataset in splits.items():
@@ -76,18 +76,13 @@ def read_labelled(
 def read_scored(
     section: TextClassSection, classes: list[str], encoding: str, config: StoreConfig | None
 ) -> Any:
-    """`train`, for a model that has its classes."""
-    texts, column = (
-        [*filter(None, [section.text_column, section.pair_column])],
-        section.label_column,
-    )
-    dataset = _open(
-        section.train, [*texts, column], section.columns, section.encoding or encoding, config
-    )
+    """The section's `train`, for scoring a model that has these classes."""
+    texts, column = _text_columns(section), section.label_column
+    encoding = section.encoding or encoding
+    dataset = _open(section.train, [*texts, column], section.columns, encoding, config)
     numbers = {label: number for number, label in enumerate(classes)}
-    dataset.transform = partial(
-        _sample, texts, partial(_label, column, dataset.classes or classes), numbers
-    )
+    label_of = partial(_label, column, dataset.classes or classes)
+    dataset.transform = partial(_sample, texts, label_of, numbers)
     return dataset
 
 
@@ -106,11 +101,14 @@ def read_texts(
         raise ConfigError(f"inputs must be a URI, or a list with {what} in each place")
     rows = [[given] if isinstance(given, str) else given for given in source]
     for number, row in enumerate(rows):
-        if not isinstance(row, Sequence) or [isinstance(t, str) for t in row] != [True] * len(
-            texts
-        ):
+        has_all = isinstance(row, Sequence) and len(row) == len(texts)
+        if not has_all or not all(isinstance(text, str) for text in row):
             raise ConfigError(f"input {number} must be {what}, not {source[number]!r:.80}")
     return Sentences(Sentence(text=row[0], pair="".join(row[1:])) for row in rows)
+
+
+def _text_columns(section: TextClassSection) -> list[str]:
+    return [*filter(None, [section.text_column, section.pair_column])]
 
 
 def _open(

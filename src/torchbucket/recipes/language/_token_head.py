@@ -31,7 +31,8 @@ from torchbucket.train import Counts, Task
 
 
 class TokenHead(LanguageHead):
-    """
+    """A task that labels the words or characters of a sentence.
+
     Attributes:
         is_spelt: The encoder reads characters, and a word is the mean of its own. So one pass
             serves both a segmenter and the tasks on the words that it finds.

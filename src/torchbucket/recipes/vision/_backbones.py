@@ -14,10 +14,9 @@ from torch import Tensor, nn
 
 from torchbucket._errors import ConfigError
 from torchbucket._util.progress import say
-from torchbucket.recipes._hub import harmless, import_transformers, loading
+from torchbucket.recipes._hub import import_package, loading, safe_config
 from torchbucket.recipes._models import TORCHVISION
 from torchbucket.recipes.config._sections import ModelSection
-from torchbucket.recipes.vision._networks import import_package
 from torchbucket.storage import StoreConfig
 
 _KEY = "model.backbone"
@@ -25,7 +24,7 @@ _KEY = "model.backbone"
 _WITH_WEIGHTS = {"transform_input": True, "aux_logits": False, "init_weights": False}
 
 
-class Inputs(NamedTuple):
+class InputFormat(NamedTuple):
     """The shorter side is scaled to `resize`, and a square of `size` is cut from the middle."""
 
     size: int
@@ -36,9 +35,9 @@ class Inputs(NamedTuple):
 
 
 class Backbone(ABC):
-    """`inputs` is what it was trained on."""
+    """A pretrained network. `inputs` says how the pictures that it was trained on were prepared."""
 
-    inputs: Inputs
+    inputs: InputFormat
 
     def __init__(self, source: str, args: Mapping[str, Any], store: StoreConfig) -> None:
         self.source, self._args, self._store = source, dict(args), store
@@ -53,10 +52,8 @@ class Backbone(ABC):
     def load_into(self, model: nn.Module, args: Mapping[str, Any]) -> None:
         """All but the last layer, which stays new even if the old one has as many classes."""
         present, found = model.state_dict(), self._weights(args)
-        last = [name for name, own in present.items() if own.shape[:1] == (args["num_classes"],)][
-            -1
-        ]
-        layer = last.rpartition(".")[0]
+        by_class = [n for n, own in present.items() if own.shape[:1] == (args["num_classes"],)]
+        layer = by_class[-1].rpartition(".")[0]
         wanted = {name: own for name, own in present.items() if name.rpartition(".")[0] != layer}
         fitting = {n: found[n] for n in wanted if n in found and found[n].shape == wanted[n].shape}
         if lacking := [name for name in wanted if name not in fitting]:
@@ -104,7 +101,7 @@ class _Torchvision(Backbone):
         _require_among(tag := tag.upper() or "DEFAULT", list(choices.__members__), self._name)
         self._choice = choices[tag]
         own = self._choice.transforms()
-        self.inputs = Inputs(own.crop_size[0], own.resize_size[0], own.mean, own.std)
+        self.inputs = InputFormat(own.crop_size[0], own.resize_size[0], own.mean, own.std)
 
     def describe(self, num_classes: int, size: int) -> dict[str, Any]:
         args: dict[str, Any] = _WITH_WEIGHTS if self._name in ("googlenet", "inception_v3") else {}
@@ -133,11 +130,11 @@ class _Timm(Backbone):
             config["pretrained_cfg"] = timm.get_pretrained_cfg(name).to_dict()
         self._architecture, own = config["architecture"], config.get("pretrained_cfg", config)
         channels, size, _ = own["input_size"]
-        self._has_fixed_size, resize = (
-            own.get("fixed_input_size"),
-            int(size / own.get("crop_pct", 1)),
+        self._has_fixed_size = own.get("fixed_input_size")
+        resize = int(size / own.get("crop_pct", 1))
+        self.inputs = InputFormat(
+            size, max(size, resize), list(own["mean"]), list(own["std"]), channels
         )
-        self.inputs = Inputs(size, max(size, resize), list(own["mean"]), list(own["std"]), channels)
 
     def describe(self, num_classes: int, size: int) -> dict[str, Any]:
         args = {"img_size": size} if self._has_fixed_size and size != self.inputs.size else {}
@@ -154,16 +151,16 @@ class _Timm(Backbone):
 class _Transformers(Backbone):
     def __init__(self, source: str, args: Mapping[str, Any], store: StoreConfig) -> None:
         super().__init__(source, args, store)
-        self._library = library = import_transformers()
+        self._library = library = import_package("transformers")
         with loading(_KEY, source, store, weights=False) as place:
             config = library.AutoConfig.from_pretrained(place, trust_remote_code=False)
             if type(config) not in library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
                 raise ValueError(f"a {config.model_type} does not classify images")
             own = library.AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
             self.inputs = _inputs_of(own.to_dict(), getattr(config, "num_channels", 3))
-        self._config = harmless(json.loads(config.to_json_string(use_diff=False)))
-        for name in args.keys() - self._config.keys():
-            raise ConfigError(f"model.args: a {config.model_type} has no {name!r}")
+        self._config = safe_config(json.loads(config.to_json_string(use_diff=False)))
+        if unknown := args.keys() - self._config.keys():
+            raise ConfigError(f"model.args: a {config.model_type} has no {min(unknown)!r}")
 
     def describe(self, num_classes: int, size: int) -> dict[str, Any]:
         old = "id2label", "label2id", "problem_type", "architectures", "dtype", "torch_dtype"
@@ -184,7 +181,7 @@ class _Transformers(Backbone):
         return model.state_dict(prefix="model.")  # type: ignore[no-any-return]
 
 
-def _inputs_of(processor: Mapping[str, Any], channels: int) -> Inputs:
+def _inputs_of(processor: Mapping[str, Any], channels: int) -> InputFormat:
     def side(size: Any) -> int:
         return int(size if isinstance(size, int) else size.get("shortest_edge") or size["height"])
 
@@ -197,7 +194,7 @@ def _inputs_of(processor: Mapping[str, Any], channels: int) -> Inputs:
     mean, std = (
         (processor["image_mean"], processor["image_std"]) if is_normalized else ([0.0], [1.0])
     )
-    return Inputs(size, max(size, resize), list(mean), list(std), channels)
+    return InputFormat(size, max(size, resize), list(mean), list(std), channels)
 
 
 def _require_among(name: str, known: list[str], whose: str) -> None:

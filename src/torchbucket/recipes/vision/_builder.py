@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from torchbucket._errors import ConfigError
-from torchbucket.checkpoint import standing_of
+from torchbucket.checkpoint import summarize_checkpoints
 from torchbucket.recipes._recipe import Builder
 from torchbucket.recipes.config._sections import ImageTaskSection, TrainingConfig
-from torchbucket.recipes.vision._backbones import Inputs, find_backbone
+from torchbucket.recipes.vision._backbones import InputFormat, find_backbone
 from torchbucket.storage import StoreConfig
 from torchbucket.train import Task
 
@@ -22,11 +22,13 @@ class ImageBuilder(Builder):
         self._backbone = find_backbone(config.model, store)
         self._args: dict[str, Any] = {}
 
-    def inputs_for(self, name: str, section: ImageTaskSection) -> Inputs:
+    def inputs_for(self, name: str, section: ImageTaskSection) -> InputFormat:
         """The task's own keys come before what the model was trained on."""
         size, channels = (28, 1) if self.model_name == "lenet5" else (224, 3)
         usual = (
-            self._backbone.inputs if self._backbone else Inputs(size, size, [0.5], [0.5], channels)
+            self._backbone.inputs
+            if self._backbone
+            else InputFormat(size, size, [0.5], [0.5], channels)
         )
         size, channels = section.image_size or usual.size, section.channels or usual.channels
         resize = section.resize or round(usual.resize * size / usual.size)
@@ -42,7 +44,7 @@ class ImageBuilder(Builder):
             )
         if resize < size:
             raise ConfigError(f"tasks.{name}.resize must be at least the image_size of {size}")
-        return Inputs(size, resize, mean, std, channels)
+        return InputFormat(size, resize, mean, std, channels)
 
     def describe_model(self, tasks: Sequence[Task]) -> dict[str, Any]:
         if not self._backbone:
@@ -55,5 +57,5 @@ class ImageBuilder(Builder):
 
     def initialize(self, model: nn.Module) -> None:
         """A run that has a checkpoint goes on from that, and so needs no download."""
-        if self._backbone and not standing_of(f"{self.output}checkpoints", self.store):
+        if self._backbone and not summarize_checkpoints(f"{self.output}checkpoints", self.store):
             self._backbone.load_into(model, self._args)

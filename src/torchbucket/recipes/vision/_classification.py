@@ -14,20 +14,20 @@ from torch.nn import functional
 from torch.utils.data import WeightedRandomSampler
 
 from torchbucket._errors import ConfigError, require_at_least
-from torchbucket._util.progress import say
+from torchbucket._util.progress import first_few, say
 from torchbucket._util.scores import OF_EACH_CLASS
-from torchbucket.recipes._recipe import Recipe, soft_target_loss, some
+from torchbucket.recipes._recipe import ReadyRecipe, Recipe, soft_target_loss
 from torchbucket.recipes.config._sections import ImageTaskSection
 from torchbucket.recipes.vision._builder import ImageBuilder
 from torchbucket.recipes.vision._image_files import ImageShape
 from torchbucket.recipes.vision._inputs import read_inputs
-from torchbucket.recipes.vision._sources import Finding
+from torchbucket.recipes.vision._sources import PictureFinder
 from torchbucket.recipes.vision._splits import Splits
 from torchbucket.storage import StoreConfig
 from torchbucket.train import ERROR, Task, class_metrics
 
 
-class ImageHead(Recipe):
+class ImageHead(ReadyRecipe):
     Settings, model_facts, builder = ImageTaskSection, ("channels", "image_size"), ImageBuilder
     input_keys = ("image_column", "image_root", "columns")
 
@@ -36,15 +36,16 @@ class ImageHead(Recipe):
         inputs, config = builder.inputs_for(name, section), builder.config
         _refuse_idle_keys(name, section)
         splits = Splits(name, section, section.classes, config.encoding, builder.store)
-        splits.leaving_out.report()
+        splits.filter.report()
         if section.valid_fraction:
             splits.set_valid_aside(section.valid_fraction, builder)
         classes, count = splits.classes, sum(map(len, splits.sources["train"]))
-        say(f"{name}: {count:,} images to train on, in {len(classes)} classes ({some(classes)})")
+        listed = first_few(classes)
+        say(f"{name}: {count:,} images to train on, in {len(classes)} classes ({listed})")
         for score in config.best:
             task, kind, label, *_ = *score.split("/", 2), "", ""
             if task == name and kind in OF_EACH_CLASS and label not in classes:
-                raise ConfigError(f"best: write {name}/{kind}/CLASS, with one of {some(classes)}")
+                raise ConfigError(f"best: write {name}/{kind}/CLASS, with one of {listed}")
         facts: dict[str, Any] = {
             "recipe": section.recipe,
             "mean": inputs.mean,
@@ -57,12 +58,10 @@ class ImageHead(Recipe):
         facts |= {"multi_label": True} if section.multi_label else {}
         head, teacher = cls(name, classes, facts), builder.teachers.get(name)
         other: Any = teacher.head if teacher else head
-        if not isinstance(other, cls) or other._likeness() != head._likeness():
+        if not isinstance(other, cls) or other._interface() != head._interface():
             raise ConfigError(f"tasks.{name}.teacher must have the same classes, size and channels")
-        head._smoothing, head._weights = (
-            section.label_smoothing,
-            _class_weights(name, section, splits),
-        )
+        head._smoothing = section.label_smoothing
+        head._weights = _class_weights(name, section, splits)
         return head, head._task(
             **splits.datasets(head.shape, config.cache),
             sampler=_balanced_sampler(splits) if section.balance else None,
@@ -100,15 +99,17 @@ class ImageHead(Recipe):
 
     def read_inputs(self, source: Any, encoding: str, config: StoreConfig | None) -> Any:
         keys = {key: self.file_keys[key] for key in self.input_keys if key in self.file_keys}
-        finding = Finding(store=config, encoding=encoding, is_for_predicting=True, **keys)
+        finder = PictureFinder(store=config, encoding=encoding, is_for_predicting=True, **keys)
         return read_inputs(
-            source, finding, self.shape, {**self.facts, **keys, "classes": self.classes}
+            source, finder, self.shape, {**self.facts, **keys, "classes": self.classes}
         )
 
     def read_labelled(self, settings: Any, encoding: str, config: StoreConfig | None) -> Task:
-        section = settings.model_copy(update={"multi_label": self._multi_label, "augment": []})
+        # The settings come from the model's file, and `augment` could name code to run.
+        own = {"classes": self.classes, "multi_label": self._multi_label, "augment": []}
+        section = settings.model_copy(update=own)
         splits = Splits(self.name, section, self.classes, encoding, config)
-        splits.leaving_out.report(is_strict=False)
+        splits.filter.report(is_strict=False)
         return self._task(**splits.datasets(self.shape, None))
 
     def model_inputs(self, batch: Sequence[Any]) -> tuple[Tensor]:
@@ -154,7 +155,7 @@ class ImageHead(Recipe):
         return self._label_loss(*self.metric_inputs(model, batch), model.training)
 
     def distill(
-        self, temperature: float, other: Recipe, model: Any, teacher: Any, batch: Any
+        self, temperature: float, other: ReadyRecipe, model: Any, teacher: Any, batch: Any
     ) -> tuple[Tensor, Any]:
         sides = [scores := self.forward(model, batch), other.forward(teacher, batch)]
         if self._multi_label:  # each class is a choice between yes and no
@@ -190,7 +191,8 @@ class ImageHead(Recipe):
             row |= {f"label{end}": self.classes[number], f"probability{end}": round(chance, 6)}
         return row
 
-    def _likeness(self) -> tuple[Any, ...]:
+    def _interface(self) -> tuple[Any, ...]:
+        """What a teacher and its student must agree on."""
         return self.classes, self.shape.size, self.shape.channels, self._multi_label
 
     def _task(self, **more: Any) -> Task:
@@ -224,7 +226,7 @@ def _class_weights(name: str, section: ImageTaskSection, splits: Splits) -> Tens
     if isinstance(given, dict):
         if unknown := [label for label in given if label not in classes]:
             raise ConfigError(
-                f"tasks.{name}.class_weights: {unknown[0]!r} is not one of {some(classes)}"
+                f"tasks.{name}.class_weights: {unknown[0]!r} is not one of {first_few(classes)}"
             )
         return torch.tensor([given.get(label, 1.0) for label in classes])
     counted = Counter(chain.from_iterable(labels := splits.labels("train")))

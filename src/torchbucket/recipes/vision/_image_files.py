@@ -34,28 +34,22 @@ def with_label(item: Item) -> tuple[Item, int | None]:
 
 
 class MemoryImages(Dataset[Any]):
-    """Arrays, PIL images or files' bytes. Without labels, each has its own number for one."""
+    """The pictures and labels of a pair of idx files."""
 
-    def __init__(
-        self, images: Any, labels: NDArray[np.uint8] | None, transform: Any, uri: str = ""
-    ) -> None:
-        self._images, self.transform, self._root = images, transform, f"{uri}:"
-        self.labels = np.arange(len(images)) if labels is None else labels
-        self.classes = [] if labels is None else [str(n) for n in range(int(labels.max()) + 1)]
+    def __init__(self, images: NDArray[np.uint8], labels: NDArray[np.uint8], uri: str) -> None:
+        self._images, self.labels, self._root = images, labels, f"{uri}:"
+        self.classes = [str(n) for n in range(int(labels.max()) + 1)]
+        self.transform: ImageDecoder | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> Any:
-        image = self._images[index]
-        image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
-        sample = image, int(self.labels[index])
+        sample = Image.fromarray(self._images[index]), int(self.labels[index])
         return self.transform(sample) if self.transform else sample
 
     def _sample_names(self, rows: Iterable[int]) -> Iterator[str]:
         return map(str, rows)
 
     def fingerprint(self) -> str:
-        if not self.classes:
-            return f"{len(self)} images"
         return hashlib.sha256(self._images.tobytes() + self.labels.tobytes()).hexdigest()[:32]

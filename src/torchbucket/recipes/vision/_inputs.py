@@ -28,7 +28,7 @@ from torchbucket.data import (
 )
 from torchbucket.recipes.vision._idx import IMAGES_NAME, parse_idx
 from torchbucket.recipes.vision._image_files import ImageShape
-from torchbucket.recipes.vision._sources import Finding, is_picture
+from torchbucket.recipes.vision._sources import PictureFinder, is_picture
 
 _IN_MEMORY = Image.Image | np.ndarray | bytes | bytearray | memoryview
 
@@ -64,7 +64,7 @@ class Inputs(Dataset[tuple[Tensor, Any, str]]):
             prefetch(self.dataset, indices)
 
     def _results_key(self) -> Any:
-        """With each object's version. Pictures in memory are never gone on with."""
+        """What results depend on. That of pictures in memory is random, so those never resume."""
         if not self._are_files:
             return secrets.token_hex(8)
         manifest = self.dataset._manifest
@@ -77,18 +77,18 @@ class Inputs(Dataset[tuple[Tensor, Any, str]]):
 
 
 def read_inputs(
-    source: Any, finding: Finding, shape: ImageShape, head: Mapping[str, Any]
+    source: Any, finder: PictureFinder, shape: ImageShape, head: Mapping[str, Any]
 ) -> Inputs:
     """`head` is what the results depend on, beside the pictures and the weights."""
-    return Inputs(_pictures(source, finding), shape, finding.image_column, head)
+    return Inputs(_pictures(source, finder), shape, finder.image_column, head)
 
 
-def _pictures(source: Any, finding: Finding) -> Any:
+def _pictures(source: Any, finder: PictureFinder) -> Any:
     if isinstance(source, str | os.PathLike):
         if IMAGES_NAME.search(uri := os.fspath(source)):
-            with storage.open(uri, config=finding.store) as file:
+            with storage.open(uri, config=finder.store) as file:
                 return parse_idx(file.read(), 3, uri)
-        dataset = found = finding.pictures_at(uri)
+        dataset = found = finder.pictures_at(uri)
         if found._manifest.format != "parquet" and not found._manifest.field_names:
             is_kept = list(map(is_picture, found._paths()))
             dataset = found if all(is_kept) else found.select(is_kept)
@@ -102,8 +102,8 @@ def _pictures(source: Any, finding: Finding) -> Any:
         if all(isinstance(image, _IN_MEMORY) for image in images):
             return [bytes(each) if isinstance(each, memoryview) else each for each in images]
         if all(isinstance(image, str | os.PathLike) for image in images):
-            named = index_objects(images, finding.store, pin=True, may_lack=True)
-            return ObjectDataset(named, None, finding.store)
+            named = index_objects(images, finder.store, pin=True, may_lack=True)
+            return ObjectDataset(named, None, finder.store)
     raise ConfigError("inputs must be a URI, or a list of one or more URIs, PIL images or bytes")
 
 

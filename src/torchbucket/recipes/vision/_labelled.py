@@ -33,7 +33,7 @@ from torchbucket.data.cache import CachedDataset
 from torchbucket.recipes.config._sections import ImageTaskSection
 from torchbucket.recipes.vision._idx import IMAGES_NAME, read_idx_pair
 from torchbucket.recipes.vision._image_files import MemoryImages, with_label
-from torchbucket.recipes.vision._sources import Finding, is_picture, paths_in
+from torchbucket.recipes.vision._sources import PictureFinder, is_picture, paths_in
 
 Label = tuple[int, ...]  # one class, or with `multi_label` any number
 
@@ -49,10 +49,11 @@ _YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no", "")
 
 
 class Labelled:
-    """Those at one URI. Labels are indices into `classes`; without those, into the task's.
+    """The pictures at one URI. A label is an index into `classes`, or else into the task's.
 
     Attributes:
         are_own: Whether the dataset's samples come with these labels.
+        are_folders: Whether the classes are the names of folders.
     """
 
     def __init__(
@@ -123,7 +124,7 @@ class Labelled:
         section: ImageTaskSection,
         cache: str | None,
     ) -> Any:
-        """Of (pixels, label). Without `decoder`, each picture is still to be decoded."""
+        """A dataset of (pixels, label). Without `decoder`, each picture is still to be decoded."""
         dataset, is_direct = copy.copy(self.dataset), self.are_own and not section.multi_label
         if not isinstance(dataset, ObjectDataset):  # in memory, and so in no need of a cache
             labels = self.labels_among(classes)
@@ -146,13 +147,13 @@ class Labelled:
 
 
 def read_labelled(
-    uri: str, finding: Finding, section: ImageTaskSection, known: list[str] | None
+    uri: str, finder: PictureFinder, section: ImageTaskSection, known: list[str] | None
 ) -> Labelled:
     """`known` has the task's classes, once there are some. Unlabelled pictures are left out."""
     if IMAGES_NAME.search(uri):
-        images = MemoryImages(*read_idx_pair(uri, finding.store), None, str(storage.parse_uri(uri)))
+        images = MemoryImages(*read_idx_pair(uri, finder.store), str(storage.parse_uri(uri)))
         return Labelled(uri, images, None, [(n,) for n in images.labels.tolist()], True)
-    dataset = finding.pictures_at(uri)
+    dataset = finder.pictures_at(uri)
     manifest = dataset._manifest
     if "cls" in manifest.field_names:
         return Labelled(uri, dataset, None, None, True)

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from torchbucket._errors import ConfigError
-from torchbucket.recipes._hub import harmless, import_transformers
-
-
-def import_package(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ConfigError(f"this model needs a package: pip install {name}") from error
+from torchbucket.recipes._hub import import_package, safe_config
 
 
 def timm_model(architecture: str, num_classes: int, **args: Any) -> nn.Module:
@@ -33,8 +25,8 @@ class TransformersClassifier(nn.Module):
 
     def __init__(self, config: Mapping[str, Any], num_classes: int) -> None:
         super().__init__()
-        transformers = import_transformers()
-        built = transformers.AutoConfig.for_model(**harmless(config))
+        transformers = import_package("transformers")
+        built = transformers.AutoConfig.for_model(**safe_config(config))
         built.num_labels = num_classes
         kind = transformers.AutoModelForImageClassification
         self.model = kind.from_config(built, trust_remote_code=False).float()

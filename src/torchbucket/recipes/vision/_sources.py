@@ -28,7 +28,7 @@ _PATTERN = re.compile(r"\*|\{.*(,|\.\.).*\}")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finding:
+class PictureFinder:
     """How to look for pictures.
 
     Attributes:

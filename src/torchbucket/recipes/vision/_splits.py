@@ -15,10 +15,10 @@ from torchbucket.recipes._recipe import Builder
 from torchbucket.recipes._valid_fraction import split_rows
 from torchbucket.recipes.config._sections import ImageTaskSection
 from torchbucket.recipes.vision._augment import Augmented, build_steps, crops
+from torchbucket.recipes.vision._filter import PictureFilter
 from torchbucket.recipes.vision._image_files import ImageShape
 from torchbucket.recipes.vision._labelled import Label, Labelled, read_labelled
-from torchbucket.recipes.vision._leaving_out import LeavingOut
-from torchbucket.recipes.vision._sources import Finding
+from torchbucket.recipes.vision._sources import PictureFinder
 from torchbucket.storage import StoreConfig
 from torchbucket.train import SPLITS
 
@@ -26,7 +26,8 @@ _OF_SPLITS = ("train", "training", "val", "valid", "validation", "test", "testin
 
 
 class Splits:
-    """
+    """An image task's classes, and the labelled pictures of each of its splits.
+
     Attributes:
         sources: By split, the pictures at each of its URIs.
     """
@@ -41,15 +42,13 @@ class Splits:
     ) -> None:
         self._name, self._section = name, section
         keys = section.model_dump(include={"image_column", "image_root", "columns"})
-        finding = Finding(store=store, encoding=encoding, is_for_predicting=False, **keys)
-        self.leaving_out, self.sources = (
-            LeavingOut(name, section, finding),
-            dict[str, list[Labelled]](),
-        )
+        finder = PictureFinder(store=store, encoding=encoding, is_for_predicting=False, **keys)
+        self.filter = PictureFilter(name, section, finder)
+        self.sources: dict[str, list[Labelled]] = {}
         for split in SPLITS:
             if not (uris := getattr(section, split)):
                 continue
-            found = [self.leaving_out(read_labelled(u, finding, section, classes)) for u in uris]
+            found = [self.filter(read_labelled(u, finder, section, classes)) for u in uris]
             self.sources[split] = list(filter(None, found))
             if not self.sources[split]:
                 raise ConfigError(

@@ -1,1 +1,1 @@
-"""The stores: local folders, and buckets in the S3 and BOS dialects."""
+"""The stores: buckets in each vendor's dialect, the Hub, web servers, fsspec and local folders."""

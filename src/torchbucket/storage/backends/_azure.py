@@ -16,6 +16,7 @@ from urllib.parse import unquote
 from torchbucket._errors import AccessError
 from torchbucket.storage._config import Credentials
 from torchbucket.storage._store import Checksum, Page, Part, Upload
+from torchbucket.storage.backends._client import ignore_reply
 from torchbucket.storage.backends._dialect import (
     BucketInfo,
     Call,
@@ -33,8 +34,10 @@ from torchbucket.storage.http._messages import Body, Op
 _VERSION = "2021-12-02"
 _PAGE_FACTOR = 5  # its pages hold 5,000
 _COLUMNS = "Name", "Content-Length", "Etag", "Last-Modified"
+_BLOB = re.compile("<Blob>.*?</Blob>", re.DOTALL)
+_DIRECTORY = "<ResourceType>directory<"
 _ESCAPED_NAME = re.compile(r'<Name Encoded="true">([^<]*)')
-_IS_ESCAPED = "\ufdd0"  # no character of any text
+_IS_ESCAPED = "\ufdd0"  # a Unicode noncharacter, so no name starts with it
 _S3_CODES = {
     "BlobArchived": "InvalidObjectState",
     "BlobNotFound": "NoSuchKey",
@@ -49,16 +52,15 @@ _S3_CODES = {
 
 class Azure(Dialect):
     prefix, signs_region = "x-ms-", False
-    keeping: Mapping[str, str] = {
+    setting_headers: Mapping[str, str] = {
         "storage_class": "access-tier",
         "encryption_key": "encryption-scope",
     }
 
     def unaddressable(self, key: str, endpoint: Endpoint) -> str:
-        is_changed = "\\" in key or any(part.endswith(".") for part in key.split("/"))
-        return (
-            "Azure changes a name that has a backslash, or a part that ends in a dot" * is_changed
-        )
+        if "\\" in key or any(part.endswith(".") for part in key.split("/")):
+            return "Azure changes a name that has a backslash, or a part that ends in a dot"
+        return ""
 
     def metadata(self, mark: str, origin: str, kept: Mapping[str, str]) -> dict[str, str]:
         """The names of metadata are identifiers there."""
@@ -116,11 +118,9 @@ class Azure(Dialect):
 
     def parse_listing(self, body: bytes) -> Listed:
         text = _ESCAPED_NAME.sub(rf"<Name>{_IS_ESCAPED}\1", body.decode("utf-8-sig"))
-        if is_folder := "<ResourceType>directory<" * ("<ResourceType>directory<" in text):
+        if _DIRECTORY in text:
             # An account with a hierarchical namespace lists its folders as empty blobs.
-            text = re.sub(
-                "(?s)<Blob>.*?</Blob>", lambda row: row[0] * (is_folder not in row[0]), text
-            )
+            text = _BLOB.sub(lambda row: "" if _DIRECTORY in row[0] else row[0], text)
         (keys, sizes, etags, times), rest = take_rows(text, "Blob", "BlobPrefix", _COLUMNS)
         root = parse_xml(rest.encode(), "EnumerationResults")
         folders = [name.text or "" for name in root.findall("Blobs/BlobPrefix/Name")]
@@ -154,7 +154,9 @@ class AzureStore(RemoteStore):
         self, key: str, *, for_copy: bool = False, origin: str = "", headers: Mapping[str, str] = {}
     ) -> Op[Upload]:
         yield from ()
-        return Upload(self._on("PUT", key).key, secrets.token_hex(15), "", "md5", origin, headers)
+        return Upload(
+            self._call_for("PUT", key).key, secrets.token_hex(15), "", "md5", origin, headers
+        )
 
     def put_part(
         self, upload: Upload, number: int, offset: int, data: Body, checksum: Checksum = None
@@ -164,7 +166,7 @@ class AzureStore(RemoteStore):
         if scope := self.config.encryption_key:
             headers["x-ms-encryption-scope"] = scope
         call = Call("PUT", upload.key, {"comp": "block", "blockid": name}, headers, data)
-        yield from self.client.send(call, id)
+        yield from self.client.send(call, ignore_reply)
         return Part(number, name)
 
     def complete_upload(self, upload: Upload, parts: Sequence[Part]) -> Op[None]:
@@ -172,9 +174,9 @@ class AzureStore(RemoteStore):
         rows = "".join(f"<Latest>{part.etag}</Latest>" for part in parts)
         body = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{rows}</BlockList>'.encode()
         headers = self._dialect.metadata("", upload.origin, upload.headers)
-        headers |= self._dialect.of_new_objects | self.checksum(body, "md5")
+        headers |= self._dialect.new_object_headers | self.checksum(body, "md5")
         call = Call("PUT", upload.key, {"comp": "blocklist"}, headers, body, is_slow=True)
-        yield from self.client.send(call, id)
+        yield from self.client.send(call, ignore_reply)
 
     def abort_upload(self, upload: Upload) -> Op[None]:
         yield from ()

@@ -31,10 +31,8 @@ _SCOPE = "https://storage.azure.com/.default"
 def resolve_endpoint(scheme: str, container: str, config: StoreConfig) -> Endpoint:
     settings, source = _settings()
     url, account = config.endpoint or settings.get("blobendpoint"), settings.get("accountname")
-    if isinstance(keys := config.credentials, Credentials) and keys.access_key_id not in (
-        BEARER,
-        SAS,
-    ):
+    keys = config.credentials
+    if isinstance(keys, Credentials) and keys.access_key_id not in (BEARER, SAS):
         account, source = keys.access_key_id, "the settings"
         url = url if config.endpoint or account == settings.get("accountname") else None
     if not (url or account):

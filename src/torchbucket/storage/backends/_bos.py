@@ -25,7 +25,7 @@ _JSON = {"content-type": "application/json; charset=utf-8"}
 
 class Bos(MultipartDialect):
     prefix, signs_region = "x-bce-", False
-    keeping: Mapping[str, str] = {
+    setting_headers: Mapping[str, str] = {
         "storage_class": "storage-class",
         "encryption": "server-side-encryption",
         "encryption_key": "server-side-encryption-bos-kms-key-id",

@@ -1,4 +1,4 @@
-"""One bucket's requests: addressing, signing, and mending the clock, the region and the keys."""
+"""One bucket's requests: addressing, signing, and correcting the clock, region and keys."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from torchbucket._errors import AccessError, ConfigError, StoreError
 from torchbucket.storage._config import Credentials, StoreConfig
 from torchbucket.storage._providers import class_of
 from torchbucket.storage.backends import _refusals
-from torchbucket.storage.backends._client import MOST_REDIRECTS, Attempts, Client
+from torchbucket.storage.backends._client import MOST_REDIRECTS, REDIRECTS, Attempts, Client
 from torchbucket.storage.backends._credentials import CredentialSource
 from torchbucket.storage.backends._dialect import Call, Dialect, Refusal
-from torchbucket.storage.backends._endpoint import Endpoint, resolve_endpoint, resolve_route
+from torchbucket.storage.backends._endpoint import Endpoint, resolve_endpoint
 from torchbucket.storage.backends._redirects import plan_redirect
+from torchbucket.storage.backends._routes import resolve_route
 from torchbucket.storage.backends._signing import SAS, encode_query, escape_path
 from torchbucket.storage.http._messages import Op, Request, Response
 
@@ -28,7 +29,7 @@ class BucketClient(Client):
         self.keys = None if config.anonymous else CredentialSource(scheme, config)
         self.clock_offset_s = 0.0
         self._signing: tuple[Any, ...] = ()  # shared by the plain requests of one second
-        self._has_succeeded = False
+        self.has_succeeded = False
 
     def clock_skew(self, key: str) -> Op[float | None]:
         """How many seconds our clock is ahead. A refusal carries the store's time too."""
@@ -48,8 +49,8 @@ class BucketClient(Client):
         response: Response = yield request
         if not 200 <= response.status < 300:
             response = yield from self._follow(call, attempts, request, response, unsigned)
-        if not self._has_succeeded and 200 <= response.status < 300:
-            self._has_succeeded = True
+        if not self.has_succeeded and 200 <= response.status < 300:
+            self.has_succeeded = True
             with shared_fact(self._fact_of(attempts.credentials)) as fact:
                 fact[0] = 1
         return response
@@ -115,12 +116,12 @@ class BucketClient(Client):
         response: Response,
         unsigned: Sequence[str],
     ) -> Op[Response]:
-        """The reply at the end of any redirects. One that names a region is left to `_mend`."""
-        own, stranger, is_permanent = self.endpoint, "", True
+        """The reply at the end of any redirects. One that names a region is left to `_correct`."""
+        own, other_origin, is_permanent = self.endpoint, "", True
         limits = request.max_bytes, unsigned, request.into
         for hops_left in reversed(range(MOST_REDIRECTS + 1)):
-            location = response.status in (301, 302, 303, 307, 308) and response.header("location")
-            region = not stranger and response.header("x-amz-bucket-region")
+            location = response.status in REDIRECTS and response.header("location")
+            region = not other_origin and response.header("x-amz-bucket-region")
             if not location or (region and region != attempts.region):
                 break
             try:
@@ -133,9 +134,9 @@ class BucketClient(Client):
                 raise self._redirect_error(StoreError, call, response, str(error)) from None
             route = resolve_route(moved, self._config)
             yield route
-            stranger = moved.origin if url else stranger
-            is_permanent &= not stranger and response.status in (301, 308)
-            if stranger:  # once outside the store, no redirect gets a request signed again
+            other_origin = moved.origin if url else other_origin
+            is_permanent &= not other_origin and response.status in (301, 308)
+            if other_origin:  # once outside the store, no request is signed again
                 url = url or self._request(moved, call, Attempts(), *limits).url
                 request = Request(
                     call.method, url, [*unsigned], None, limits[0], limits[2], False, self._outage
@@ -145,12 +146,12 @@ class BucketClient(Client):
             response = yield request
             if is_permanent and 200 <= response.status < 300:
                 self.endpoint, self.route = moved, route
-        if stranger and response.status in (401, 403):
-            reason = f"the store redirects to {stranger}, which refuses a request without keys"
+        if other_origin and response.status in (401, 403):
+            reason = f"the store redirects to {other_origin}, which refuses a request without keys"
             raise self._redirect_error(AccessError, call, response, reason)
         return response
 
-    def _mend(self, response: Response, refusal: Refusal, attempts: Attempts) -> bool:
+    def _correct(self, response: Response, refusal: Refusal, attempts: Attempts) -> bool:
         """Correct our clock, region or keys if the reply shows one of them wrong."""
         if refusal.code in _refusals.SKEWED and (now := response.time("date")):
             self.clock_offset_s = now - time.time()
@@ -175,7 +176,7 @@ class BucketClient(Client):
         if are_fixed or refusal.code not in _refusals.STALE_KEYS:
             return False
         with shared_fact(self._fact_of(attempts.credentials)) as fact:
-            return self._has_succeeded or bool(fact[0])
+            return self.has_succeeded or bool(fact[0])
 
     def _fact_of(self, keys: Credentials | None) -> str:
         """The name of the fact that these keys have worked. Only its hash is stored."""

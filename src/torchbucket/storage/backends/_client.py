@@ -5,6 +5,8 @@ A subclass knows where requests go and how they are authorised.
 
 from __future__ import annotations
 
+import errno
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -25,8 +27,9 @@ T = TypeVar("T")
 LONGEST_ERROR = 64 << 10
 _LONGEST_DOCUMENT = 32 << 20
 _FIRST_CONTACT_ATTEMPTS = 4  # a mistyped endpoint should not take minutes to report
-_MOST_MENDS = 3  # the clock, the region and the keys
+_MOST_CORRECTIONS = 3  # the clock, the region and the keys
 MOST_REDIRECTS = 5
+REDIRECTS = (301, 302, 303, 307, 308)
 
 
 class Attempts:
@@ -36,7 +39,7 @@ class Attempts:
     region = ""
     was_sent = False
     failures = 0
-    mends = 0
+    corrections = 0
     unanswered = 0  # failures that may have taken effect
     due_at = 0.0  # when its backoff ends
     is_early = False  # it was sent before that, to see whether an outage is over
@@ -78,14 +81,14 @@ class Client(ABC):
         """Make one attempt, redirects included. If it fails, pass its reply to `recover`."""
         outage = self._outage
         yield self.route
-        while outage.is_away and not self._may_go_in_outage(attempts):
+        while outage.is_down and not self._may_go_in_outage(attempts):
             yield Pause(min(POLL_S, attempts.due_at - time.monotonic()), False)
             yield self.route
         if attempts.due_at:
             attempts.is_early = time.monotonic() < attempts.due_at
         attempts.was_sent = True
         response = yield from self._attempt(call, attempts, max_bytes, unsigned, into)
-        if not (outage.is_well or _refusals.is_unserved(response)):
+        if not (outage.is_up or _refusals.is_unserved(response)):
             outage.record_answer()
         return response
 
@@ -94,14 +97,14 @@ class Client(ABC):
         attempts.unanswered += response.failure is Failure.BROKEN
         is_content = response.status < 300 and response.failure  # part of an object is no error
         refusal = (not is_content and self._refusal(response)) or Refusal()
-        if response.status >= 300 and self._mend(response, refusal, attempts):
-            attempts.mends += 1
-            if attempts.mends <= _MOST_MENDS:
+        if response.status >= 300 and self._correct(response, refusal, attempts):
+            attempts.corrections += 1
+            if attempts.corrections <= _MOST_CORRECTIONS:
                 # Nothing was wrong with the network, so even max_attempts=1 permits this.
                 counts.retries += 1
                 return
-        if not (_refusals.may_pass(response, refusal) or self._awaits_keys(refusal, attempts)):
-            raise self._error(call, response, refusal, attempts, is_passing=False)
+        if not (_refusals.is_transient(response, refusal) or self._awaits_keys(refusal, attempts)):
+            raise self._error(call, response, refusal, attempts, has_given_up=False)
 
         outage, allowed = self._outage, self._config.max_attempts
         is_throttled = _refusals.is_throttled(response, refusal)
@@ -116,10 +119,10 @@ class Client(ABC):
         if not attempts.is_early:
             _count_failure(attempts)
         if attempts.failures >= allowed:
-            raise self._error(call, response, refusal, attempts, is_passing=True)
+            raise self._error(call, response, refusal, attempts, has_given_up=True)
         counts.retries += 1
         wait_s = attempts.due_at - time.monotonic()
-        yield Pause(min(wait_s, POLL_S) if outage.is_away else wait_s, is_throttled)
+        yield Pause(min(wait_s, POLL_S) if outage.is_down else wait_s, is_throttled)
 
     def _may_go_in_outage(self, attempts: Attempts) -> bool:
         """A request that is held back uses up its attempts on their schedule, all but the last."""
@@ -151,7 +154,7 @@ class Client(ABC):
     def _denial(self, response: Response, refusal: Refusal, attempts: Attempts) -> str:
         """What the user can do about a refusal of access."""
 
-    def _mend(self, response: Response, refusal: Refusal, attempts: Attempts) -> bool:
+    def _correct(self, response: Response, refusal: Refusal, attempts: Attempts) -> bool:
         """Correct what the reply shows to be wrong on our side, if anything."""
         return False
 
@@ -162,15 +165,22 @@ class Client(ABC):
         return response.header("x-request-id")
 
     def _error(
-        self, call: Call, response: Response, refusal: Refusal, attempts: Attempts, is_passing: bool
+        self,
+        call: Call,
+        response: Response,
+        refusal: Refusal,
+        attempts: Attempts,
+        has_given_up: bool,
     ) -> StoreError:
-        kind, remedy = _refusals.kind_and_remedy(response, refusal, is_passing=is_passing)
+        kind, remedy = _refusals.kind_and_remedy(response, refusal, has_given_up=has_given_up)
         if kind is AccessError:
             remedy = remedy or self._denial(response, refusal, attempts)
         cause = self._cause(response, refusal, attempts)
         if kind is UnavailableError:
             if response.failure and "SSL" in cause and not self._outage.has_ever_answered():
                 remedy = "If this store has no TLS, start its endpoint with http://"
+            if response.failure is Failure.UNREACHABLE and _lacks_descriptors():
+                cause, remedy = "Too many open files", "Raise `ulimit -n`"
             cause = f"gave up after {attempts.failures} attempts; the last: {cause}"
         details = [f"endpoint {self.route.origin}"]
         if request_id := self._request_id(response):
@@ -193,6 +203,19 @@ class Client(ABC):
         return f"{call.method} {self._scheme}://{self._bucket}/{key}"
 
 
+def ignore_reply(response: Response) -> None:
+    """The `parse` of a call that only has to succeed."""
+
+
 def _count_failure(attempts: Attempts) -> None:
     attempts.failures += 1
     attempts.due_at = time.monotonic() + backoff_s(attempts.failures)
+
+
+def _lacks_descriptors() -> bool:
+    """libcurl tells that as a failure to connect, which would blame the store."""
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        return error.errno in (errno.EMFILE, errno.ENFILE)
+    return False

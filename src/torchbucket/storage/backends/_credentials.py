@@ -44,7 +44,7 @@ class CredentialSource:
         self._scheme, self._config = scheme, config
         self._current: Credentials | None = None
         self._kept: dict[str, Any] = {}  # a vendor's library's own source, until a rejection
-        self._found_at = self._stale_at = self._heeds_denials_at = 0.0
+        self._found_at = self._stale_at = self._next_denial_look_at = 0.0
         self.origin = self.absence = ""
 
     def current(self) -> Credentials:
@@ -69,10 +69,10 @@ class CredentialSource:
         """
         now = time.monotonic()
         # Hundreds of requests are rejected at once; one look serves them all.
-        is_time = now - self._found_at > 0.02 if is_stale else now >= self._heeds_denials_at
+        is_time = now - self._found_at > 0.02 if is_stale else now >= self._next_denial_look_at
         if self._current == rejected and is_time and (rejected or now - self._found_at > 1):
             if not is_stale:
-                self._heeds_denials_at = now + _LOOK_AFTER_DENIAL_EVERY_S
+                self._next_denial_look_at = now + _LOOK_AFTER_DENIAL_EVERY_S
             self._kept.clear()
             self._renew()
         return self._current != rejected

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torchbucket._errors import ConfigError
-from torchbucket.storage._config import Credentials, StoreConfig
+from torchbucket.storage._config import SENT_AS_HEADERS, Credentials, StoreConfig
 from torchbucket.storage._store import Page, Part, Upload
 from torchbucket.storage.backends._endpoint import Endpoint
 from torchbucket.storage.backends._signing import Signer
@@ -59,19 +59,22 @@ class BucketInfo(NamedTuple):
 class Dialect(ABC):
     prefix: str  # of the vendor's own headers
     signs_region = True
-    keeping: Mapping[str, str]  # for each setting on how objects are kept, its header's own name
+    setting_headers: Mapping[str, str]  # by setting for new objects, its header without `prefix`
     payer_header = ""
 
     def __init__(self, config: StoreConfig) -> None:
-        self.of_new_objects: dict[str, str] = {}
-        self.of_requests: dict[str, str] = {}
-        for name in ("storage_class", "encryption", "encryption_key", "requester_pays"):
-            header = self.payer_header if name == "requester_pays" else self.keeping.get(name)
-            if (value := getattr(config, name)) and not header:
+        self.new_object_headers: dict[str, str] = {}
+        self.request_headers: dict[str, str] = {}
+        for name in SENT_AS_HEADERS:
+            if not (value := getattr(config, name)):
+                continue
+            if name == "requester_pays":
+                header, headers = self.payer_header, self.request_headers
+            else:
+                header, headers = self.setting_headers.get(name, ""), self.new_object_headers
+            if not header:
                 raise ConfigError(f"the setting {name} does not apply to this kind of store")
-            if value:
-                headers = self.of_requests if name == "requester_pays" else self.of_new_objects
-                headers[f"{self.prefix}{header}"] = "requester" if value is True else value
+            headers[self.prefix + header] = "requester" if value is True else value
 
     def unaddressable(self, key: str, endpoint: Endpoint) -> str:
         """Why a request for `key` would not reach an object of that name, or ""."""
@@ -82,7 +85,7 @@ class Dialect(ABC):
         values = {**kept, f"meta-{MARK}": mark, f"meta-{ORIGIN}": origin}
         return {self.prefix * n.startswith("meta-") + n: v for n, v in values.items() if v}
 
-    def note_in(self, response: Response, name: str) -> str:
+    def metadata_in(self, response: Response, name: str) -> str:
         """The value of `MARK` or `ORIGIN` in a reply about an object."""
         return self.kept_headers(response.headers()).get(f"meta-{name}", "")
 

@@ -14,7 +14,7 @@ from torchbucket.storage.backends._refusals import STALE_KEYS
 from torchbucket.storage.backends._s3 import Session
 from torchbucket.storage.backends._xml import parse_xml
 from torchbucket.storage.http._messages import Op, Response
-from torchbucket.storage.http._turns import Turns
+from torchbucket.storage.http._single_flight import SingleFlight
 
 _GOOD_FOR_S = 240  # of its five minutes
 _FIELDS = "AccessKeyId", "SecretAccessKey", "SessionToken"
@@ -24,7 +24,7 @@ class ExpressClient(BucketClient):
     def __init__(self, scheme: str, bucket: str, config: StoreConfig, endpoint: Endpoint) -> None:
         super().__init__(scheme, bucket, config, endpoint)
         self._session: Session | None = None
-        self._renew_at, self._turns = 0.0, Turns()
+        self._renew_at, self._single_flight = 0.0, SingleFlight()
 
     def exchange(
         self,
@@ -35,7 +35,9 @@ class ExpressClient(BucketClient):
         into: memoryview | None = None,
     ) -> Op[Response]:
         if _takes_session(call):
-            yield from self._turns.once("", lambda: time.time() < self._renew_at, self._open())
+            yield from self._single_flight.once(
+                "", lambda: time.time() < self._renew_at, self._open()
+            )
         return (yield from super().exchange(call, attempts, max_bytes, unsigned, into))
 
     def _open(self) -> Op[None]:
@@ -50,9 +52,9 @@ class ExpressClient(BucketClient):
     def _keys_for(self, call: Call) -> Credentials | None:
         return (_takes_session(call) and self._session) or super()._keys_for(call)
 
-    def _mend(self, response: Response, refusal: Refusal, attempts: Attempts) -> bool:
+    def _correct(self, response: Response, refusal: Refusal, attempts: Attempts) -> bool:
         if not (isinstance(attempts.credentials, Session) and refusal.code in STALE_KEYS):
-            return super()._mend(response, refusal, attempts)
+            return super()._correct(response, refusal, attempts)
         if attempts.credentials is self._session:
             self._renew_at = 0.0
         return True

@@ -21,8 +21,17 @@ import fsspec
 
 from torchbucket._errors import AccessError, ConfigError, Error, NotFoundError, StoreError
 from torchbucket.storage._config import StoreConfig
-from torchbucket.storage._store import Checksum, Details, ObjectInfo, Page, Part, Store, Upload
-from torchbucket.storage.backends._local import partial_path
+from torchbucket.storage._store import (
+    BY_TIME,
+    Checksum,
+    Details,
+    ObjectInfo,
+    Page,
+    Part,
+    Store,
+    Upload,
+)
+from torchbucket.storage.backends._local import is_partial, partial_path
 from torchbucket.storage.http._messages import Body, Bytes, Op, views_of
 
 _TAGS = ("etag", "ETag", "generation", "sha", "md5")
@@ -39,14 +48,14 @@ class FsspecStore(Store):
 
     def inspect(self, key: str) -> Op[Details]:
         yield from ()
-        with self._at(key) as (files, path):
+        with self._connected(key) as (files, path):
             return self._describe(files, path, key)
 
     def read(
         self, info: ObjectInfo, start: int, stop: int, into: memoryview | None = None
     ) -> Op[bytes]:
         yield from ()
-        with self._at(info.key) as (files, path):
+        with self._connected(info.key) as (files, path):
             data: bytes = files.cat_file(path, start=start, end=stop) if stop > start else b""
             now = self._describe(files, path, info.key).info  # afterwards, so no change is missed
         if now != info or len(data) != stop - start:
@@ -60,7 +69,7 @@ class FsspecStore(Store):
         waiting = [prefix[: prefix.rfind("/") + 1]]
         while waiting:
             folder, page = waiting.pop(), Page()
-            with contextlib.suppress(NotFoundError), self._at(folder) as (files, path):
+            with contextlib.suppress(NotFoundError), self._connected(folder) as (files, path):
                 files.invalidate_cache(path)
                 for row in sorted(files.ls(path, detail=True), key=lambda row: row["name"]):
                     if row["name"].strip("/") == path.strip("/"):
@@ -73,7 +82,7 @@ class FsspecStore(Store):
                             f"{self.uri(key)} is a link to a folder, and might lead in a circle. "
                             "Name the folder that it leads to"
                         )
-                    elif key.startswith(prefix):
+                    elif key.startswith(prefix) and not is_partial(key):
                         # As `read` will see it, since a listing's facts may be other ones.
                         with contextlib.suppress(FileNotFoundError):
                             (_, size, etag), seconds, *_ = self._describe(files, row["name"], key)
@@ -125,7 +134,7 @@ class FsspecStore(Store):
 
     def delete(self, key: str) -> Op[None]:
         yield from ()
-        with contextlib.suppress(NotFoundError), self._at(key) as (files, path):
+        with contextlib.suppress(NotFoundError), self._connected(key) as (files, path):
             files.rm_file(path)
 
     def _describe(self, files: Any, path: str, key: str) -> Details:
@@ -133,18 +142,18 @@ class FsspecStore(Store):
         if (facts := files.info(path))["type"] == "directory":
             raise FileNotFoundError("it is a folder")
         when = next(filter(None, map(facts.get, _TIMES)), 0)
-        version = next(filter(None, map(facts.get, _TAGS)), f"modified-{when}")
+        version = next(filter(None, map(facts.get, _TAGS)), f"{BY_TIME}{when}")
         seconds = when.timestamp() if isinstance(when, datetime) else when
         info = ObjectInfo(key, int(facts["size"]), str(version).strip('"'))
         return Details(info, seconds if isinstance(seconds, float) else 0.0, "")
 
     @contextlib.contextmanager
     def _replacing(self, key: str) -> Iterator[Any]:
-        with self._at(key) as (files, path):
+        with self._connected(key) as (files, path):
             if files.isdir(path):
                 raise StoreError(f"{self.uri(key)} is a folder")
             files.makedirs(posixpath.dirname(path), exist_ok=True)
-            partial = partial_path(path, secrets.token_hex(4))
+            partial = partial_path(path, secrets.token_hex(8))
             try:
                 with files.open(partial, "wb") as file:
                     yield file
@@ -159,7 +168,7 @@ class FsspecStore(Store):
                 raise
 
     @contextlib.contextmanager
-    def _at(self, key: str) -> Iterator[tuple[Any, str]]:
+    def _connected(self, key: str) -> Iterator[tuple[Any, str]]:
         """This thread's connection and the key's path there, with errors made ours."""
         user, uri = (os.getpid(), threading.get_ident()), self.uri(key)
         try:

@@ -24,7 +24,7 @@ _ONLY_GOOGLES = ("x-goog-user-project", "x-goog-encryption-kms-key-name")
 
 class Google(S3):
     prefix, signs_region, payer_header = "x-goog-", False, "user-project"
-    keeping: Mapping[str, str] = {
+    setting_headers: Mapping[str, str] = {
         "storage_class": "storage-class",
         "encryption_key": "encryption-kms-key-name",
     }

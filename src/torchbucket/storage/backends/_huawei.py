@@ -29,9 +29,8 @@ def _from_metadata() -> Credentials | None:
         lifetime = {"X-securitykey-Token-Ttl-Seconds": "60"}
         connection.request("PUT", "/meta-data/latest/api/token", headers=lifetime)
         token = (reply := connection.getresponse()).read(4096).decode()
-        headers = (
-            {"X-securitykey-Token": token} if reply.status == 200 else {}
-        )  # older ones lack it
+        # Older metadata services give no token.
+        headers = {"X-securitykey-Token": token} if reply.status == 200 else {}
         connection.close()
         connection.request("GET", "/openstack/latest/securitykey", headers=headers)
         keys = json.loads(connection.getresponse().read(1 << 16))["credential"]

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from torchbucket._errors import AccessError, ConfigError, NotFoundError, StoreError
-from torchbucket.storage._config import StoreConfig
+from torchbucket.storage._config import StoreConfig, fits_header
 from torchbucket.storage._store import Details, ObjectInfo, Page
 from torchbucket.storage.backends._client import Attempts
 from torchbucket.storage.backends._dialect import Call, Refusal, bare_etag
@@ -25,7 +25,7 @@ from torchbucket.storage.backends._web import WebStore
 from torchbucket.storage.backends._web_client import WebClient, escaped
 from torchbucket.storage.http._futures import run
 from torchbucket.storage.http._messages import Op, Response
-from torchbucket.storage.http._turns import Turns
+from torchbucket.storage.http._single_flight import SingleFlight
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class _HubClient(WebClient):
         self.token_origin, self.token = _find_token(config)
         self.content_ids: dict[str, str] = {}  # by the addresses that have been inspected
 
-    def _note(self, call: Call, response: Response) -> None:
+    def _on_own_reply(self, call: Call, response: Response) -> None:
         if self.content_ids.get(url := call.query["url"]) == "" and response.status < 400:
             own = response.header("etag") * (response.status < 300)
             self.content_ids[url] = bare_etag(response.header("x-linked-etag") or own)
@@ -52,7 +52,7 @@ class _HubClient(WebClient):
             return f"Check that the token from {self.token_origin} may read it"
         return "No token was sent; log in with `hf auth login`, or set HF_TOKEN"
 
-    def _mend(self, response: Response, refusal: Refusal, attempts: Attempts) -> bool:
+    def _correct(self, response: Response, refusal: Refusal, attempts: Attempts) -> bool:
         """The user may have logged in since."""
         before = self.token
         if response.status in (401, 403, 404):
@@ -68,22 +68,21 @@ class HubStore(WebStore):
     client: _HubClient
 
     def __init__(self, scheme: str, bucket: str, config: StoreConfig) -> None:
-        self._endpoint = (
-            config.endpoint or os.environ.get("HF_ENDPOINT") or "huggingface.co"
-        ).strip()
-        self._endpoint = "https://" * ("://" not in self._endpoint) + self._endpoint.rstrip("/")
+        given = (config.endpoint or os.environ.get("HF_ENDPOINT") or "huggingface.co").strip()
+        self._endpoint = "https://" * ("://" not in given) + given.rstrip("/")
         super().__init__(scheme, bucket, config)
         self._repository, _, revision = bucket.partition("@")
         revision = unquote(revision) or "main"
         self._revision = {"~parquet": "refs/convert/parquet"}.get(revision, revision)
-        kind = "models/" * (self._repository.count("/") == 1)
+        self._is_model = self._repository.count("/") == 1
+        kind = "models/" if self._is_model else ""
         self._api = f"{self._endpoint}/api/{kind}{self._repository}"
-        self._commit, self._renew_at, self._asking = "", 0.0, Turns()
+        self._commit, self._renew_at, self._lookups = "", 0.0, SingleFlight()
 
     def inspect(self, key: str) -> Op[Details]:
         if {".", ".."} & {*key.split("/")}:
             raise NotFoundError(f"there is no file {self.uri(key)}")
-        commit = yield from self._current()
+        commit = yield from self._current_commit()
         self.client.content_ids.setdefault(url := self._url(key, commit), "")
         details = yield from self._explained(self._describe(key, commit))
         version = f"{self.client.content_ids[url]}@{commit}"
@@ -95,7 +94,7 @@ class HubStore(WebStore):
         return (yield from self._explained(super().read(info, start, stop, into)))
 
     def scan(self, prefix: str, *, recursive: bool = True) -> Iterator[Page]:
-        commit, folder = run(self._current), prefix.rpartition("/")[0]
+        commit, folder = run(self._current_commit), prefix.rpartition("/")[0]
         tree = f"{self._api}/tree/{commit}" + f"/{quote(folder, safe='')}" * bool(folder)
         query, asked = f"recursive={str(recursive).lower()}&expand=false", set[str]()
 
@@ -134,13 +133,13 @@ class HubStore(WebStore):
     def _version_in(self, response: Response, asked: str) -> str:
         return asked
 
-    def _current(self) -> Op[str]:
+    def _current_commit(self) -> Op[str]:
         def look() -> Op[None]:
             url = f"{self._api}/revision/{quote(self._revision, safe='')}?expand=sha"
             self._commit = yield from self._ask("", url, _commit_in)
             self._renew_at = time.monotonic() + _SAME_COMMIT_S
 
-        yield from self._asking.once("", lambda: time.monotonic() < self._renew_at, look())
+        yield from self._lookups.once("", lambda: time.monotonic() < self._renew_at, look())
         return self._commit
 
     def _ask(self, key: str, url: str, parse: Callable[[Response], T]) -> Op[T]:
@@ -161,9 +160,7 @@ class HubStore(WebStore):
                     f"{name} has no revision {self._revision!r}, or has lost that commit"
                 )
             elif error.code == "RepoNotFound" or (error.status == 401 and not self._commit):
-                hint = ", or is a dataset, as in hf://datasets/" * (
-                    self._repository.count("/") == 1
-                )
+                hint = ", or is a dataset, as in hf://datasets/" if self._is_model else ""
                 found = NotFoundError(
                     f"{name} does not exist, or is private{hint}. {self.client.advice}"
                 )
@@ -181,12 +178,8 @@ def _commit_in(response: Response) -> str:
 def _find_token(config: StoreConfig) -> tuple[str, str]:
     """Where it is from, and the token, as huggingface_hub finds it."""
     variables = os.environ
-    if config.anonymous or variables.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper() in (
-        "1",
-        "ON",
-        "YES",
-        "TRUE",
-    ):
+    switch = variables.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper()
+    if config.anonymous or switch in ("1", "ON", "YES", "TRUE"):
         return "", ""
     home = (
         variables.get("HF_HOME") or f"{variables.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
@@ -197,7 +190,7 @@ def _find_token(config: StoreConfig) -> tuple[str, str]:
         tokens[path] = file.read(4096)
     for origin, token in tokens.items():
         if token := token.strip():
-            if not (token.isascii() and token.isprintable()):  # it goes into a header
+            if not fits_header(token):
                 raise ConfigError(f"the token in {origin} must be one line of ASCII text")
             return origin, token
     return "", ""

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _PAGE = 1000
 _MOST_PROBES = 24
-_BORDERS_A_ROUND = 2
+_BORDERS_PER_ROUND = 2
 _STUCK_ATTEMPTS = 3
 
 
@@ -67,7 +67,7 @@ def scan_in_parallel(
             yield page.only(lambda key: hash(key) not in known)
 
 
-def split_points(prefix: str, first: str, last: str) -> list[str]:
+def _split_points(prefix: str, first: str, last: str) -> list[str]:
     """Places beyond a page, from a few pages away to as far as keys with `prefix` can go."""
     shared = len(os.path.commonprefix([first, last]))  # noqa: RUF071 - these are keys, not paths
     points = set()
@@ -92,27 +92,27 @@ class _Scan:
         self._most_spans = most_spans
         self._has_split = False
         self._first_name = ""
-        self.pages: dict[Future[Listed], _Span] = {}
-        self.probes: dict[Future[Listed], _Span] = {}
+        self._pages: dict[Future[Listed], _Span] = {}
+        self._probes: dict[Future[Listed], _Span] = {}
 
     def run(self) -> Generator[Page, None, None]:
         try:
-            self.request_page(_Span())
-            while self.pages or self.probes:
-                for future in wait_for_any([*self.pages, *self.probes]):
-                    if future in self.pages:
-                        yield self.take_page(future)
-                    elif future in self.probes:
-                        self.take_probe(future)
+            self._request_page(_Span())
+            while self._pages or self._probes:
+                for future in wait_for_any([*self._pages, *self._probes]):
+                    if future in self._pages:
+                        yield self._take_page(future)
+                    elif future in self._probes:
+                        self._take_probe(future)
         finally:
-            for future in [*self.pages, *self.probes]:
+            for future in [*self._pages, *self._probes]:
                 future.cancel()
 
-    def request_page(self, span: _Span) -> None:
-        self.pages[Future(self._page_after, span.after, span.token, _PAGE).start()] = span
+    def _request_page(self, span: _Span) -> None:
+        self._pages[Future(self._page_after, span.after, span.token).start()] = span
 
-    def take_page(self, future: Future[Listed]) -> Page:
-        span, listed = self.pages.pop(future), future.result()
+    def _take_page(self, future: Future[Listed]) -> Page:
+        span, listed = self._pages.pop(future), future.result()
         page, keys = listed.page, listed.page.keys
         self._first_name = self._first_name or next(iter(keys + page.folders), "")
         if any(a >= b for a, b in pairwise([span.after, *keys])):
@@ -128,19 +128,19 @@ class _Scan:
             return page
         span.after, span.token = _end_of(page) or listed.marker or span.after, listed.token
         if "%" in span.token and self._store.can_list_from_key:
-            # OSS escapes its token, and other stores' stand as they are. The last key is sure.
+            # OSS escapes its token, and other stores' stand as they are. The last key always works.
             span.token = "" if _end_of(page) else unquote(span.token)
-        self.request_page(span)
-        probing = len(set(self.probes.values()))
-        if keys and not span.probes and len(self.pages) + probing < self._most_spans:
-            for point in filter(span.holds, split_points(self._prefix, keys[0], keys[-1])):
+        self._request_page(span)
+        probing = len(set(self._probes.values()))
+        if keys and not span.probes and len(self._pages) + probing < self._most_spans:
+            for point in filter(span.holds, _split_points(self._prefix, keys[0], keys[-1])):
                 probe = Future(self._probe, point).start()
-                span.probes[probe], self.probes[probe] = point, span
+                span.probes[probe], self._probes[probe] = point, span
         return page
 
-    def take_probe(self, future: Future[Listed]) -> None:
-        span = self.probes.pop(future)
-        if span in self.probes.values():
+    def _take_probe(self, future: Future[Listed]) -> None:
+        span = self._probes.pop(future)
+        if span in self._probes.values():
             return
         # Probes that found the same key have nothing between them; the nearest stands for all.
         border_before: dict[str, str] = {}
@@ -150,10 +150,10 @@ class _Scan:
                     border_before.setdefault(key, point)
         span.probes.clear()
         borders = [b for key, b in border_before.items() if span.holds(b) and span.holds(key)]
-        for border in sorted(borders, reverse=True)[:_BORDERS_A_ROUND]:
-            if not span.is_finished and len(self.pages) < self._most_spans:
+        for border in sorted(borders, reverse=True)[:_BORDERS_PER_ROUND]:
+            if not span.is_finished and len(self._pages) < self._most_spans:
                 self._has_split = True
-                self.request_page(_Span(border, span.last))
+                self._request_page(_Span(border, span.last))
                 span.last = border
 
     def _probe(self, point: str) -> Op[Listed]:
@@ -168,10 +168,10 @@ class _Scan:
         self._most_spans = 1
         return Listed(Page(), False)
 
-    def _page_after(self, after: str, token: str, limit: int) -> Op[Listed]:
+    def _page_after(self, after: str, token: str) -> Op[Listed]:
         for _ in range(_STUCK_ATTEMPTS):
             listed = yield from self._store.list_page(
-                self._prefix, self._delimiter, after, token, limit
+                self._prefix, self._delimiter, after, token, _PAGE
             )
             if listed.page.folders[:1] == [after]:  # its keys do come after its own name
                 del listed.page.folders[0]

@@ -61,13 +61,17 @@ def translated(error: OSError, path: Any) -> StoreError:
 
 
 def partial_path(target: str, token: str) -> str:
-    """Where a file is until it is whole. Listings leave such names out."""
+    """Where a file is until it is whole. `token` is 16 hex digits. Listings skip such names."""
     folder, _, name = target.rpartition("/")
     return f"{folder}/.{os.fsencode(name)[:200].decode(errors='ignore')}.{token}.tb-partial"
 
 
+def is_partial(path: str) -> bool:
+    return path.endswith(".tb-partial") and bool(_PARTIAL.fullmatch(os.path.basename(path)))
+
+
 class LocalStore(Store):
-    is_local = can_copy = can_copy_parts = can_list = can_write = True
+    is_local = can_copy_parts = can_list = can_write = True
 
     @_operation
     def inspect(self, key: str) -> Details:
@@ -172,9 +176,7 @@ class LocalStore(Store):
             for path, status in _walk(f"{folder}/", start, recursive):
                 if status is None:
                     page.folders.append(path)
-                elif not (
-                    path.endswith(".tb-partial") and _PARTIAL.fullmatch(os.path.basename(path))
-                ):
+                elif not is_partial(path):
                     page.keys.append(path)
                     page.sizes.append(status.st_size)
                     page.etags.append(_etag(status))

@@ -15,7 +15,7 @@ from torchbucket._errors import (
     StoreError,
     UnavailableError,
 )
-from torchbucket.storage._store import Checksum, ObjectInfo, Part, Store, Upload
+from torchbucket.storage._store import BY_TIME, Checksum, ObjectInfo, Part, Store, Upload
 from torchbucket.storage.backends._client import Attempts
 from torchbucket.storage.backends._dialect import (
     MARK,
@@ -24,7 +24,7 @@ from torchbucket.storage.backends._dialect import (
     bare_etag,
     md5_header,
 )
-from torchbucket.storage.backends._remote import BY_TIME, RemoteStore
+from torchbucket.storage.backends._remote import RemoteStore
 from torchbucket.storage.backends._signing import escape_path
 from torchbucket.storage.http._messages import Body, Gathered, Op, Response
 
@@ -34,7 +34,6 @@ _COMPLETE_ATTEMPTS = 5
 
 class MultipartStore(RemoteStore):
     _dialect: MultipartDialect
-    can_copy = True
 
     @property
     def can_copy_parts(self) -> bool:  # type: ignore[override]
@@ -47,23 +46,25 @@ class MultipartStore(RemoteStore):
         return ours == theirs
 
     def copy(self, source: Store, info: ObjectInfo, key: str) -> Op[None]:
-        yield from self._copy(source, info, self._on("PUT", key), {**self._dialect.of_new_objects})
+        yield from self._copy(
+            source, info, self._call_for("PUT", key), {**self._dialect.new_object_headers}
+        )
 
     def create_upload(
         self, key: str, *, for_copy: bool = False, origin: str = "", headers: Mapping[str, str] = {}
     ) -> Op[Upload]:
         checksum = "" if for_copy else self.client.endpoint.checksum
         mark = secrets.token_hex(16)
-        upload = Upload(self._on("POST", key).key, "", mark, checksum, origin, headers)
+        upload = Upload(self._call_for("POST", key).key, "", mark, checksum, origin, headers)
         call, attempts = self._dialect.create_call(upload), Attempts()
         upload_id = yield from self.client.send(
-            call._replace(headers={**call.headers, **self._dialect.of_new_objects}),
+            call._replace(headers={**call.headers, **self._dialect.new_object_headers}),
             lambda response: self._dialect.parse_field(bytes(response.body), "UploadId"),
             attempts,
         )
         upload = upload._replace(upload_id=upload_id)
         if attempts.unanswered:
-            yield from self._abort_twins(upload, attempts.unanswered)
+            yield from self._abort_duplicates(upload, attempts.unanswered)
         return upload
 
     def put_part(
@@ -157,20 +158,23 @@ class MultipartStore(RemoteStore):
     def _etag_in(self, response: Response) -> str:
         return bare_etag(self._dialect.parse_field(bytes(response.body), "ETag"))
 
-    def _abort_twins(self, upload: Upload, most: int) -> Op[None]:
-        """Attempts whose replies were lost may have made uploads too. More would be another's."""
+    def _abort_duplicates(self, upload: Upload, most: int) -> Op[None]:
+        """Attempts whose replies were lost may have made up to `most` uploads too.
+
+        If there are more, some belong to another writer, so all are left alone.
+        """
         with contextlib.suppress(StoreError):  # they hold no parts, so this is only tidiness
             same_key = [
                 u for u in (yield from self.list_uploads(upload.key)) if u.key == upload.key
             ]
-            twins = [other for other in same_key if other.upload_id != upload.upload_id]
-            for twin in twins if len(twins) <= most else ():
-                yield from self.abort_upload(twin)
+            duplicates = [other for other in same_key if other.upload_id != upload.upload_id]
+            for duplicate in duplicates if len(duplicates) <= most else ():
+                yield from self.abort_upload(duplicate)
 
     def _was_completed(self, upload: Upload) -> Op[bool]:
         try:
             mark = yield from self.client.send(
-                Call("HEAD", upload.key), lambda response: self._dialect.note_in(response, MARK)
+                Call("HEAD", upload.key), lambda response: self._dialect.metadata_in(response, MARK)
             )
         except (NotFoundError, AccessError, UnavailableError):
             return False

@@ -1,4 +1,4 @@
-"""What a failed request means: whether it may pass, and the error if it does not."""
+"""What a failed request means: whether it is worth retrying, and the error to raise."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _THROTTLED = {
     "TooManyRequests", "TooManyRequestsException",
     "UserNetworkTooSlow",  # COS; fewer parts at a time each get more of the link
 }  # fmt: skip
-_PASSING = {
+_TRANSIENT = {
     "BadDigest", "Http400", "IncompleteBody", "InternalError", "InvalidDigest", "OperationAborted",
     "PriorRequestNotComplete", "RequestTimeout", "RequestTimeoutException", "ServiceUnavailable",
 }  # fmt: skip
@@ -46,14 +46,14 @@ def is_throttled(response: Response, refusal: Refusal) -> bool:
     return response.status in (429, 503) or refusal.code in _THROTTLED
 
 
-def may_pass(response: Response, refusal: Refusal) -> bool:
+def is_transient(response: Response, refusal: Refusal) -> bool:
     if response.failure is Failure.UNTRUSTED:
         return False
     return (
         response.failure in (Failure.UNREACHABLE, Failure.BROKEN)
         or response.status in _SERVER_TROUBLE
         or response.status == 408
-        or refusal.code in _PASSING
+        or refusal.code in _TRANSIENT
         or is_throttled(response, refusal)
     )
 
@@ -70,7 +70,7 @@ def cause_of(response: Response, refusal: Refusal) -> str:
 
 
 def kind_and_remedy(
-    response: Response, refusal: Refusal, *, is_passing: bool
+    response: Response, refusal: Refusal, *, has_given_up: bool
 ) -> tuple[type[StoreError], str]:
     status, code = response.status, refusal.code
     kind, remedy = StoreError, ""
@@ -78,7 +78,7 @@ def kind_and_remedy(
         remedy = "If the store has a private CA, pass its certificate as ca_file"
     elif code in (*STALE_KEYS, "AccessDenied") or (status in (401, 403) and code not in _THROTTLED):
         kind = AccessError
-    elif is_passing:
+    elif has_given_up:
         kind, remedy = UnavailableError, "Check the endpoint and the network, or raise max_attempts"
     elif status == 404:
         kind, remedy = NotFoundError, "" if code else "There is no such object, or bucket"

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from torchbucket._errors import AccessError, ConfigError, NotFoundError, StoreError
 from torchbucket.storage._config import StoreConfig
 from torchbucket.storage._providers import class_of
-from torchbucket.storage._store import Details, ObjectInfo, Page, Store
+from torchbucket.storage._store import BY_TIME, Details, ObjectInfo, Page, Store
 from torchbucket.storage.backends._bucket_client import BucketClient
-from torchbucket.storage.backends._client import LONGEST_ERROR, Attempts
+from torchbucket.storage.backends._client import LONGEST_ERROR, Attempts, ignore_reply
 from torchbucket.storage.backends._dialect import ORIGIN, Call, Listed, bare_etag, md5_header
 from torchbucket.storage.backends._listing import scan_in_parallel
 from torchbucket.storage.http._futures import run
@@ -18,7 +18,6 @@ from torchbucket.storage.http._messages import Body, Bytes, Failure, Op, Respons
 
 _IGNORED_RANGE_ATTEMPTS = 3
 _SINGLE_DELETES = 32  # at a time, for each batch
-BY_TIME = "modified-"  # starts the version of an object that has no ETag
 
 
 class RemoteStore(Store):
@@ -33,11 +32,11 @@ class RemoteStore(Store):
             client, self.can_list_from_key = ExpressClient, False
         self.client = client(scheme, bucket, config, endpoint)
         self._dialect = self.client.dialect
-        self.needs_equal_parts = self.client.endpoint.equal_parts
+        self.needs_equal_parts = endpoint.equal_parts
         self._has_only_weak_etags = False
 
     def inspect(self, key: str) -> Op[Details]:
-        call, attempts = self._on("HEAD", key), Attempts()
+        call, attempts = self._call_for("HEAD", key), Attempts()
         try:
             while True:
                 response = yield from self.client.exchange(call, attempts, 0)
@@ -48,20 +47,18 @@ class RemoteStore(Store):
                 response = yield from self._as_stored(call, attempts, 0)
             is_described = _version_in(response) and response.header("content-length").isdecimal()
             if response.status == 200 and is_described:
-                info, kept = (
-                    _describe(key, response),
-                    self._dialect.kept_headers(response.headers()),
-                )
+                info = _describe(key, response)
+                kept = self._dialect.kept_headers(response.headers())
                 origin = kept.get(f"meta-{ORIGIN}", "")
                 return Details(info, response.time("last-modified"), origin, kept)
         except StoreError as error:
             if error.status not in (301, 400, 403):
                 raise
-        # A reply to HEAD has no body to name the cause, which may be one that we can mend.
+        # A reply to HEAD has no body to name the cause, which may be one that we can correct.
         return Details((yield from self.get(key, 0))[0], 0.0, "")
 
     def get(self, key: str, max_bytes: int) -> Op[tuple[ObjectInfo, bytes | None]]:
-        client, call, attempts = self.client, self._on("GET", key), Attempts()
+        client, call, attempts = self.client, self._call_for("GET", key), Attempts()
         limit = max(max_bytes, LONGEST_ERROR)
         while True:
             response = yield from client.exchange(call, attempts, limit)
@@ -99,7 +96,7 @@ class RemoteStore(Store):
                 and response.header("etag")[1:-1] == info.etag != ""
                 and not response.failure
             ):
-                return bytes(response.body)  # nearly every sample, so it is settled first
+                return bytes(response.body)  # the usual case for a sample, so it is tested first
             if response.is_transformed() and not self._has_only_weak_etags:
                 response = yield from self._as_stored(call, attempts, limit, headers, room)
             if response.status in (412, 416):
@@ -131,12 +128,13 @@ class RemoteStore(Store):
     def put(
         self, key: str, data: Bytes, *, origin: str = "", headers: Mapping[str, str] = {}
     ) -> Op[None]:
-        headers = self._dialect.metadata("", origin, headers) | self._dialect.of_new_objects
+        headers = self._dialect.metadata("", origin, headers) | self._dialect.new_object_headers
         headers |= self.checksum(data, self.client.endpoint.checksum)
-        yield from self.client.send(self._on("PUT", key)._replace(headers=headers, body=data), id)
+        call = self._call_for("PUT", key)._replace(headers=headers, body=data)
+        yield from self.client.send(call, ignore_reply)
 
     def delete(self, key: str) -> Op[None]:
-        yield from self._remove(self._on("DELETE", key))
+        yield from self._remove(self._call_for("DELETE", key))
 
     def delete_many(self, keys: Sequence[str]) -> Op[None]:
         yield from run_together(map(self.delete, keys), min(len(keys), _SINGLE_DELETES))
@@ -170,7 +168,7 @@ class RemoteStore(Store):
             # A V1 answer to a V2 request has ignored our cursor.
             client.endpoint = client.endpoint._replace(list_version=1)
 
-    def _on(self, method: str, key: str) -> Call:
+    def _call_for(self, method: str, key: str) -> Call:
         # Without a key the same request would list, create or delete the bucket.
         if not key:
             raise ConfigError(f"{self.uri(key)} names a bucket; expected the key of an object too")
@@ -231,7 +229,7 @@ class RemoteStore(Store):
 
     def _remove(self, call: Call) -> Op[None]:
         try:
-            yield from self.client.send(call, id)
+            yield from self.client.send(call, ignore_reply)
         except NotFoundError as error:
             if error.code == "NoSuchBucket":
                 raise

@@ -39,7 +39,7 @@ class Session(Credentials):
 
 class S3(MultipartDialect):
     prefix, payer_header = "x-amz-", "request-payer"
-    keeping: Mapping[str, str] = {
+    setting_headers: Mapping[str, str] = {
         "storage_class": "storage-class",
         "encryption": "server-side-encryption",
         "encryption_key": "server-side-encryption-aws-kms-key-id",
@@ -48,7 +48,7 @@ class S3(MultipartDialect):
     def headers(
         self, call: Call, endpoint: Endpoint, credentials: Credentials | None, now: int
     ) -> tuple[dict[str, str], Signer | None]:
-        headers = {"host": endpoint.host, **self.of_requests, **call.headers}
+        headers = {"host": endpoint.host, **self.request_headers, **call.headers}
         if not credentials:
             return headers, None
         headers["x-amz-date"] = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))

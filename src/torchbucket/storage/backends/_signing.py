@@ -3,7 +3,7 @@
 Each takes headers with lower-case names, and returns a function that gives `Authorization` from the
 method, the escaped path, the query and the lines of further headers.
 
-Thousands of GETs a second share their headers, and so the work.
+The GETs of one second have the same headers, so all that depends on those is worked out once.
 """
 
 from __future__ import annotations
@@ -43,10 +43,8 @@ def bos_signer(
     values = {name: value.strip() for name, value in headers.items() if value.strip()}
     lines = "\n".join(sorted(f"{_escape(name)}:{_escape(value)}" for name, value in values.items()))
     key = hmac.digest(secret.encode(), prefix.encode(), "sha256").hex()
-    keyed, head = (
-        hmac.new(key.encode(), digestmod="sha256"),
-        f"{prefix}/{';'.join(sorted(headers))}/",
-    )
+    keyed = hmac.new(key.encode(), digestmod="sha256")
+    head = f"{prefix}/{';'.join(sorted(headers))}/"
 
     def sign(method: str, path: str, query: str, more: Sequence[str] = ()) -> str:
         query = query and "&".join(sorted(query.split("&")))

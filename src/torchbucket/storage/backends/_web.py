@@ -14,13 +14,13 @@ import tempfile
 from torchbucket._errors import ConfigError, NotFoundError, StoreError
 from torchbucket.storage._config import StoreConfig
 from torchbucket.storage._queries import query_of
-from torchbucket.storage._store import Details, ObjectInfo, Store
+from torchbucket.storage._store import BY_TIME, Details, ObjectInfo, Store
 from torchbucket.storage.backends._client import LONGEST_ERROR, Attempts
 from torchbucket.storage.backends._dialect import Call, bare_etag
 from torchbucket.storage.backends._endpoint import origin_of
 from torchbucket.storage.backends._web_client import WebClient, escaped
 from torchbucket.storage.http._messages import Failure, Op, Response
-from torchbucket.storage.http._turns import Turns
+from torchbucket.storage.http._single_flight import SingleFlight
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,18})-\d+|\*)/(\d{1,18})")
 _LARGEST_WITHOUT_LENGTH = 1 << 30
@@ -34,7 +34,7 @@ class WebStore(Store):
         self.client = self._make_client()
         self._downloads: dict[ObjectInfo, memoryview] = {}
         self._without_ranges: set[str] = set()
-        self._turns = Turns()
+        self._single_flight = SingleFlight()
 
     def inspect(self, key: str) -> Op[Details]:
         return (yield from self._describe(key, ""))
@@ -47,7 +47,9 @@ class WebStore(Store):
         if is_needed and (yield from self._fetch(info, start, room)):
             return b"" if into is not None else bytes(room)
         while room and info not in self._downloads:
-            yield from self._turns.once(info, lambda: info in self._downloads, self._download(info))
+            yield from self._single_flight.once(
+                info, lambda: info in self._downloads, self._download(info)
+            )
         if room:
             room[:] = self._downloads[info][start:stop]
         return b"" if into is not None else bytes(room)
@@ -66,19 +68,16 @@ class WebStore(Store):
         return escaped(f"{self.client.route.origin}/{key}" + f"?{query}" * bool(query))
 
     def _version_in(self, response: Response, asked: str) -> str:
-        seconds = (
-            0 if (etag := bare_etag(response.header("etag"))) else response.time("last-modified")
-        )
-        return etag or (f"modified-{seconds:.0f}" if seconds else _UNKNOWN)
+        if etag := bare_etag(response.header("etag")):
+            return etag
+        seconds = response.time("last-modified")
+        return f"{BY_TIME}{seconds:.0f}" if seconds else _UNKNOWN
 
     def _describe(self, key: str, version: str) -> Op[Details]:
         if not key and self.can_list:
             raise NotFoundError(f"{self.uri(key)} is a folder")
-        call, attempts, limit = (
-            Call("GET", key, {"url": self._url(key, version)}),
-            Attempts(),
-            LONGEST_ERROR,
-        )
+        call = Call("GET", key, {"url": self._url(key, version)})
+        attempts, limit = Attempts(), LONGEST_ERROR
         while True:
             response = yield from self.client.exchange(call, attempts, limit, ["Range: bytes=0-0"])
             span = _CONTENT_RANGE.fullmatch(response.header("content-range"))
@@ -135,14 +134,10 @@ class WebStore(Store):
             raise self.changed(info, f"ETag {version}")
         span, size = _CONTENT_RANGE.fullmatch(response.header("content-range")), info.size
         if response.status == 200:
-            length = response.header("content-length")
-            size = (
-                int(length)
-                if length.isdecimal()
-                else size
-                if response.failure
-                else len(response.body)
-            )
+            if (length := response.header("content-length")).isdecimal():
+                size = int(length)
+            elif not response.failure:
+                size = len(response.body)
         elif not (span and span[1] == str(at)):
             raise StoreError(f"{self.uri(info.key)}: the server answers with another range")
         else:

@@ -13,13 +13,13 @@ from urllib.parse import quote, urljoin
 from torchbucket._errors import StoreError
 from torchbucket._util.progress import warn
 from torchbucket.storage._config import StoreConfig
-from torchbucket.storage.backends._client import MOST_REDIRECTS, Attempts, Client
+from torchbucket.storage.backends._client import MOST_REDIRECTS, REDIRECTS, Attempts, Client
 from torchbucket.storage.backends._dialect import Call, Refusal
-from torchbucket.storage.backends._endpoint import origin_of, route_to
+from torchbucket.storage.backends._endpoint import origin_of
+from torchbucket.storage.backends._routes import route_to
 from torchbucket.storage.http._messages import Op, Pause, Request, Response, Route
-from torchbucket.storage.http._turns import Turns
+from torchbucket.storage.http._single_flight import SingleFlight
 
-_REDIRECTS = (301, 302, 303, 307, 308)
 _EXPIRED = (400, 401, 403, 404, 410)
 _MOST_REMEMBERED = 20_000
 _LONGEST_WAIT_S = 900
@@ -34,8 +34,8 @@ class WebClient(Client):
     def __init__(self, scheme: str, bucket: str, config: StoreConfig, origin: str) -> None:
         super().__init__(scheme, bucket, config, origin, route_to(origin, config))
         self._routes: dict[str, Route] = {origin: self.route}
-        self._leads_to: dict[str, str] = {}
-        self._turns, self._held_until = Turns(), 0.0
+        self._final_urls: dict[str, str] = {}
+        self._single_flight, self._held_until = SingleFlight(), 0.0
 
     def _attempt(
         self,
@@ -45,29 +45,29 @@ class WebClient(Client):
         unsigned: Sequence[str],
         into: memoryview | None,
     ) -> Op[Response]:
-        url, leads_to, replies = call.query["url"], self._leads_to, list[Response]()
+        url, final_urls, replies = call.query["url"], self._final_urls, list[Response]()
 
         def ask(start: str) -> Op[None]:
             end, response = yield from self._follow(call, start, max_bytes, unsigned, into)
             replies.append(response)
             if response.status in (200, 206, 416):
-                leads_to[url] = end
-                if len(leads_to) > _MOST_REMEMBERED:
-                    leads_to.pop(next(iter(leads_to)), None)
+                final_urls[url] = end
+                if len(final_urls) > _MOST_REMEMBERED:
+                    final_urls.pop(next(iter(final_urls)), None)
 
         if not any(line.startswith("Range") for line in unsigned):
             yield from ask(url)  # nothing else will ask for it soon
             return replies[0]
         for _ in range(2):
             # The many ranges of a file wait for the first, and then go where that was sent.
-            yield from self._turns.once(url, lambda: url in leads_to, ask(url))
+            yield from self._single_flight.once(url, lambda: url in final_urls, ask(url))
             if replies:
                 break
-            yield from ask(known := leads_to.get(url, url))
+            yield from ask(known := final_urls.get(url, url))
             if known == url or replies[0].status not in _EXPIRED:
                 break
-            if leads_to.get(url) == known:
-                del leads_to[url]
+            if final_urls.get(url) == known:
+                del final_urls[url]
             replies.clear()
         else:
             yield from ask(url)
@@ -85,21 +85,20 @@ class WebClient(Client):
             while is_own and (wait_s := self._held_until - time.monotonic()) > 0:
                 yield Pause(wait_s, True)
                 yield route
-            lines = [
-                *headers,
-                *[f"Authorization: Bearer {self.token}"] * bool(is_own and self.token),
-            ]
+            lines = [*headers]
+            if is_own and self.token:
+                lines.append(f"Authorization: Bearer {self.token}")
             response = yield Request("GET", url, lines, None, max_bytes, into, False, self._outage)
             if is_own:
-                self._note(call, response)
-            is_held = is_own and self._heed_limit(response)
+                self._on_own_reply(call, response)
+            is_held = is_own and self._apply_rate_limit(response)
             if (
                 is_held
                 and response.status == 429
                 and (waits := waits + 1) < self._config.max_attempts
             ):
                 continue
-            if not (location := response.status in _REDIRECTS and response.header("location")):
+            if not (location := response.status in REDIRECTS and response.header("location")):
                 return url, response
             if (redirects := redirects + 1) > 2 * MOST_REDIRECTS:
                 raise StoreError(f"{self._name(call)}: the server redirects again and again")
@@ -109,7 +108,7 @@ class WebClient(Client):
                     f"{self._name(call)}: the server redirects to an address without TLS"
                 )
 
-    def _note(self, call: Call, response: Response) -> None:
+    def _on_own_reply(self, call: Call, response: Response) -> None:
         """Each reply of the server itself comes here, also a redirect."""
 
     def _route_for(self, call: Call, url: str) -> Route:
@@ -121,7 +120,7 @@ class WebClient(Client):
             self._routes[origin] = route_to(origin, self._config)
         return self._routes[origin]
 
-    def _heed_limit(self, response: Response) -> bool:
+    def _apply_rate_limit(self, response: Response) -> bool:
         """Hold all requests back for as long as the server asks, if it does."""
         found = _NONE_LEFT.search(response.header("ratelimit"))
         asked = found[1] if found else response.header("retry-after") * (response.status == 429)
@@ -134,7 +133,7 @@ class WebClient(Client):
         return True
 
     def _refusal(self, response: Response) -> Refusal | None:
-        """Only from the Hub's headers. A page of error may quote the request, secrets and all."""
+        """Only from the Hub's headers. An error page may quote the request, secrets and all."""
         return Refusal(code) if (code := response.header("x-error-code")) else None
 
     def _denial(self, response: Response, refusal: Refusal, attempts: Attempts) -> str:

@@ -35,9 +35,14 @@ _MOST_FAILURES_IN_A_ROW = 1000
 
 @dataclass
 class CopyResult:
-    """How many files were copied, with how many bytes, and how many were the same already.
+    """What `copy` has done, or in a dry run would do.
 
-    After a dry run, `planned` has each source and destination that would be copied.
+    Attributes:
+        files: How many files were copied.
+        bytes: The total size of those files, in bytes.
+        unchanged: How many files were skipped because the destination has the same content.
+        planned: After a dry run, the source and the destination of each file that would be copied.
+            It is empty after a real copy.
     """
 
     files: int = 0
@@ -61,17 +66,38 @@ def copy(
     src_config: StoreConfig | None = None,
     dst_config: StoreConfig | None = None,
 ) -> CopyResult:
-    """Copy a file, or the contents of a folder into `dst`. What is the same already is skipped.
+    """Copy a file, or the contents of a folder, between any two stores or local paths.
 
-    A file goes into `dst` if that is a folder or ends in "/", and else gets that name.
+    Files and their parts are copied many at a time, and no file has its name before it is whole.
+    A file is skipped only if the destination provably has the same content, so a second call
+    finishes an interrupted copy. Hidden files are copied too, and nothing is deleted. A copy from
+    bucket to bucket keeps the content type and the user metadata.
 
     Args:
-        include: Shell patterns such as "*.jpg", for names relative to `src`; so is `exclude`.
-        config: For both sides, unless `src_config` or `dst_config` is given.
+        src: The URI or path of a file or a folder.
+        dst: The URI or path to copy to. The contents of a folder go directly into it. A single
+            file goes into it if it is a folder or ends in "/", and otherwise gets this name.
+        include: One shell pattern or several, such as "*.{jpg,png}", for the names relative to
+            `src` that are to be copied. Case is ignored, `*` also matches "/", and a folder's name
+            stands for all that is in it. None copies everything.
+        exclude: Patterns of the same kind for names to leave out, even if `include` matches them.
+            Write "**/name" for a name at any depth. None leaves nothing out.
+        dry_run: Whether to copy nothing, and only report what would be copied.
+        progress: Whether to show progress on standard error.
+        config: The settings for both stores. None means the defaults.
+        src_config: The settings for the source's store. None means `config`.
+        dst_config: The settings for the destination's store. None means `config`.
+
+    Returns:
+        How many files were copied, their size, and how many were skipped.
 
     Raises:
-        CopyError: Some files of a folder failed; the others were copied. The message has a
-            line for each cause, and `failures` has each file's error.
+        NotFoundError: There is no file or folder at `src`.
+        ConfigError: The source and the destination are the same, or a pattern in `exclude` matches
+            nothing as it stands but would match at another depth.
+        CopyError: Some files of a folder failed. The others were copied, unless a full disk, a
+            store that does not answer or 1,000 failures in a row ended the copy early.
+        StoreError: A single file could not be copied, or a folder could not be listed.
     """
     selection = Selection(include, exclude, hidden=True)
     source, key = connect_to_copy(src, src_config or config)

@@ -1,4 +1,4 @@
-"""The message of a copy in which files failed: one line for each cause, and honest advice."""
+"""The message of a copy in which files failed: a line for each cause, and whether to retry."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from torchbucket._util.text import printable
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _MOST_CAUSES = 10
 _MOST_EXAMPLES = 3
-_PASSING_NUMBERS = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT)
+_TRANSIENT_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT)
 _NAMES = re.compile(r"""'.*'|".*"|\S*/.*?(?= (?:is|would|has|cannot) )|\S*/\S*""", re.DOTALL)
 
 
 def copy_error(failures: Mapping[str, Error], stopped_by: str, *, may_go_on: bool) -> CopyError:
-    """`failures` are by URI. With `may_go_on`, what stopped the copy may itself pass."""
+    """`failures` are by URI. With `may_go_on`, what stopped the copy is transient."""
     by_cause: defaultdict[object, list[str]] = defaultdict(list)
     for uri, failure in failures.items():
         by_cause[_cause_of(failure)].append(uri)
@@ -33,14 +33,14 @@ def copy_error(failures: Mapping[str, Error], stopped_by: str, *, may_go_on: boo
     if rest := sum(map(len, groups[_MOST_CAUSES:])):
         lines.append(f"{count_of(rest, 'file')} for other causes")
 
-    passing = sum(map(_may_pass, failures.values()))
+    transient = sum(map(_is_transient, failures.values()))
     if any(getattr(failure, "errno", None) in NO_SPACE for failure in failures.values()):
         lines.append("Once there is space, run it again to go on")
-    elif passing == len(failures):
+    elif transient == len(failures):
         lines.append("Run it again to go on")
-    elif passing or may_go_on:
-        lasting = len(failures) - passing
-        lines.append(f"Run it again to go on, but {lasting:,} will fail again as things are")
+    elif transient or may_go_on:
+        permanent = len(failures) - transient
+        lines.append(f"Run it again to go on, but {permanent:,} will fail again as things are")
     error = CopyError("\n".join(printable(line).replace("\n", "\\n") for line in lines))
     error.failures = failures
     return error
@@ -57,8 +57,8 @@ def _cause_of(error: Error) -> object:
     return _NAMES.sub("", str(error))
 
 
-def _may_pass(error: Error) -> bool:
+def _is_transient(error: Error) -> bool:
     # A source that has changed or gone is listed anew the next time.
     is_gone = isinstance(error, NotFoundError) and error.code != "NoSuchBucket"
-    is_busy = getattr(error, "errno", None) in _PASSING_NUMBERS
+    is_busy = getattr(error, "errno", None) in _TRANSIENT_ERRNOS
     return is_gone or is_busy or isinstance(error, ChangedError | UnavailableError)

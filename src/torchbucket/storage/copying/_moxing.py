@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import shutil
@@ -23,7 +24,6 @@ from torchbucket.storage.http._messages import Bytes, Op, Pause
 T = TypeVar("T")
 
 MOST_THREADS = 16  # as in MoXing's own copy_parallel
-_told: list[bool] = []
 
 
 def connect_to_copy(uri: Uri, config: StoreConfig | None) -> tuple[Store, str]:
@@ -41,11 +41,14 @@ def connect_to_copy(uri: Uri, config: StoreConfig | None) -> tuple[Store, str]:
             file = getattr(moxing, "__torchbucket__", lambda: moxing)().file
         except (ImportError, AttributeError):  # the package of that name on PyPI is unrelated
             raise AccessError(f"{error}. Nor is the platform's MoXing installed") from None
-        if not _told:
-            _told.append(True)
-            say("Found no keys for OBS, so copies go through MoXing")
+        _announce_once()
         return MoxingStore(bucket, settings, file), key
     return connect(uri, config)
+
+
+@functools.cache
+def _announce_once() -> None:
+    say("Found no keys for OBS, so copies go through MoXing")
 
 
 class MoxingStore(Store):
@@ -59,7 +62,7 @@ class MoxingStore(Store):
 
     def inspect(self, key: str) -> Op[Details]:
         uri = self.uri(key)
-        status = yield from _aside(uri, lambda: self.file.exists(uri) and self.file.stat(uri))
+        status = yield from _in_thread(uri, lambda: self.file.exists(uri) and self.file.stat(uri))
         if not status or status.is_directory:
             raise NotFoundError(f"there is no file {uri}")
         info = ObjectInfo(key, status.length, f"t{status.mtime_nsec}")
@@ -69,11 +72,11 @@ class MoxingStore(Store):
         self, key: str, data: Bytes, *, origin: str = "", headers: Mapping[str, str] = {}
     ) -> Op[None]:
         uri = self.uri(key)
-        yield from _aside(uri, lambda: self.file.write(uri, bytes(data), binary=True))
+        yield from _in_thread(uri, lambda: self.file.write(uri, bytes(data), binary=True))
 
     def delete(self, key: str) -> Op[None]:
         uri = self.uri(key)
-        yield from _aside(uri, lambda: self.file.exists(uri) and self.file.remove(uri))
+        yield from _in_thread(uri, lambda: self.file.exists(uri) and self.file.remove(uri))
 
     def scan(self, prefix: str, *, recursive: bool = True) -> Iterator[Page]:
         root = self.uri(prefix)
@@ -103,18 +106,18 @@ def copy_by_moxing(source: Store, info: ObjectInfo, target: Store, key: str) -> 
         moxing.refuse()
     origin, goal = source.uri(info.key), target.uri(key)
     if not source.is_local:
-        yield from _aside(origin, lambda: moxing.file.copy(origin, goal))
+        yield from _in_thread(origin, lambda: moxing.file.copy(origin, goal))
         if target.is_local and (size := os.path.getsize(key)) != info.size:
             raise source.changed(info, f"{size} bytes")
         return
     # From a snapshot, since MoXing would not notice that a file changes while it reads.
     with tempfile.NamedTemporaryFile(prefix="torchbucket-") as snapshot:
-        yield from _aside(origin, lambda: shutil.copyfile(origin, snapshot.name))
+        yield from _in_thread(origin, lambda: shutil.copyfile(origin, snapshot.name))
         yield from source.read(info, 0, 0)
-        yield from _aside(goal, lambda: moxing.file.copy(snapshot.name, goal))
+        yield from _in_thread(goal, lambda: moxing.file.copy(snapshot.name, goal))
 
 
-def _aside(uri: str, work: Callable[[], T]) -> Op[T]:
+def _in_thread(uri: str, work: Callable[[], T]) -> Op[T]:
     """Make a blocking call in a thread."""
     outcome: list[Any] = []
 

@@ -26,7 +26,7 @@ class Step(NamedTuple):
     size: int = 0  # of the memory that it holds
 
 
-class Aside(NamedTuple):
+class Blocking(NamedTuple):
     """Returned by a step's operation: blocking work, and an operation to go on with its result."""
 
     work: Callable[[], Any]
@@ -76,7 +76,7 @@ class _Runner:
         self._waiting: deque[tuple[_Slot, Step]] = deque()
         self._futures: dict[_Slot, Future[None]] = {}
         self._returned: deque[tuple[_Slot, Callable[[], Op[Any]] | None]] = deque()
-        self._aside: queue.SimpleQueue[tuple[_Slot, Aside] | None] = queue.SimpleQueue()
+        self._blocking: queue.SimpleQueue[tuple[_Slot, Blocking] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._is_closed = False
 
@@ -121,7 +121,7 @@ class _Runner:
             settle()
         self._is_closed = True
         if self._thread:
-            self._aside.put(None)
+            self._blocking.put(None)
             self._thread.join()
         self._share.add(-self._share.held)
         for running in list(self._running):
@@ -133,21 +133,21 @@ class _Runner:
         except Exception as error:
             self._end(slot, None, error)
             return
-        if not isinstance(result, Aside):
+        if not isinstance(result, Blocking):
             self._end(slot, result, None)
         elif self._has_thread():
-            self._aside.put((slot, result))
+            self._blocking.put((slot, result))
         else:
-            self._work_aside(slot, result)
+            self._run_blocking(slot, result)
 
-    def _work_aside(self, slot: _Slot, aside: Aside) -> None:
+    def _run_blocking(self, slot: _Slot, blocking: Blocking) -> None:
         try:
-            result = aside.work()
+            result = blocking.work()
         except Exception as error:
             self._end(slot, None, error)
             return
-        if aside.then:
-            self._returned.append((slot, partial(aside.then, result)))
+        if blocking.then:
+            self._returned.append((slot, partial(blocking.then, result)))
         else:
             self._end(slot, result, None)
 
@@ -159,11 +159,11 @@ class _Runner:
 
     def _has_thread(self) -> bool:
         def serve() -> None:
-            while (entry := self._aside.get()) and not self._is_closed:
-                self._work_aside(*entry)
+            while (entry := self._blocking.get()) and not self._is_closed:
+                self._run_blocking(*entry)
 
         if self._thread is None:
-            thread = threading.Thread(target=serve, name="torchbucket-aside", daemon=True)
+            thread = threading.Thread(target=serve, name="torchbucket-copy", daemon=True)
             try:
                 thread.start()
             except RuntimeError:  # the interpreter is exiting
@@ -186,5 +186,5 @@ class _Runner:
         running.left, running.results = len(steps), [None] * len(steps)
         entries = [(_Slot(running, number, step.size), step) for number, step in enumerate(steps)]
         # What finishes a file must not queue behind the parts of another.
-        is_last_touch = len(steps) == 1 and not steps[0].size
-        (self._waiting.extendleft if is_last_touch else self._waiting.extend)(entries)
+        is_final_step = len(steps) == 1 and not steps[0].size
+        (self._waiting.extendleft if is_final_step else self._waiting.extend)(entries)

@@ -14,7 +14,7 @@ from torchbucket._errors import AccessError, NotFoundError
 from torchbucket.storage._store import ObjectInfo, Store, content_tag
 from torchbucket.storage.http._messages import Op, Pause
 
-CLOCK_TICK_S = 0.02  # by which a file's time may lag, so it can change again and keep it
+CLOCK_TICK_S = 0.02  # a file that changes twice within this may keep its time
 _SECOND = 10**9
 _MD5 = re.compile(r"[0-9a-fA-F]{32}")
 _PIECE = 8 << 20

@@ -13,7 +13,7 @@ from torchbucket.storage._buffers import allocate
 from torchbucket.storage._store import ObjectInfo, Part, Store, Upload, seconds_of
 from torchbucket.storage.copying._atomic_file import Destination, PartialFile
 from torchbucket.storage.copying._moxing import MoxingStore, copy_by_moxing
-from torchbucket.storage.copying._runner import Aside, Plan, Step
+from torchbucket.storage.copying._runner import Blocking, Plan, Step
 from torchbucket.storage.copying._stamps import (
     CLOCK_TICK_S,
     has_plain_etag,
@@ -37,10 +37,11 @@ class File(NamedTuple):
 
 
 class Transfer:
-    """
+    """Makes the plan for each file that goes from one store to another.
+
     Args:
         root: The target's folder, or None for a single file.
-        moved: Told of bytes as they arrive.
+        moved: Called with each number of bytes that has been copied.
         compare: Leave alone what is the same already.
         original_times: Give downloads the time that they had before they were uploaded, at the
             cost of a request each.
@@ -96,17 +97,17 @@ class Transfer:
             (was_needed,) = yield [Step(partial(self._whole, file, in_store), held)]
             return size if was_needed else None
         # It counts as a part, so that only a few large files are open at a time.
-        (mark,) = yield [Step(partial(self._prepare, file), self._part_size)]
-        if mark is None:
+        (stamp_and_time,) = yield [Step(partial(self._prepare, file), self._part_size)]
+        if stamp_and_time is None:
             return None
         if self._target.is_local:
             with self.destination.create(file.key) as local:
                 yield self._in_parts(
-                    size, self._part_size, partial(self._part_to, local, file.info)
+                    size, self._part_size, partial(self._download_part, local, file.info)
                 )
-                local.commit(stamped_time_ns(*mark))
+                local.commit(stamped_time_ns(*stamp_and_time))
         else:
-            yield from self._upload(file, origin_text(*mark), in_store)
+            yield from self._upload(file, origin_text(*stamp_and_time), in_store)
         return size
 
     def _prepare(self, file: File) -> Op[tuple[int, float] | None]:
@@ -132,26 +133,28 @@ class Transfer:
         except (NotFoundError, AccessError):  # some keys may write, but not read
             return None
 
-    def _whole(self, file: File, in_store: bool) -> Op[bool | Aside]:
-        mark = yield from self._prepare(file)
-        if mark is None or self._dry_run:
-            return mark is not None
+    def _whole(self, file: File, in_store: bool) -> Op[bool | Blocking]:
+        stamp_and_time = yield from self._prepare(file)
+        if stamp_and_time is None or self._dry_run:
+            return stamp_and_time is not None
         source, info, target = self._source, file.info, self._target
         if in_store:
             yield from target.copy(source, info, file.key)
         elif target.is_local and self.by_moxing:
             with self.destination.create(file.key) as local:
                 yield from copy_by_moxing(source, info, target, local.path)
-                local.commit(stamped_time_ns(*mark))
+                local.commit(stamped_time_ns(*stamp_and_time))
         elif target.is_local:
             data = yield from source.read(info, 0, info.size)
-            return Aside(partial(self._write, file.key, data, stamped_time_ns(*mark)))
+            return Blocking(partial(self._write, file.key, data, stamped_time_ns(*stamp_and_time)))
         elif self.by_moxing:
             yield from copy_by_moxing(source, info, target, file.key)
         else:
             data = yield from source.read(info, 0, info.size)
             headers = yield from self._headers_of(info)
-            yield from target.put(file.key, data, origin=origin_text(*mark), headers=headers)
+            yield from target.put(
+                file.key, data, origin=origin_text(*stamp_and_time), headers=headers
+            )
         self._moved(info.size)
         return True
 
@@ -181,7 +184,9 @@ class Transfer:
 
         (upload,) = yield [Step(create)]
         with aborting_on_failure(target, upload):
-            send = partial(self._part_in_store if in_store else self._part_up, upload, file.info)
+            send = partial(
+                self._part_in_store if in_store else self._upload_part, upload, file.info
+            )
             steps = self._in_parts(size, part_size, send)
             parts = yield [Step(s.operation, self._part_size) for s in steps] if in_store else steps
             yield [Step(partial(target.complete_upload, upload, parts))]
@@ -192,9 +197,9 @@ class Transfer:
             for number, start in enumerate(range(0, size, part_size), start=1)
         ]
 
-    def _part_to(
+    def _download_part(
         self, local: PartialFile, info: ObjectInfo, number: int, start: int, stop: int
-    ) -> Op[Aside]:
+    ) -> Op[Blocking]:
         buffer = self._take_buffer(stop - start)
         yield from self._source.read(info, start, stop, buffer[: stop - start])
 
@@ -202,11 +207,11 @@ class Transfer:
             local.write(buffer[: stop - start], start)
             self._part_moved(buffer, stop - start)
 
-        return Aside(write)
+        return Blocking(write)
 
-    def _part_up(
+    def _upload_part(
         self, upload: Upload, info: ObjectInfo, number: int, start: int, stop: int
-    ) -> Op[Aside]:
+    ) -> Op[Blocking]:
         buffer = self._take_buffer(stop - start)
         yield from self._source.read(info, start, stop, data := buffer[: stop - start])
 
@@ -215,7 +220,7 @@ class Transfer:
             self._part_moved(buffer, stop - start)
             return part
 
-        return Aside(partial(self._target.checksum, data, upload.checksum), send)
+        return Blocking(partial(self._target.checksum, data, upload.checksum), send)
 
     def _part_in_store(
         self, upload: Upload, info: ObjectInfo, number: int, start: int, stop: int

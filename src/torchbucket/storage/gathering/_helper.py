@@ -31,7 +31,7 @@ from torchbucket.storage.backends._remote import RemoteStore
 from torchbucket.storage.gathering._pieces import Piece, PlannedPart, plan_parts
 from torchbucket.storage.gathering._sending import Sent, send_parts
 
-_BEAT_S, _LONGEST_SILENCE_S = 0.5, 120
+_HEARTBEAT_S, _LONGEST_SILENCE_S = 0.5, 120
 # Without `site`, and never through the user's script, so that nothing else is run or imported.
 _START = (
     "import sys; sys.path[:] = sys.argv[3:]; "
@@ -48,23 +48,16 @@ class Helper:
             ours, theirs = Pipe()
             root = __file__.removesuffix(os.path.join(*__name__.split(".")) + ".py")
             descriptors = theirs.fileno(), memory.descriptor
+            arguments = [*map(str, descriptors), root, *map(str, sys.path)]
             with theirs:
                 self._process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-S",
-                        "-c",
-                        _START,
-                        *map(str, descriptors),
-                        root,
-                        *map(str, sys.path),
-                    ],
+                    [sys.executable, "-S", "-c", _START, *arguments],
                     pass_fds=descriptors,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     start_new_session=True,
                 )
-            self._pipe, self.close = ours, weakref.finalize(self, _end, self._process, os.getpid())
+            self._pipe, self._stop = ours, weakref.finalize(self, _end, self._process, os.getpid())
 
     @property
     def is_alive(self) -> bool:
@@ -86,7 +79,7 @@ class Helper:
                 failure, result = self._ask(self._pipe, store, function, arguments)
             except (EOFError, ConnectionError, TimeoutError):
                 self._pipe = None
-                self.close()
+                self._stop()
             else:
                 if failure:
                     raise failure
@@ -135,7 +128,8 @@ def _described(store: Store | None) -> Any:
         return store and LocalStore(
             store.scheme, store.bucket, dataclasses.replace(store.config, credentials=None)
         )
-    learnt = {name: getattr(store.client, name) for name in ("endpoint", "route", "clock_offset_s")}
+    names = "endpoint", "route", "clock_offset_s", "has_succeeded"
+    learnt = {name: getattr(store.client, name) for name in names}
     return store.scheme, store.bucket, dataclasses.replace(store.config, credentials=None), learnt
 
 
@@ -154,7 +148,7 @@ def _outcome(function: Callable[..., Any], *arguments: Any) -> tuple[Exception |
 
 
 def serve() -> None:
-    """The helper's own life."""
+    """The main loop of the helper process."""
     for number in (signal.SIGINT, signal.SIGTERM):  # a scheduler may signal all of a job
         signal.signal(number, signal.SIG_IGN)
     pipe, descriptor, parent = Connection(int(sys.argv[1])), int(sys.argv[2]), os.getppid()
@@ -168,7 +162,7 @@ def serve() -> None:
         """The pipe does not show the parent's death, since its forked workers hold it too."""
         with contextlib.suppress(OSError):
             while os.getppid() == parent:
-                time.sleep(_BEAT_S)
+                time.sleep(_HEARTBEAT_S)
                 if is_busy.is_set():
                     tell("alive")
         os._exit(0)

@@ -19,10 +19,12 @@ Data = bytes | memoryview | range  # a range stands for those bytes of the memor
 
 
 class Piece(NamedTuple):
-    """
+    """A stretch of a file.
+
     Attributes:
-        data: A function is called only when its turn comes, for bytes that must first be made.
-        holes: Where in it the CRC32 of another piece goes, and how many pieces on that one is.
+        data: Its bytes, or a function that makes them and is called only when they are needed.
+        holes: For each CRC32 of another piece that it holds, the offset of that in this piece,
+            and the other piece's index minus this one's.
     """
 
     size: int
@@ -62,14 +64,8 @@ def plan_parts(
                 yield PlannedPart(
                     number, offset, size, found + [data[first:at]] * (at > first), crc32s
                 )
-                number, offset, size, found, crc32s, first = (
-                    number + 1,
-                    offset + size,
-                    0,
-                    [],
-                    [],
-                    at,
-                )
+                number, offset, first = number + 1, offset + size, at
+                size, found, crc32s = 0, [], []
             before = crc32s.pop() if size % BLOCK else 0
             crc32s.append(zlib_ng.crc32_combine(before, crc32, length))
             size, at = size + length, at + length

@@ -32,7 +32,7 @@ def write_pieces(
     *,
     memory: memoryview | None = None,
     send: Send | None = None,
-    before_commit: Callable[[], object] = bool,
+    before_commit: Callable[[], object] = lambda: None,
 ) -> list[int]:
     """Write the whole file or nothing, and return the CRC32 of each of its blocks.
 
@@ -61,24 +61,24 @@ def write_pieces(
 def send_parts(
     store: Store, upload: Upload, parts: Iterable[PlannedPart], memory: memoryview | None
 ) -> list[Sent]:
-    """Half of the budget is under way at once, since some pieces are made for the purpose."""
-    sent, flying = list[Sent](), dict[Future[Part], PlannedPart]()
+    """Half of the budget is under way at once, since some pieces are made only to be sent."""
+    sent, in_flight = list[Sent](), dict[Future[Part], PlannedPart]()
 
     def collect(timeout_s: float | None) -> None:
-        for future in wait_for_any(flying, timeout_s=timeout_s):
-            sent.append(Sent(future.result(), flying.pop(future).crc32s))
+        for future in wait_for_any(in_flight, timeout_s=timeout_s):
+            sent.append(Sent(future.result(), in_flight.pop(future).crc32s))
 
     try:
         for part, body, checksum in _with_checksums(store, upload, parts, memory):
             future = Future(store.put_part, upload, part.number, part.offset, body, checksum)
-            flying[future.start()] = part
+            in_flight[future.start()] = part
             collect(1e-6)
-            while len(flying) > max(1, store.budget // 2 // part.size):
+            while len(in_flight) > max(1, store.budget // 2 // part.size):
                 collect(None)
-        while flying:
+        while in_flight:
             collect(None)
     finally:
-        for future in flying:
+        for future in in_flight:
             future.cancel()
         settle()
     return sorted(sent)

@@ -1,4 +1,4 @@
-"""The words in which operations and the transport talk.
+"""The messages between operations and the transport.
 
 An operation is a generator that does no network I/O itself. It yields
 

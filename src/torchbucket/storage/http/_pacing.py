@@ -1,4 +1,4 @@
-"""The arithmetic of how hard to press a store: the window, backoff, and duplicate requests."""
+"""Limits on the load on a store: requests in flight, backoff, and duplicate requests."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Duplicates:
 
 
 def backoff_s(failures: int) -> float:
-    """With 16 attempts this rides out an outage of a minute."""
+    """With 16 attempts this outlasts an outage of a minute."""
     return min(15.0, 0.05 * 2.0 ** min(failures - 1, 10)) * _jitter.uniform(0.5, 1.0)
 
 

@@ -6,7 +6,7 @@ Invariants:
   a long pause is never taken for a stall.
 - Only `step` touches libcurl or resumes an operation. Submitting and cancelling append to queues,
   which makes them safe from any thread, a signal handler or a finaliser.
-- A transport whose state is in doubt (after a fork, or Ctrl-C inside `step`) is never mended. It
+- A transport whose state is in doubt (after a fork, or Ctrl-C inside `step`) is not repaired. It
   is marked dead, and whoever waits for one of its tasks starts that again on a new one.
 """
 
@@ -39,10 +39,10 @@ from torchbucket.storage.http._messages import (
 from torchbucket.storage.http._pacing import Duplicates, Window, connections_allowed
 
 _LONGEST_TICK_S = 0.1
-_WATCH_EVERY_S = 0.01
-_SLOW_REQUEST_PATIENCE = 10
+_CHECK_EVERY_S = 0.01
+_SLOW_REQUEST_FACTOR = 10
 _MOST_COPIES = 4
-_SOCKETS_A_STEP = 32
+_SOCKETS_PER_STEP = 32
 _POLL_FOR = {
     pycurl.POLL_NONE: 0,
     pycurl.POLL_IN: select.POLLIN,
@@ -86,15 +86,15 @@ class Transport:
         self.is_dead = False
         self.driver: int | None = None
         self.stepped_at = time.monotonic()
-        self._clock = self._watched_at = 0.0
+        self._clock = self._checked_at = 0.0
         self._lock = threading.Lock()
         self._submitted: deque[RunningOp] = deque()
         self._cancelled: deque[RunningOp] = deque()
         self._pools: dict[Route, _Pool] = {}
         self._active: dict[pycurl.Curl, tuple[Handle, RunningOp]] = {}
         self._paused: list[tuple[float, int, RunningOp]] = []
-        self._tickets = itertools.count()
-        self._has_news = False
+        self._sequence = itertools.count()
+        self._has_results = False
         self._ready: list[tuple[int, int]] = []
         # poll(), unlike select(), sees descriptors above 1023, and has none of its own to inherit.
         self._poller = select.poll()
@@ -133,7 +133,7 @@ class Transport:
                 self.driver = None
 
     def _step(self, timeout_s: float) -> None:
-        self._has_news = False
+        self._has_results = False
         self._tick()
         while self._cancelled:
             self._drop(self._cancelled.popleft())
@@ -144,19 +144,19 @@ class Transport:
         self._launch()
 
         if not self._ready:
-            self._ready = self._poller.poll(1000 * self._patience(timeout_s))
+            self._ready = self._poller.poll(1000 * self._poll_timeout_s(timeout_s))
         # A few at a time, so that the caller gets bodies while they are in the processor's cache.
-        for descriptor, _ in self._ready[:_SOCKETS_A_STEP]:
+        for descriptor, _ in self._ready[:_SOCKETS_PER_STEP]:
             self._multi.socket_action(descriptor, 0)
-        del self._ready[:_SOCKETS_A_STEP]
+        del self._ready[:_SOCKETS_PER_STEP]
         self._tick()
         self._collect()
-        if not self._ready and self._clock - self._watched_at >= _WATCH_EVERY_S:
-            self._watch()
+        if not self._ready and self._clock - self._checked_at >= _CHECK_EVERY_S:
+            self._check_slow_requests()
         self._launch()  # so that requests travel while the caller works on what has arrived
 
-    def _patience(self, timeout_s: float) -> float:
-        if self._has_news:
+    def _poll_timeout_s(self, timeout_s: float) -> float:
+        if self._has_results:
             return 0.0
         if self._paused:
             timeout_s = max(0.0, min(timeout_s, self._paused[0][0] - self.stepped_at))
@@ -172,31 +172,31 @@ class Transport:
         if task.done:
             return
         try:
-            wish = task.op.send(reply)
+            yielded = task.op.send(reply)
         except StopIteration as stop:
             task.value = stop.value
-            task.done = self._has_news = True
+            task.done = self._has_results = True
             return
         except Exception as error:
             task.error = error
-            task.done = self._has_news = True
+            task.done = self._has_results = True
             return
-        if type(wish) is Request:
-            self._send(task, wish)
-        elif type(wish) is Route:
-            pool = self._pools.get(wish) or self._pools.setdefault(wish, _Pool(wish))
+        if type(yielded) is Request:
+            self._send(task, yielded)
+        elif type(yielded) is Route:
+            pool = self._pools.get(yielded) or self._pools.setdefault(yielded, _Pool(yielded))
             task.pool = pool
             if is_retry or reply:
                 pool.waiting.appendleft(task)  # it is older than all that wait
             else:
                 pool.waiting.append(task)
-        elif type(wish) is Pause:
-            if wish.throttled:
+        elif type(yielded) is Pause:
+            if yielded.throttled:
                 task.pool.window.narrow()
-            due = time.monotonic() + wish.duration_s
-            heapq.heappush(self._paused, (due, next(self._tickets), task))
-        elif type(wish) is Together:
-            task.branches = [RunningOp(self._branch(task, op)) for op in wish.operations]
+            due = time.monotonic() + yielded.duration_s
+            heapq.heappush(self._paused, (due, next(self._sequence), task))
+        elif type(yielded) is Together:
+            task.branches = [RunningOp(self._branch(task, op)) for op in yielded.operations]
             self._submitted.extend(task.branches or [task])
 
     def _branch(self, parent: RunningOp, op: Op[None]) -> Op[None]:
@@ -238,7 +238,7 @@ class Transport:
         pool, can_duplicate = task.pool, _can_duplicate(handle.request)
         self._retire(handle, task)
         response = handle.finish(error_code, reason)
-        self._has_news = True
+        self._has_results = True
         if response.failure is Failure.UNREACHABLE:
             self._fit_descriptors()  # running out of them looks like this
         if task.handles and (error_code or response.status >= 429):
@@ -251,11 +251,11 @@ class Transport:
                 pool.duplicates.record(self._clock - handle.started_at)
         self._resume(task, response)
 
-    def _watch(self) -> None:
+    def _check_slow_requests(self) -> None:
         """Break off requests that have stalled, and duplicate those that are merely slow."""
-        now = self._watched_at = self._clock
+        now = self._checked_at = self._clock
         if (
-            len(self._active) + _SOCKETS_A_STEP >= self._most_connections
+            len(self._active) + _SOCKETS_PER_STEP >= self._most_connections
             and now > self._fitted_at + 1
         ):
             self._fit_descriptors()  # a shortage may have passed
@@ -266,9 +266,7 @@ class Transport:
                 handle.quiet_since = task.pool.heard_at = now
                 continue
             quiet_s, pool, request = now - handle.quiet_since, task.pool, handle.request
-            limit_s = pool.route.stall_timeout_s * (
-                _SLOW_REQUEST_PATIENCE if request.is_slow else 1
-            )
+            limit_s = pool.route.stall_timeout_s * (_SLOW_REQUEST_FACTOR if request.is_slow else 1)
             if min(quiet_s, now - pool.heard_at) > request.outage.silence_s and not request.is_slow:
                 request.outage.record_silence(quiet_s)
             if quiet_s > limit_s:

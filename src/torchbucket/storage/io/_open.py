@@ -52,21 +52,42 @@ def open(
     encoding: str | None = None,
     newline: str | None = None,
 ) -> Reader | Writer | io.TextIOWrapper:
-    """Open an object or a local file.
+    """Open an object in a store, or a local file, for reading or writing.
 
-    A reader can seek, and sees the version that was there when it was opened. A writer's object
-    appears when it is closed. The old one stays after `abort()`, after garbage collection, and if
-    an exception closes the writer, also through a wrapper or a `finally`.
+    A file that is opened for reading can seek. It fetches ranges in parallel, and reads further
+    ahead the longer you read in sequence. It stays with the version that it opened, and a read
+    raises `ChangedError` if it needs more of an object that has been replaced.
+
+    A file that is opened for writing uploads parts in parallel, and cannot seek. The object appears
+    when the file is closed, and `close` raises the error if that fails. What was there before
+    stays in these cases:
+
+    - You call the file's `abort()`, which closes it without writing.
+    - The file is never closed.
+    - An exception or Ctrl-C is under way when it is closed, whether by its `with` block, a wrapper
+      or your own `except` or `finally`. To keep what you have written, close it after that block.
+      A file that is both opened and closed inside such a block is written as usual.
 
     Args:
-        mode: "rb", "wb", "r" or "w".
-        size_hint_bytes: About how many bytes will be written. Needed only beyond 625 GiB, on a
-            store that demands equal parts.
-        encoding: For text. UTF-8 by default; a byte order mark is skipped on reading.
-        newline: For text, as in the built-in `open`.
+        uri: The object's URI, such as "s3://bucket/key", or a local path.
+        mode: "rb" or "r" to read bytes or text, and "wb" or "w" to write them.
+        config: The store's settings. None means the defaults.
+        size_hint_bytes: About how many bytes will be written, so that the parts are large enough.
+            None is enough for 7.8 TiB, or for 625 GiB on a store that needs parts of one size,
+            such as Cloudflare R2.
+        encoding: The encoding of text. None means UTF-8, and skips a byte order mark on reading.
+        newline: How the ends of lines are translated in text, as in the built-in `open`.
+
+    Returns:
+        A file object, which is also a context manager. Its `name` is the URI. One that reads bytes
+            also has the object's `size` in bytes.
 
     Raises:
         NotFoundError: There is nothing to read at `uri`.
+        AccessError: The store does not let these credentials read the object.
+        UnavailableError: The store cannot be reached.
+        ConfigError: The URI or the mode is wrong, an argument does not suit the mode, or a file to
+            write names a folder or lies in a store that can only be read.
     """
     require_one_of(("rb", "wb", "r", "w"), mode=mode)
     if "b" in mode and (encoding or newline is not None):

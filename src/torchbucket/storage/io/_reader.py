@@ -44,12 +44,14 @@ class _Result(io.BytesIO):
 
 
 class Reader(io.BufferedIOBase):
+    """A seekable binary file over one version of an object. `tb.open` returns it for "rb"."""
+
     def __init__(self, store: Store, info: ObjectInfo) -> None:
         self._store, self._info = store, info
         self.bucket, self.key, self.size = store.bucket, info.key, info.size
         self.uri, self._budget = store.uri(info.key), store.budget
         self._position = self._run_stop = self._sequence_start = self._sequence_stop = 0
-        self._at_hand = _NOTHING  # the segment last read from, which serves most small reads
+        self._current = _NOTHING  # the segment last read from, which serves most small reads
         self._segments: deque[_Segment] = deque()
         self._spare: list[memoryview] = []
         self._share = Share()
@@ -112,10 +114,10 @@ class Reader(io.BufferedIOBase):
         stop = min(self.size, start + view.nbytes)
         if stop <= start:
             return 0
-        first, last, at_hand = self._at_hand
+        first, last, buffered = self._current
         try:
             if first <= start and stop <= last:
-                view.cast("B")[: stop - start] = at_hand[start - first : stop - first]
+                view.cast("B")[: stop - start] = buffered[start - first : stop - first]
                 self._sequence_stop = stop
             else:
                 self._fill(view.cast("B"), start, stop)
@@ -188,7 +190,7 @@ class Reader(io.BufferedIOBase):
                 segment.future.result()
                 piece = segment.buffer[first - segment.start : last - segment.start]
                 view[first - start : last - start] = piece
-                self._at_hand = segment[:3]
+                self._current = segment[:3]
             if segment.stop + _KEPT_BEHIND <= stop:
                 self._release(self._segments.popleft())
                 self._read_ahead(stop)
@@ -217,8 +219,8 @@ class Reader(io.BufferedIOBase):
         future.start()
 
     def _release(self, segment: _Segment) -> None:
-        if self._at_hand[2] is segment.buffer:
-            self._at_hand = _NOTHING
+        if self._current[2] is segment.buffer:
+            self._current = _NOTHING
         # An unfinished one may still be written to by another thread's step.
         if (
             segment.future.is_done

@@ -14,11 +14,11 @@ from torchbucket.storage.http._futures import Future, settle
 from torchbucket.storage.io._reader import BLOCK, Reader
 
 _DIRECT, _STAGED, _SMALLEST_DIRECT = 16 * BLOCK, 8 * BLOCK, 4 * BLOCK
-_MOST_FLYING = 32
+_MOST_IN_FLIGHT = 32
 
 
 class Target(NamedTuple):
-    """`into` is its buffer, or takes each of its pieces with the place of that within it."""
+    """A range to read. `into` is its buffer, or a function that takes each offset and piece."""
 
     start: int
     stop: int
@@ -29,13 +29,13 @@ def scatter(reader: Reader, targets: Sequence[Target]) -> None:
     """Whole blocks are fetched, so that a reader can verify them. The targets must not overlap."""
     targets = sorted((each for each in targets if each.stop > each.start), key=lambda t: t.start)
     stops, fetches = [each.stop for each in targets], list(_fetches(targets, reader.size))
-    flying, spare = deque[tuple[Future[bytes], int, memoryview, bool]](), list[memoryview]()
-    most = max(2, min(_MOST_FLYING, reader._budget // 2 // _STAGED))
+    in_flight, spare = deque[tuple[Future[bytes], int, memoryview, bool]](), list[memoryview]()
+    most = max(2, min(_MOST_IN_FLIGHT, reader._budget // 2 // _STAGED))
 
-    def land() -> None:
-        future, start, view, is_staged = flying[0]
+    def finish_oldest() -> None:
+        future, start, view, is_staged = in_flight[0]
         future.result()
-        flying.popleft()
+        in_flight.popleft()
         if is_staged:
             at, stop = bisect_right(stops, start), start + len(view)
             while at < len(targets) and (target := targets[at]).start < stop:
@@ -48,18 +48,18 @@ def scatter(reader: Reader, targets: Sequence[Target]) -> None:
                 at += 1
             spare.append(memoryview(view.obj))
 
-    is_large = len(fetches) > _MOST_FLYING
-    stop_populating = _populate_ahead(targets) if is_large else bool
+    is_large = len(fetches) > _MOST_IN_FLIGHT
+    stop_populating = _populate_ahead(targets) if is_large else lambda: None
     try:
         for start, stop, direct in fetches:
-            if len(flying) >= most:
-                land()
+            if len(in_flight) >= most:
+                finish_oldest()
             view = direct or (spare.pop() if spare else allocate(_STAGED))[: stop - start]
-            flying.append((reader._fetch(start, view).start(), start, view, direct is None))
-        while flying:
-            land()
+            in_flight.append((reader._fetch(start, view).start(), start, view, direct is None))
+        while in_flight:
+            finish_oldest()
     finally:
-        for future, *_ in flying:
+        for future, *_ in in_flight:
             future.cancel()
         settle()  # nothing may be written to the targets after this
         stop_populating()
@@ -91,7 +91,7 @@ def _fetches(targets: Sequence[Target], size: int) -> Iterator[tuple[int, int, m
 def _populate_ahead(targets: Sequence[Target]) -> Callable[[], object]:
     """Fresh memory's page faults cost as much as receiving, and another core can take them.
 
-    Returns how to end that.
+    Returns a function that stops the thread.
     """
     views = [
         into for *_, into in targets if isinstance(into, memoryview) and len(into) > mmap.PAGESIZE
@@ -101,7 +101,7 @@ def _populate_ahead(targets: Sequence[Target]) -> Callable[[], object]:
     try:
         thread.start()
     except RuntimeError:  # the interpreter is exiting
-        return bool
+        return lambda: None
 
     def stop() -> None:
         views.clear()

@@ -25,13 +25,13 @@ from torchbucket.storage.io._uploader import MOST_PARTS, Uploader
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-_PARTS_A_SIZE = 1000
+_PARTS_BETWEEN_DOUBLINGS = 1000
 _EQUAL_PARTS_IN_BUDGET = 6  # a writer gets half: one to fill and two on their way
 
 
 def part_size(number: int, first_mib: int, *, equal: bool) -> int:
     """Parts double every thousand, so that 10,000 of them hold terabytes."""
-    doublings = 0 if equal else (number - 1) // _PARTS_A_SIZE
+    doublings = 0 if equal else (number - 1) // _PARTS_BETWEEN_DOUBLINGS
     return min(first_mib << doublings, LARGEST_PART_MIB) << 20
 
 
@@ -53,6 +53,8 @@ def require_writable(store: Store, key: str) -> None:
 
 
 class Writer(io.BufferedIOBase):
+    """A binary file whose object appears when it is closed. `tb.open` returns it for "wb"."""
+
     def __init__(self, store: Store, key: str, *, size_hint_bytes: int | None = None) -> None:
         self._uploader: Uploader | None = None
         self._position = 0
@@ -200,7 +202,7 @@ class Writer(io.BufferedIOBase):
 
 
 class TextWriter(io.TextIOWrapper):
-    """Text with the same promise; a plain wrapper would close, and so commit, whatever happened."""
+    """A `Writer` for text. A plain wrapper would close it, and so commit, whatever happened."""
 
     def __init__(self, writer: Writer, encoding: str, newline: str | None) -> None:
         self._writer = writer
@@ -210,6 +212,7 @@ class TextWriter(io.TextIOWrapper):
         self._writer.close()
 
     def abort(self) -> None:
+        """Close without writing the object. What was there before stays."""
         self._writer.abort()
 
     def __exit__(

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, DataError
-from torchbucket.checkpoint import Checkpoints, standing_of
+from torchbucket.checkpoint import Checkpoints, summarize_checkpoints
 from torchbucket.storage import StoreConfig, Uri
 from torchbucket.train.export._deployment import model_document
 
@@ -31,7 +31,8 @@ def read_saved(uri: Uri, which: Which, config: StoreConfig | None) -> Saved | No
     """By default the best. None if there is no checkpoint under `uri`."""
     require_which(which)
     folder = storage.as_folder(str(storage.parse_uri(uri)))
-    if not storage.connect(folder, config)[0].can_list or not (at := standing_of(folder, config)):
+    can_list = storage.connect(folder, config)[0].can_list
+    if not can_list or not (at := summarize_checkpoints(folder, config)):
         return None
     step = which if isinstance(which, int) else at.best
     if which == "last" or (which != step and step == at.newest):

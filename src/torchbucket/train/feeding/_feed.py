@@ -61,7 +61,7 @@ class Feed(ABC):
 
     @property
     def done(self) -> int:
-        """How many batches of the epoch under way are."""
+        """How many batches of the epoch under way are done."""
         return self.cursor.position // self._stride
 
     @property
@@ -111,7 +111,7 @@ class Feed(ABC):
     @property
     @abstractmethod
     def filler(self) -> Piece:
-        """Any small piece, for a rank that has to keep FSDP's collectives company."""
+        """Any small piece, for a rank that has too few to join all of FSDP's passes."""
 
     @abstractmethod
     def _start(self) -> Iterator[Any]: ...

@@ -10,8 +10,8 @@ from typing import Any
 from torchbucket._errors import ConfigError, require_at_least
 from torchbucket._util.collectives import RankGroup
 from torchbucket.data import Cursor, with_length
-from torchbucket.train._schedule import Schedule
 from torchbucket.train._task import SPLITS, Task
+from torchbucket.train._task_schedule import TaskSchedule
 from torchbucket.train.feeding._feed import Feed
 from torchbucket.train.feeding._feeds import Reading
 
@@ -51,7 +51,7 @@ class Feeding:
         self.tasks, self.skips = tasks, _ranges(skip_steps)
         self.feeds = {task.name: reading.for_task(task, seed) for task in tasks}
         self.lengths = [feed.length for feed in self.feeds.values()]
-        self._schedule = Schedule(self.lengths, tau, seed)
+        self._schedule = TaskSchedule(self.lengths, tau, seed)
         self._skipped_at = -1
         tokens = [
             max(1, f.tokens_a_sample) * reading.batch_size

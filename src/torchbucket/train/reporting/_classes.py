@@ -30,6 +30,10 @@ def class_metrics(classes: Sequence[str], *, multi_label: bool = False) -> dict[
         multi_label: A sample's labels are a 0 or 1 for each class, and a logit above 0 predicts
             that class. "accuracy" then needs all of them right, "micro_f1" takes the place of
             "top5", and there is no confusion matrix.
+
+    Returns:
+        The metrics by name. They equal scikit-learn's, and a class that no sample has gets no
+            recall.
     """
     names = list(map(str, classes))
     counted = partial(_ByClass, len(names), multi_label)

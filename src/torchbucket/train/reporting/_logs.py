@@ -9,20 +9,38 @@ from __future__ import annotations
 import importlib.util
 import io
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from torchbucket import storage
 from torchbucket._errors import ConfigError, require_one_of
 from torchbucket.checkpoint import Background
 from torchbucket.storage import StoreConfig
+from torchbucket.train.reporting._loggers import Logger, Loggers, Row
 from torchbucket.train.reporting._tables import Table
-
-Row = Mapping[str, float]
+from torchbucket.train.reporting._trackers import TRACKERS
 
 FORMATS = ("jsonl", "csv", "tensorboard")
 _EVERY_S = 60.0
 _EVENTS = "tensorboard/events.out.tfevents."
+
+
+def formats_and_loggers(logs: Sequence[str | Logger] | str | Logger) -> tuple[list[str], Loggers]:
+    """Sort the entries of the setting `logs` into the two kinds."""
+    formats, loggers = list[str](), list[Logger]()
+    for entry in logs if isinstance(logs, Collection) and not isinstance(logs, str) else [logs]:
+        if isinstance(entry, Logger) and not isinstance(entry, type):
+            loggers.append(entry)
+        elif not isinstance(entry, str):
+            raise ConfigError(
+                f"logs takes names, and objects with the methods of tb.Logger, not {entry!r}"
+            )
+        elif entry in TRACKERS:
+            loggers.append(TRACKERS[entry]())
+        else:
+            require_one_of((*FORMATS, *TRACKERS), logs=entry)
+            formats.append(entry)
+    return formats, Loggers(loggers)
 
 
 class Logs:
@@ -34,9 +52,7 @@ class Logs:
         config: StoreConfig | None,
     ) -> None:
         self._require_owner = require_owner
-        self._formats = [formats] if isinstance(formats, str) else list(formats)
-        for name in self._formats:
-            require_one_of(FORMATS, logs=name)
+        self._formats = list(formats)
         if "tensorboard" in self._formats and not importlib.util.find_spec("tensorboard"):
             raise ConfigError("TensorBoard logs need a package: pip install tensorboard")
         self._store, self._prefix = storage.connect(output, config)

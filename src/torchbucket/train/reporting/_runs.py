@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,9 +10,9 @@ from typing import Any
 
 from torchbucket import storage
 from torchbucket._errors import DataError, NotFoundError
-from torchbucket.checkpoint import standing_of
+from torchbucket.checkpoint import summarize_checkpoints
 from torchbucket.storage import StoreConfig, Uri
-from torchbucket.train.reporting._status import NAME, read_status
+from torchbucket.train.reporting._status import NAME, read_status, settings_in
 
 _DEEPEST = 4
 _FOLDERS_AT_ONCE = 16
@@ -22,17 +21,20 @@ _MOST_FILES = 5000  # a folder with more holds data, and is not looked through
 
 @dataclass
 class RunSummary:
-    """One of `list_runs`' results.
+    """What `list_runs` tells of one run. A field that is not known is None or empty.
 
     Attributes:
         name: Its folder, below the one that was listed.
+        uri: Its output folder.
         state: "running", "finished", "stopped", "failed" or "killed"; "unfinished" or "unreadable"
             if its files do not tell.
-        step: That of its newest checkpoint.
+        step: The step of its newest checkpoint.
+        total_steps: The steps that it is to take in all.
+        best_step: The step of its best checkpoint.
         goal: The score that picks its best checkpoint.
         scores: Those of the best checkpoint, or without a goal the latest. A finished run has its
             test scores too.
-        settings: All of them, under dotted names such as "optimizer.lr".
+        settings: Its settings, under dotted names such as "optimizer.lr".
         differences: Those of its settings that are not the same in all the listed runs.
     """
 
@@ -49,10 +51,17 @@ class RunSummary:
 
 
 def list_runs(uri: Uri, *, config: StoreConfig | None = None) -> list[RunSummary]:
-    """The Executor's runs in a folder or up to four levels below it, by name. No tensor is read.
+    """Find the runs in a folder, or up to four levels below it. No tensor is read.
+
+    Args:
+        uri: The folder.
+        config: How to reach the store. None uses the defaults and the environment.
+
+    Returns:
+        A summary of each run, sorted by name.
 
     Raises:
-        NotFoundError: There is none.
+        NotFoundError: There is no run.
     """
     top, runs = storage.as_folder(str(storage.parse_uri(uri))), list[RunSummary]()
     folders = [top]
@@ -62,7 +71,10 @@ def list_runs(uri: Uri, *, config: StoreConfig | None = None) -> list[RunSummary
             runs += [each for each in found if isinstance(each, RunSummary)]
             folders = [folder for each in found if isinstance(each, list) for folder in each]
     if not runs:
-        raise NotFoundError(f"there is no run in {top}, nor in the {_DEEPEST} levels below it")
+        raise NotFoundError(
+            f"there is no run in {top}, nor in the {_DEEPEST} levels below it. The outputs of "
+            "Lightning and Hugging Face do not count; `torchbucket ls` shows those"
+        )
     known = [run for run in runs if run.settings]
     for name in dict.fromkeys(name for run in known for name in run.settings):
         values = [run.settings.get(name) for run in known]
@@ -95,19 +107,18 @@ def _look_into(top: str, config: StoreConfig | None, folder: str) -> RunSummary 
 def _summary(
     name: str, uri: str, has_results: bool, config: StoreConfig | None
 ) -> RunSummary | None:
-    status, standing = read_status(uri, config), standing_of(f"{uri}checkpoints", config)
-    if not (status or standing):
+    status, saved = read_status(uri, config), summarize_checkpoints(f"{uri}checkpoints", config)
+    if not (status or saved):
         return None
     run = RunSummary(name, uri, "finished" if has_results else "unfinished")
-    if standing:
-        run.step, run.best_step, run.goal, scores = standing
+    if saved:
+        run.step, run.best_step, run.goal, scores = saved
         run.scores = scores[run.best_step] or next(filter(None, reversed(scores.values())), {})
     if status:
         run.state, run.total_steps = status["state"], status["total_steps"]
-        notes = status["notes"]
-        run.settings = dict(_dotted(notes.get("config") or status["settings"] | notes))
+        run.settings = settings_in(status)
         run.settings.pop("output", None)
-        if run.state == "finished" and standing and standing.newest < status["step"]:
+        if run.state == "finished" and saved and saved.newest < status["step"]:
             run.state = "stopped"  # it was rewound
     if run.state == "finished" and has_results:
         with storage.open(f"{uri}results.json", config=config) as file:
@@ -118,11 +129,3 @@ def _summary(
             except (ValueError, KeyError, TypeError) as error:
                 raise DataError(f"{file.uri} is damaged") from error
     return run
-
-
-def _dotted(values: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _dotted(value, f"{above}{name}.")
-        else:
-            yield above + name, value

@@ -62,9 +62,8 @@ def telling_status(
         yield
     except BaseException as error:
         has_ended.set()
-        if not isinstance(error, StoreError) or isinstance(
-            error, NotFoundError
-        ):  # or it may be away
+        is_store_away = isinstance(error, StoreError) and not isinstance(error, NotFoundError)
+        if not is_store_away:
             thread.join()
             with contextlib.suppress(Error):
                 write("failed" if isinstance(error, Exception) else "stopped")
@@ -83,6 +82,20 @@ def read_status(output: str, config: StoreConfig | None) -> dict[str, Any] | Non
     if document and document["state"] == "running" and not _is_alive(document):
         document["state"] = "killed"
     return document
+
+
+def settings_in(status: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of its config, or else of its Executor, under dotted names such as "optimizer.lr"."""
+    notes = status["notes"]
+    return dict(_dotted(notes.get("config") or status["settings"] | notes))
+
+
+def _dotted(values: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{above}{name}.")
+        else:
+            yield above + name, value
 
 
 class _ForeignError(Exception):

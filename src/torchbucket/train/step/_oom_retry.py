@@ -32,7 +32,7 @@ class Passes:
         self.retries = 0
         self._own_retries = 0
 
-    def together(
+    def on_all_ranks(
         self,
         feed: Feed,
         take: Callable[[], Batch],
@@ -105,7 +105,7 @@ class Passes:
                 continue
             pieces = smaller_pieces()[::-1]
 
-    def sweep(
+    def over_split(
         self,
         feed: Feed,
         title: str,
@@ -125,7 +125,7 @@ class Passes:
             Progress(title, total=feed.length, done=feed.done) as bar,
         ):
             while not feed.cursor.epoch:
-                if self.together(feed, feed.take, work_and_look, 1)[0]:
+                if self.on_all_ranks(feed, feed.take, work_and_look, 1)[0]:
                     raise Preempted
                 feed.advance()
                 bar.advance()

@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from torchbucket._errors import ConfigError, require_at_least, require_one_of
 from torchbucket._util.versions import require_torch_for
-from torchbucket.train.step._parallel import Replica, like
+from torchbucket.train.step._parallel import Replica, sharded_like
 
 MakeScheduler = Callable[[Optimizer, int], Any]
 
@@ -130,7 +130,7 @@ class Optimization:
             parameters = self.parameters
             state = {
                 int(key) if key.isdecimal() else key: (
-                    {name: like(parameters[int(key)], part) for name, part in value.items()}
+                    {name: sharded_like(parameters[int(key)], part) for name, part in value.items()}
                     if key.isdecimal() and self._replica.is_sharded
                     else value
                 )
@@ -210,7 +210,9 @@ def _adopt(optimizer: Optimizer, replica: Replica) -> None:
                 )
             if old in optimizer.state:  # a few make their state at once
                 optimizer.state[new] = {
-                    name: like(new, value.to(new.device)) if _has_shape(value, new) else value
+                    name: sharded_like(new, value.to(new.device))
+                    if _has_shape(value, new)
+                    else value
                     for name, value in optimizer.state.pop(old).items()
                 }
 

@@ -184,11 +184,13 @@ class Replica:
     def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
         if self.is_sharded:
             present = self.model.state_dict()
-            weights = {name: like(present.get(name), value) for name, value in weights.items()}
+            weights = {
+                name: sharded_like(present.get(name), value) for name, value in weights.items()
+            }
         self.model.load_state_dict(weights, strict=strict)
 
 
-def like(present: Any, value: Any) -> Any:
+def sharded_like(present: Any, value: Any) -> Any:
     """Of a whole `value`, this rank's shard, if `present` is sharded and has the same shape."""
     is_whole = isinstance(value, Tensor) and not is_sharded(value)
     if not (is_whole and is_sharded(present) and present.shape == value.shape):

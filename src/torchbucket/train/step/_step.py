@@ -72,7 +72,7 @@ class Stepper:
         if averager:
             total, count, samples, waited_s, stops = self._averaged(averager, feed, take, work)
         else:
-            total, count, samples, waited_s, stops = self._passes.together(feed, take, work, 5)
+            total, count, samples, waited_s, stops = self._passes.on_all_ranks(feed, take, work, 5)
         world_size, factor, loss = self._replica.ranks.size, 1.0, total
         if not is_whole:
             count = float(count) or 1.0
@@ -105,7 +105,7 @@ class Stepper:
                 report = averager.flush()
             return numbers + report
 
-        sums = self._passes.together(
+        sums = self._passes.on_all_ranks(
             feed, take_or_flush, work_and_flush, 5 + averager.report_length
         )
         averager.finish(sums[5:])

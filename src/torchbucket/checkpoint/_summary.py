@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from torchbucket.checkpoint._folder import CheckpointFolder
-from torchbucket.checkpoint._retention import best_by, rankings_after
+from torchbucket.checkpoint._retention import best_by, latest_ranking
 from torchbucket.storage import StoreConfig, Uri
 
 
-class Standing(NamedTuple):
+class CheckpointSummary(NamedTuple):
     """`best` is the newest, if no checkpoint has the score that they are ranked by."""
 
     newest: int
@@ -18,13 +18,13 @@ class Standing(NamedTuple):
     metrics: dict[int, dict[str, float]]  # by step
 
 
-def standing_of(uri: Uri, config: StoreConfig | None) -> Standing | None:
+def summarize_checkpoints(uri: Uri, config: StoreConfig | None) -> CheckpointSummary | None:
     """None if there is no checkpoint."""
     if not (records := CheckpointFolder(uri, config).find()[1].live):
         return None
-    newest, ranking = records[-1].step, rankings_after(records, None)[-1:]
-    best = best_by(ranking[0], records) if ranking else None
+    newest, ranking = records[-1].step, latest_ranking(records)
+    best = best_by(ranking, records) if ranking else None
     metrics = {record.step: record.metrics for record in records}
-    return Standing(
-        newest, newest if best is None else best, ranking[0][0] if ranking else None, metrics
+    return CheckpointSummary(
+        newest, newest if best is None else best, ranking[0] if ranking else None, metrics
     )

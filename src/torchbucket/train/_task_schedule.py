@@ -11,7 +11,7 @@ from torchbucket._util.seeds import derive
 _STREAM = 0x7A5C  # keeps these draws apart from others made from the same seed and step
 
 
-class Schedule:
+class TaskSchedule:
     """Draws tasks in proportion to `length ** tau`, as a function of (seed, step)."""
 
     def __init__(self, lengths: Sequence[int], tau: float, seed: int) -> None:

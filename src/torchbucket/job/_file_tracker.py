@@ -34,7 +34,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-VARIABLE = "TORCHBUCKET_WITNESSED"  # JSON: for each folder of notes, the output folder
+VARIABLE = "TORCHBUCKET_TRACKED"  # JSON: for each folder of notes, the output folder
 # JSON: the folder of notes, the process id of `run`, and the LOCAL_RANK that has asked it to start.
 LAUNCH_VARIABLE = "TORCHBUCKET_LAUNCH"
 STARTING, REFUSED = ".starting", ".refused"  # among the notes: see `_restarts.py`
@@ -44,10 +44,10 @@ LOOK_EVERY_S = 0.2
 _WRITING = os.O_WRONLY | os.O_RDWR
 _SHARE_OF_TIME, _BURST_S = 0.01, 0.2  # for the looks that the script waits for
 
-_witnesses: dict[str, Witness] = {}
+_trackers: dict[str, FileTracker] = {}
 
 
-class _Cut:
+class _Interruption:
     """The files that one failure may have cut short. `open` has until when each was open."""
 
     def __init__(self, since: float, until: float, files: Iterable[str]) -> None:
@@ -58,8 +58,11 @@ class _Cut:
         return {file for file, until in self.open.items() if until == math.inf}
 
 
-class Witness:
-    """A file is known by its inode, and also by its path if Python has opened it."""
+class FileTracker:
+    """Keeps this process's note for one output folder.
+
+    A file is known by its inode, and also by its path if Python has opened it.
+    """
 
     def __init__(self, notes: str, folder: str, *, is_forked: bool) -> None:
         self.notes, self.root = notes, os.path.join(os.path.realpath(folder), "")
@@ -69,8 +72,8 @@ class Witness:
         self._main, self._lock = _thread.get_ident(), _thread.RLock()
         self._earlier_errors = _errors_of(self._main).keys()
         self._at, self._open = time.time(), _open_files() - self._inherited
-        self._passing: dict[object, _Cut] = {}  # by exception
-        self._lasting: list[_Cut] = []
+        self._passing: dict[object, _Interruption] = {}  # by exception
+        self._lasting: list[_Interruption] = []
         self._busy_until = 0.0
         self._path = os.path.join(notes, f"{os.getpid()}-{os.urandom(4).hex()}.running")
         self.descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
@@ -80,7 +83,8 @@ class Witness:
         _thread.start_new_thread(self._keep_looking, ())
 
     def look(self, *, pause_s: float = 0, opening: str = "", renaming: str = "") -> None:
-        """In this order, a version that is neither open nor in an error's way was finished."""
+        """Update the note. A version that is neither open nor near an error was finished."""
+        # The order matters: versions first, then the open files, then the exceptions.
         started_at = time.time()
         paths = [file for file in (*self._open, renaming) if file.startswith("/")]
         statuses = {path: status for path in paths if (status := _status_of(path))}
@@ -93,7 +97,7 @@ class Witness:
                 return
             now = time.time()
             self._passing = {
-                key: self._passing.get(key) or _Cut(self._at, now, self._open | now_open)
+                key: self._passing.get(key) or _Interruption(self._at, now, self._open | now_open)
                 for key in _errors_of(self._main)
                 if key not in self._earlier_errors
             }
@@ -105,10 +109,10 @@ class Witness:
             self._note_finished([s for path, s in statuses.items() if path not in unfinished])
             self._write()
 
-    def cut_open_files(self) -> None:
+    def doubt_open_files(self) -> None:
         """The script is being stopped, which will close the files of the last look."""
         with self._lock:
-            self._lasting.append(_Cut(math.inf, 0, self._open))
+            self._lasting.append(_Interruption(math.inf, 0, self._open))
             self._write()
 
     def on_write(self, opening: str, renaming: str) -> None:
@@ -133,13 +137,13 @@ class Witness:
             self.has_failed = status not in IN_ORDER
             if self.has_failed:  # its cause may have been handled already, as multiprocessing does
                 files = self._open | (_open_files() - self._inherited)
-                self._lasting.append(_Cut(self._at, time.time(), files))
+                self._lasting.append(_Interruption(self._at, time.time(), files))
             self.look()
             errors = _errors_of(self._main).values()
             if self.has_failed or any(isinstance(error, KeyboardInterrupt) for error in errors):
                 self._lasting += self._passing.values()
             elif _is_in_signal_handler():
-                self.cut_open_files()
+                self.doubt_open_files()
             self._passing = {}
 
     def end(self, *, after_look: bool = True) -> None:
@@ -187,17 +191,17 @@ class Witness:
         return status is not None and identity_of(status) == self._identity
 
 
-def witness(notes: str, folder: str) -> Witness:
-    """This process's witness for an output folder, which starts at the first call."""
-    if notes not in _witnesses:
-        _witnesses[notes] = Witness(notes, folder, is_forked=False)
+def tracker_for(notes: str, folder: str) -> FileTracker:
+    """This process's tracker for an output folder, which starts at the first call."""
+    if notes not in _trackers:
+        _trackers[notes] = FileTracker(notes, folder, is_forked=False)
         _install_hooks()
-    return _witnesses[notes]
+    return _trackers[notes]
 
 
 def look_now() -> None:
     """From any other thread, a look could fall between an exception and its handler."""
-    for each in list(_witnesses.values()):
+    for each in list(_trackers.values()):
         if each._main == _thread.get_ident():
             each.look()
 
@@ -207,7 +211,7 @@ def start_as_told() -> None:
         _ask_to_start()
     for notes, folder in json.loads(os.environ.get(VARIABLE) or "{}").items():
         with contextlib.suppress(OSError):
-            witness(notes, folder)
+            tracker_for(notes, folder)
 
 
 def _ask_to_start() -> None:
@@ -261,7 +265,7 @@ def notice_exits(notice: Callable[[object, bool], None]) -> None:
 
 
 def _on_exit_call(status: object, runs_handlers: bool) -> None:
-    for each in list(_witnesses.values()):
+    for each in list(_trackers.values()):
         each.on_exit_call(status)
         if not runs_handlers:
             each.end(after_look=False)
@@ -276,24 +280,24 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         return
     with contextlib.suppress(OSError, TypeError, ValueError):  # the call itself will say so
         path = os.path.realpath(os.fsdecode(target))
-        for each in list(_witnesses.values()):
+        for each in list(_trackers.values()):
             if path.startswith(each.root) and not path.startswith(each.notes):
                 renamed = os.path.realpath(os.fsdecode(source)) if source else ""
                 each.on_write("" if source else path, renamed)
 
 
 def _at_exit() -> None:
-    for each in list(_witnesses.values()):
+    for each in list(_trackers.values()):
         each.end()
 
 
 def _after_fork() -> None:
-    for notes, parents in list(_witnesses.items()):
-        del _witnesses[notes]
+    for notes, parents in list(_trackers.items()):
+        del _trackers[notes]
         with contextlib.suppress(OSError, RuntimeError):
             if parents.holds_its_note():
                 os.close(parents.descriptor)  # or its lock would outlive the parent
-            _witnesses[notes] = Witness(notes, parents.root, is_forked=True)
+            _trackers[notes] = FileTracker(notes, parents.root, is_forked=True)
 
 
 def _errors_of(thread: int) -> dict[object, BaseException]:

@@ -14,20 +14,18 @@ from torchbucket._util.text import decode_text
 from torchbucket.data import ObjectDataset
 from torchbucket.recipes.config._sections import ImageTaskSection
 from torchbucket.recipes.vision._labelled import Labelled
-from torchbucket.recipes.vision._sources import Finding
+from torchbucket.recipes.vision._sources import PictureFinder
 from torchbucket.storage import Selection
 
 
-class LeavingOut:
+class PictureFilter:
     """Call it with each of a task's sources, and then call `report`."""
 
-    def __init__(self, name: str, section: ImageTaskSection, finding: Finding) -> None:
+    def __init__(self, name: str, section: ImageTaskSection, finder: PictureFinder) -> None:
         self._key, self._blocklist = f"tasks.{name}", section.blocklist
         self._has_patterns = bool(section.include or section.exclude)
         self._selection = Selection(section.include, section.exclude, hidden=True)
-        self._listed = dict.fromkeys(
-            _lines(section.blocklist, finding) if section.blocklist else ()
-        )
+        self._listed = dict.fromkeys(_lines(section.blocklist, finder) if section.blocklist else ())
         self._kept: list[str] = []
         self._used: set[str] = set()
         self._blocked = 0
@@ -53,7 +51,7 @@ class LeavingOut:
     def report(self, *, is_strict: bool = True) -> None:
         """Raises ConfigError for a pattern or a blocklist that plainly misses its aim."""
         self._selection.require_effect(self._kept, self._key)
-        for pattern in self._selection.idle:
+        for pattern in self._selection.unmatched:
             say(f"{self._key}.exclude: {pattern!r} matches nothing")
         unused = [line for line in self._listed if line not in self._used and line[0] != "#"]
         if unused and not self._used and is_strict:
@@ -70,9 +68,9 @@ class LeavingOut:
             say(f"{self._blocklist} leaves out {count_of(self._blocked, 'picture')}{rest}")
 
 
-def _lines(uri: str, finding: Finding) -> Iterator[str]:
-    with storage.open(uri, config=finding.store) as file:
-        text = unicodedata.normalize("NFC", decode_text(file.read(), file.uri, finding.encoding))
+def _lines(uri: str, finder: PictureFinder) -> Iterator[str]:
+    with storage.open(uri, config=finder.store) as file:
+        text = unicodedata.normalize("NFC", decode_text(file.read(), file.uri, finder.encoding))
     lines = (
         line.strip().strip('"').replace("\\", "/").removeprefix("./") for line in text.split("\n")
     )

@@ -11,8 +11,8 @@ from torchbucket.storage.http._messages import Op, Pause
 _POLL_S = 0.004
 
 
-class Turns:
-    """Each thread has its own, since an operation moves only while its thread waits."""
+class SingleFlight:
+    """An operation waits only for those of its own thread, since another's may not be moving."""
 
     def __init__(self) -> None:
         self._busy: set[Hashable] = set()
