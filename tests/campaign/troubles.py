@@ -4,37 +4,66 @@ import contextlib
 import ctypes
 import os
 import resource
+import signal
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
+import pytest
+
 import torchbucket as tb
+from torchbucket.storage import connect
 from torchbucket.testing import Fault, Server
 
-NO_SMALL_DISK = 77  # an exit code
+SCHEMES = ["s3", "bos", "obs", "oss", "cos", "gs"]
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _DISK_BYTES = 200 << 20
+_CAN_HARM = {
+    "corrupt": lambda request: request.operation in ("put", "put_part"),
+    "cut": lambda request: request.sent and request.operation != "head",
+    "stall": lambda request: request.sent and request.operation != "head",
+    "ignore_range": lambda request: "range" in request.headers,
+    "stuck_cursor": lambda request: (
+        {"marker", "continuation-token", "start-after"} & {*request.query}
+    ),
+}
+
+
+class NoSmallDiskError(Exception):
+    pass
 
 
 @dataclass
 class World:
     server: Server
-    disk: Path
+    folder: Path
+    disk: Path  # which may be full
     random: Random
-    outage_s: float
     keys_file: Path  # which workers see too
+    job: int = 0  # its process
     faults: list = field(default_factory=list)
     inputs: dict = field(default_factory=dict)  # objects that the workload only reads
+    invariants: list = field(default_factory=list)  # checks for after every job, however it ends
+    requests: list = field(default_factory=list)
+    codes: list = field(default_factory=list)  # the exit code of each job so far
+    has_struck: bool = False
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
-    @property
-    def config(self):
-        return tb.StoreConfig(
+    def make_its_config_the_default(self):
+        """Not every framework's call takes a config."""
+        config = tb.StoreConfig(
             endpoint=self.server.endpoint,
-            credentials=lambda: tb.Credentials(*self.keys_file.read_text().split()),
+            credentials=self.keys,
             stall_timeout_s=1.0,
             part_size_mib=5,
         )
+        pytest.MonkeyPatch().setattr("torchbucket.storage._connect._DEFAULTS", config)
+        for scheme in SCHEMES:  # before any request
+            assert "127.0.0.1" in connect(f"{scheme}://bucket")[0].config.endpoint
+
+    def keys(self):
+        return tb.Credentials(*self.keys_file.read_text().split())
 
     @contextlib.contextmanager
     def injected(self, kind, **options):
@@ -44,6 +73,18 @@ class World:
         yield
         self.faults.remove(fault)
         self.server.inject(*self.faults)
+        self.has_struck |= any(
+            request.fault == kind and _CAN_HARM.get(kind, bool)(request)
+            for request in self.look_at_requests()
+        )
+
+    def look_at_requests(self):
+        with self.lock:
+            self.requests += self.server.take_log()
+        return self.requests
+
+    def is_job_running(self):
+        return not os.waitid(os.P_PID, self.job, os.WEXITED | os.WNOWAIT | os.WNOHANG)
 
     @contextlib.contextmanager
     def configured(self, usual, **settings):
@@ -52,23 +93,35 @@ class World:
         self.server.configure(**dict.fromkeys(settings, usual))
 
     @contextlib.contextmanager
-    def meanwhile(self, action):
-        """Call `action(has_ended)` once the store has seen some requests."""
-        has_ended, wanted = threading.Event(), self.random.randrange(2, 14)
+    def meanwhile(self, action, counts=lambda request: True, most=None):
+        """Call `action(has_ended)` once the store has seen some requests.
+
+        It returns False if it has found nothing to harm.
+        """
+        most = most or self.random.choice([8, 8, 30, 30, 120])
+        has_ended, wanted = threading.Event(), self.random.randint(1, most)
 
         def wait_and_act():
-            seen = 0
-            while seen < wanted and not has_ended.wait(0.002):
-                seen += len(self.server.take_log())
-            action(has_ended)
+            while sum(map(counts, self.look_at_requests())) < wanted:
+                if has_ended.wait(0.005):
+                    return
+            if self.is_job_running() and action(has_ended) is not False:
+                self.has_struck = True
 
-        self.server.take_log()
         (thread := threading.Thread(target=wait_and_act)).start()
         try:
             yield
         finally:
             has_ended.set()
             thread.join()
+
+
+def children_of(pid):
+    found = []
+    with contextlib.suppress(OSError):
+        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+            found += map(int, listing.read_text().split())
+    return found
 
 
 def one_in_ten(kind, **options):
@@ -82,8 +135,17 @@ def other_version(data):
 
 @contextlib.contextmanager
 def replaced_object(world):
+    if not world.inputs:
+        yield
+        return
     key = world.random.choice(sorted(world.inputs, key=lambda key: -len(world.inputs[key]))[:3])
-    with world.meanwhile(lambda _: world.server.put({key: other_version(world.inputs[key])})):
+
+    def is_a_read(request):  # which comes after the listing
+        return request.operation == "get" and request.key in world.inputs
+
+    with world.meanwhile(
+        lambda _: world.server.put({key: other_version(world.inputs[key])}), is_a_read, 4
+    ):
         yield
     world.server.put({key: world.inputs[key]})
 
@@ -101,11 +163,41 @@ def expiring_keys(world):
 
 
 def outage(world):
+    seconds = world.random.choice([1] * 16 + [5] * 3 + [60])
+
     def go_away(has_ended):
         with world.injected("reset"):
-            has_ended.wait(world.outage_s)
+            has_ended.wait(seconds)
 
     return world.meanwhile(go_away)
+
+
+def signalled(number):
+    """The job alone, or with its workers as a launcher would."""
+
+    def trouble(world):
+        send = world.random.choice([os.kill, os.killpg, os.killpg, os.killpg])
+        return world.meanwhile(lambda _: send(world.job, number))
+
+    return trouble
+
+
+def killed_child(world):
+    """A loader's worker or the helper that uploads, as when memory runs out."""
+
+    def kill(has_ended):
+        while not (children := children_of(world.job)) and not has_ended.wait(0.01):
+            pass
+        try:
+            os.kill(children[-1], signal.SIGKILL)
+        except (ProcessLookupError, IndexError):
+            return False
+
+    return world.meanwhile(kill)
+
+
+def redirects(world):
+    return world.injected("redirect", probability=0.1, location=world.server.endpoint)
 
 
 @contextlib.contextmanager
@@ -126,28 +218,26 @@ def full_disk(world):
 
 @contextlib.contextmanager
 def few_descriptors(world):
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    highest = max(map(int, os.listdir("/dev/fd")))
-    resource.setrlimit(
-        resource.RLIMIT_NOFILE, (highest + world.random.randrange(24, 48), limits[1])
-    )
+    highest = max(map(int, os.listdir(f"/proc/{world.job}/fd")))
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    limits = highest + world.random.randrange(24, 48), most
+    resource.prlimit(world.job, resource.RLIMIT_NOFILE, limits)
     yield
-    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def mount_small_disk(folder):
     """A real file system that only this process and its children see. Needs Linux."""
     libc, owner = ctypes.CDLL(None), {"uid_map": os.getuid(), "gid_map": os.getgid()}
     if not hasattr(libc, "unshare") or libc.unshare(_NEW_USERS | _NEW_MOUNTS):
-        raise SystemExit(NO_SMALL_DISK)
+        raise NoSmallDiskError
     try:
         Path("/proc/self/setgroups").write_text("deny")
         for name, number in owner.items():
             Path("/proc/self", name).write_text(f"{number} {number} 1")
     except OSError:
-        raise SystemExit(NO_SMALL_DISK) from None
+        raise NoSmallDiskError from None
     if libc.mount(b"disk", bytes(folder), b"tmpfs", 0, b"size=%d" % _DISK_BYTES):
-        raise SystemExit(NO_SMALL_DISK)
+        raise NoSmallDiskError
 
 
 TROUBLES = {
@@ -168,7 +258,15 @@ TROUBLES = {
     "outage": outage,
     "full disk": full_disk,
     "few descriptors": few_descriptors,
+    "redirects": redirects,
+    "late replies": one_in_ten("late", delay_s=0.3, times=6),
+    "kill": signalled(signal.SIGKILL),
+    "preemption": signalled(signal.SIGTERM),
+    "killed child": killed_child,
 }
+# These are there from the job's start, and the others strike only if it gives them a chance.
+STANDING = {"skewed clock", "idle connections closed", "full disk", "few descriptors"}
+SIGNALS = {"kill", "preemption"}
 # With these a job may end in an error that says this. It must get through all others.
 MAY_STOP_A_JOB = {
     "ignored range": "does not answer with the range",
@@ -176,4 +274,6 @@ MAY_STOP_A_JOB = {
     "replaced object": "has changed",
     "full disk": "No space left on device",
     "few descriptors": "Too many open files",
+    "killed child": "DataLoader worker",
+    "redirects": "redirects more than 5 times",
 }

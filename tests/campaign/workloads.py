@@ -5,14 +5,21 @@ called under trouble, and once more afterwards, when it must finish whatever was
 """
 
 import hashlib
-import itertools
+import json
+import signal
+from types import SimpleNamespace
 
 import torch
 from torch import nn
 
+import corpora
+import texts
 import torchbucket as tb
 from archives import tarred, zipped
 from campaign.troubles import other_version
+from integrations import homes
+from samples import numbered
+from sites import Hub, Site
 from support import MIB, objects_under, tree_of
 
 
@@ -31,17 +38,12 @@ def store(world, objects):
 
 
 def is_some_version(found, data):
-    """The replaced object is as good as the old one, if it is what the job first saw."""
+    """A copy lists as it goes, so the replaced object may be what it first saw."""
     return found in (data, other_version(data))
 
 
 def assert_digests(found, contents):
-    versions = {
-        hashlib.md5(version).hexdigest(): data
-        for data in contents
-        for version in (data, other_version(data))
-    }
-    assert sorted(versions[each] for each in found) == sorted(contents)
+    assert sorted(found) == sorted(hashlib.md5(data).hexdigest() for data in contents)
 
 
 def epoch(dataset, workers, **options):
@@ -50,12 +52,12 @@ def epoch(dataset, workers, **options):
 
 
 def reading(world, root):
-    plain, members = files(world, large=17 * MIB), files(world)
+    plain, members = files(world, large=world.random.choice([0, 0, 17 * MIB])), files(world)
     lines = [world.random.randbytes(500).hex().encode() for _ in range(2000)]
     pack = world.random.choice([tarred, zipped])
     store(world, {f"d/{name}": data for name, data in plain.items()})
     world.server.put({"archive": pack(members), "lines": b"\n".join(lines)})
-    options, workers = {"transform": digest, "config": world.config}, world.random.randrange(3)
+    options, workers = {"transform": digest}, world.random.randrange(3)
 
     def work():
         dataset = tb.ObjectDataset.from_prefix(f"{root}d", **options)
@@ -77,7 +79,7 @@ def caching(world, root):
     store(world, {f"d/{name}": data for name, data in plain.items()})
 
     def work():
-        dataset = tb.ObjectDataset.from_prefix(f"{root}d", transform=content, config=world.config)
+        dataset = tb.ObjectDataset.from_prefix(f"{root}d", transform=content)
         cached = tb.CachedDataset(dataset, world.disk / "cache", min_free_bytes=0)
         for _ in range(2):
             found = [hashlib.md5(data).hexdigest() for data in epoch(cached, workers)]
@@ -87,83 +89,218 @@ def caching(world, root):
 
 
 def copying(world, root):
-    plain, folder = files(world, large=12 * MIB), world.disk / "copy"
+    plain = files(world, large=world.random.choice([0, 12 * MIB]))
+    folder = world.disk / "copy"
     store(world, {f"d/{name}": data for name, data in plain.items()})
 
-    def work():
-        try:
-            tb.copy(f"{root}d", folder, config=world.config)
-            tb.copy(folder, f"{root}up", config=world.config)
-            tb.copy(f"{root}up", f"{root}within", config=world.config)
-        finally:
-            trees = [tree_of(folder), *(objects_under(world.server, p) for p in ("up/", "within/"))]
-            for tree in trees:  # also after a failure, whatever has its name is whole
-                assert all(is_some_version(data, plain[name]) for name, data in tree.items())
-        assert all(tree.keys() == plain.keys() for tree in trees)
+    def whatever_has_its_name_is_whole():
+        trees = [tree_of(folder), *(objects_under(world.server, p) for p in ("up/", "within/"))]
+        for tree in trees:
+            named = {name: data for name, data in tree.items() if name in plain}
+            assert all(is_some_version(data, plain[name]) for name, data in named.items())
+        if (done := world.folder / "done").exists():
+            assert [sorted(tree) for tree in trees] == [sorted(plain)] * 3
+            done.unlink()
 
+    def work():
+        tb.copy(f"{root}d", folder)
+        tb.copy(folder, f"{root}up")
+        tb.copy(f"{root}up", f"{root}within")
+        (world.folder / "done").touch()
+
+    world.invariants.append(whatever_has_its_name_is_whole)
     return work
 
 
-def checkpointing(world, root):
-    steps, saved = itertools.count(1), [0]
+def checkpointing(world, root, floats=None, saves=3):
     place = world.random.choice([f"{root}run", f"{root}run", world.disk / "run"])
+    floats = floats or world.random.choice([1000, 1000, 2 * MIB])
+    (saved := world.folder / "saved").mkdir()  # the steps that a job was told are safe
 
     def state(step):
-        return {"weights": torch.full((3 * MIB,), float(step))}
+        return {"weights": torch.arange(floats, dtype=torch.int32).add_(step)}
 
-    tb.Checkpoints(place, config=world.config).save(0, state(0))
-    tb.save(state(-1), world.disk / "plain.pt")
+    tb.save(small := {"weights": torch.arange(100_000)}, world.disk / "plain.pt")
     store(world, {"plain.pt": (world.disk / "plain.pt").read_bytes()})
 
     def work():
-        runs = tb.Checkpoints(place, keep=2, config=world.config)
-        for step in itertools.islice(steps, 3):
-            latest = runs.load()
-            assert latest.step >= saved[-1]
-            assert torch.equal(latest.state["weights"], state(latest.step)["weights"])
-            runs.save(step, state(step))
+        runs = tb.Checkpoints(place, keep=2)
+        for _ in range(saves):
+            step = latest.step if (latest := runs.load()) else 0
+            assert step >= max((int(path.name) for path in saved.iterdir()), default=0)
+            assert not latest or torch.equal(latest.state["weights"], state(step)["weights"])
+            runs.save(step + 1, state(step + 1))
             runs.wait()
-            saved.append(step)
-        assert runs.steps()[-2:] == saved[-2:]
-        assert tb.load(f"{root}plain.pt", config=world.config)["weights"].eq(-1).all()
+            (saved / str(step + 1)).touch()
+        assert runs.steps()[-2:] == [step, step + 1]
+        assert torch.equal(tb.load(f"{root}plain.pt")["weights"], small["weights"])
 
     return work
+
+
+def uploading_by_the_helper(world, root):
+    return checkpointing(world, root, floats=8 * MIB + 1, saves=2)
+
+
+def reading_a_corpus(world, root):
+    kind, workers = world.random.choice(corpora.KINDS), world.random.randrange(3)
+    counts = [world.random.randrange(1, 60) for _ in range(5)]
+    store(world, corpora.files_of(kind, counts, size=400, group=16))
+    if world.random.random() < 0.5:
+        texts.shrink()
+
+    def work():
+        dataset = corpora.opened(kind, f"{root}corpus")
+        assert sorted(epoch(dataset, workers)) == [*range(sum(counts))]
+
+    return work
+
+
+def once(world, name, make):
+    """What a job gives without trouble. It is kept for the launcher's later seeds."""
+    if not (path := world.folder.parent / f"{name}.json").exists():
+        before = set(world.server.keys())
+        path.write_text(json.dumps(make()))
+        for key in set(world.server.keys()) - before:
+            world.server.delete(key)
+    return json.loads(path.read_text())
+
+
+def mixing_and_packing(world, root):
+    """It saves its place with the batches so far, and goes on from there."""
+    kind, workers = world.random.choice(["jsonl", "jsonl.zst"]), world.random.randrange(3)
+    store(world, texts.corpus("parquet", texts.sizes_for(60, 30), 2, folder="web"))
+    world.server.put(texts.corpus(kind, texts.sizes_for(40, 30), 2, first=100, folder="books"))
+    texts.shrink()
+
+    def read(workers):
+        sources = {"web": texts.opened("parquet", f"{root}web")}
+        sources["books"] = texts.opened(kind, f"{root}books")
+        packed = tb.pack(tb.mix(sources, {"web": 3, "books": 1}), texts.tokenize, length=32)
+        loader = texts.loader_of(packed, 4, num_workers=workers)
+        places, batches = tb.Checkpoints(f"{root}places", keep=1), []
+        if latest := places.load():
+            loader.load_state_dict(latest.state["loader"])
+            batches = latest.state["batches"]
+        for batch in loader if len(batches) < 10 else ():
+            batches.append(batch)
+            if len(batches) % 4 == 0:
+                places.save(len(batches), {"loader": loader.state_dict(), "batches": batches})
+            if len(batches) == 10:
+                break
+        places.wait()
+        return batches
+
+    expected = once(world, kind, lambda: read(0))
+    assert len(expected) == 10
+
+    def work():
+        assert read(workers) == expected
+
+    return work
+
+
+class Redirector(Site):
+    def answer(self, path, query, request):
+        return 302, {"Location": self.target + path}, b""
+
+
+def following_redirects(world, root):
+    """From the Hub or a web server to the store, whose troubles then show."""
+    files, workers = corpora.files_of("parquet", [30, 40, 20], size=400), world.random.randrange(3)
+    world.server.configure(public=True)
+    bucket = f"{world.server.endpoint}/bucket"
+    if world.random.random() < 0.5:
+        (site := Hub(SimpleNamespace(files={}, needs={}, origin=bucket))).files.update(files)
+        world.server.put({f"{site.commit()}/{name}": data for name, data in files.items()})
+        uri = "hf://datasets/own/data/corpus"
+    else:
+        (site := Redirector()).target = bucket
+        store(world, files)
+        uri = f"{site.origin}/corpus/{{000..002}}.parquet"
+
+    def work():
+        config = tb.StoreConfig(endpoint=site.origin if "hf:" in uri else None, stall_timeout_s=1)
+        assert sorted(epoch(corpora.opened("parquet", uri, config=config), workers)) == [*range(90)]
+
+    return work
+
+
+def count_steps(world, total):
+    """No checkpoint may be lost, so only the steps after the last whole one are trained twice."""
+    (trace := world.folder / "trace-0").write_text("")
+
+    def check():
+        if len(world.codes) == 2:
+            # Up to two saves are under way, with two steps between them. SIGTERM must lose nothing.
+            repeated = 0 if world.codes[0] in (0, 75, -signal.SIGTERM) else 7
+            assert total <= len(trace.read_text().splitlines()) <= total + repeated
+
+    world.invariants.append(check)
 
 
 def features(item):
-    return torch.tensor(list(item.read()[:4])) / 255 + torch.rand(4), item.label
+    return torch.tensor([int(item.read()) / 30, 1.0]) + torch.rand(2), item.label
 
 
 def training(world, root):
-    store(world, {f"d/{n % 3}/{n}": world.random.randbytes(9) for n in range(30)})
+    store(world, {f"d/{n % 3}/{n}": b"%d" % n for n in range(30)})
     workers = world.random.randrange(3)
 
-    def train(output):
-        data = tb.ObjectDataset.from_prefix(f"{root}d", transform=features, config=world.config)
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 3))
-        parts = data.split(len(data) - 6, 6)
-        task = tb.Task(
-            "t",
-            train=parts[0],
-            valid=parts[1],
-            loss=lambda m, b: nn.functional.cross_entropy(m(b[0]), b[1]),
-        )
-        optimizer = torch.optim.Adam(model.parameters())
-        options = {"batch_size": 8, "epochs": 2, "checkpoint_every_steps": 3, "device": "cpu"}
-        tb.Executor(
-            model, [task], optimizer=optimizer, output=output, num_workers=workers,
-            config=world.config, **options,
-        ).train()  # fmt: skip
-        return tb.load(f"{output}/model.pt", config=world.config)
+    def loss(model, batch):
+        with open(world.folder / "trace-0", "a") as trace:
+            trace.write("\n" * model.training)
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
-    expected = train(f"{root}unbroken")
+    def train(output):
+        data = tb.ObjectDataset.from_prefix(f"{root}d", transform=features)
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 8), nn.Dropout(0.2), nn.Linear(8, 3))
+        parts = data.split(len(data) - 6, 6)
+        task = tb.Task("t", train=parts[0], valid=parts[1], loss=loss)
+        optimizer = torch.optim.Adam(model.parameters())
+        options = {"batch_size": 4, "epochs": 2, "checkpoint_every_steps": 2, "device": "cpu"}
+        tb.Executor(
+            model, [task], optimizer=optimizer, output=output, num_workers=workers, **options
+        ).train()
+        return [tensor.tolist() for tensor in tb.load(f"{output}/model.pt").values()]
+
+    expected = once(world, "executor", lambda: train(f"{root}unbroken"))
+    count_steps(world, 12)
     output = world.random.choice([f"{root}run", f"{root}run", world.disk / "run"])
 
     def work():
-        torch.testing.assert_close(train(output), expected, rtol=0, atol=0)
+        assert train(output) == expected
 
     return work
 
 
-WORKLOADS = {each.__name__: each for each in (reading, caching, copying, checkpointing, training)}
+def in_home(name):
+    def workload(world, root):
+        store(world, numbered(24))
+        homes.EPOCHS, workers = 2, world.random.choice([0, 0, 1])
+
+        def train(output):
+            homes.OUTPUT, job = output, homes.Job(world.folder, 0, 1, workers=workers)
+            homes.HOMES[name](job)
+            return [tensor.tolist() for tensor in job.model.state_dict().values()]
+
+        expected = once(world, name, lambda: train(f"{root}unbroken"))
+        count_steps(world, 12)
+
+        def work():
+            assert train(f"{root}run") == expected
+
+        return work
+
+    return workload
+
+
+IN_FRAMEWORKS = {name: in_home(name) for name in ("plain", "lightning", "trainer", "accelerate")}
+WORKLOADS = IN_FRAMEWORKS | {
+    each.__name__: each
+    for each in (
+        *(reading, caching, copying, checkpointing, training, reading_a_corpus),
+        *(mixing_and_packing, uploading_by_the_helper, following_redirects),
+    )
+}
