@@ -1,7 +1,9 @@
 """The examples in the README and the docs run as they stand."""
 
 import csv
+import inspect
 import io
+import json
 import os
 import random
 import re
@@ -10,8 +12,11 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import jsonschema
 import pytest
+import tomli
 from PIL import Image
 
 import torchbucket as tb
@@ -19,18 +24,23 @@ from archives import tarred, zipped
 from corpora import files_of, zstd
 from image_runs import succeeds
 from recipes.language.sentences import conllu, english, read_rows, run_command
-from support import TESTS, environment_for, run_python, script
+from support import TESTS, environment_for, free_port, run_python, script, started
 from texts import word_tokenizer
+from training import run_ranks, succeed
 
-PAGES = [*sorted(TESTS.parent.glob("README*.md")), *sorted((TESTS.parent / "docs").glob("*.md"))]
-# These run in this process, which has imported it already.
-WITH_TORCH = re.compile("train|eval|predict|deploy|check|peek|index|inspect|export|cache")
-LANGUAGE = TESTS.parent / "docs" / "language.md"
-GUIDE = TESTS.parent / "docs" / "fine-tuning.md"
+DOCS = TESTS.parent / "docs"
+PAGES = [*sorted(TESTS.parent.glob("README*.md")), *sorted(DOCS.rglob("*.md"))]
+LANGUAGE, GUIDE = DOCS / "guides/language.md", DOCS / "guides/fine-tuning.md"
+START, MACHINES = DOCS / "start.md", DOCS / "guides/several-machines.md"
+CLOUD = DOCS / "guides/cloud-jobs.md"
+TRANSLATIONS = {page: page.with_suffix(".zh-CN.md") for page in (START, TESTS.parent / "README.md")}
+# These have tests of their own below.
+APART = {LANGUAGE, GUIDE, MACHINES, START, *TRANSLATIONS.values()}
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    fence = rf"^```{language}(?: title=\S+)?\n(.*?)^```"
+    return re.findall(fence, page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def in_other_shapes(photos):
@@ -48,36 +58,169 @@ def in_other_shapes(photos):
 
 
 def commands(page):
-    lines = "".join(blocks(page, "sh")).splitlines()
-    return [shlex.split(line, comments=True) for line in lines if line.startswith("torchbucket ")]
+    return [shlex.split(line, comments=True) for line in "".join(blocks(page, "sh")).splitlines()]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [p for p in PAGES if (blocks(p, "python") or blocks(p, "toml")) and p not in (LANGUAGE, GUIDE)],
-    ids=lambda p: p.name,
-)
-def test_examples(page, server, tmp_path, monkeypatch):
+def as_script(variables, *arguments):
+    """`python ARGUMENTS`, in a process that has imported PyTorch already."""
+    os.chdir(variables["PWD"])
+    os.environ.update(variables)
+    sys.argv[:] = arguments
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+def run_command_line(words):
+    *words, sign, name = words if ">" in words else [*words, None, None]
+    assert words[0] == "torchbucket"
+    printed = succeeds(*words[1:])
+    if sign:
+        Path(name).write_text(printed)
+
+
+@pytest.fixture
+def examples(server, tmp_path, monkeypatch):
+    """The files that the pages take the reader to have, and the variables that reach them."""
     Image.new("RGB", (40, 30)).save(photo := io.BytesIO(), "JPEG")
     photos = {f"flowers/{n % 2}/{n}.jpg": photo.getvalue() for n in range(20)}
     server.put(photos | in_other_shapes(photos))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", environment_for(server) | {"PWD": str(tmp_path)})
+    return os.environ
+
+
+@pytest.mark.parametrize(
+    "page",
+    [p for p in PAGES if p not in APART and any(blocks(p, k) for k in ("python", "toml", "sh"))],
+    ids=lambda page: page.name,
+)
+def test_examples(page, examples, server, tmp_path):
     if "tokenizer" in "".join(blocks(page, "python") + blocks(page, "toml")):
         word_tokenizer().save_pretrained("tokenizer")
-    given = "dataset = range(3)\n"  # what the migration page takes the reader to have
-    (tmp_path / "example.py").write_text(given + "\n".join(blocks(page, "python")))
-    (tmp_path / "config.toml").write_text("".join(blocks(page, "toml")[:1]))
-    run_python(["example.py"], server)
-    monkeypatch.setattr(os, "environ", environment_for(server))
-    for command in commands(page):
-        if WITH_TORCH.match(command[1]):
-            succeeds(*command[1:])
-        else:
-            run_python(["-m", *command], server)
+    given = "dataset = range(3)\n"  # which the page on moving takes the reader to have
+    Path("example.py").write_text(given + "\n".join(blocks(page, "python")))
+    Path("config.toml").write_text("".join(blocks(page, "toml")[:1]))
+    if page == CLOUD:  # whose examples do their work at exit
+        for arguments in (["example.py"], *(["-m", *words] for words in commands(page))):
+            run_python(arguments, server)
+        return
+    succeed(1, tmp_path, as_script, examples, "example.py")
+    for words in commands(page):
+        run_command_line(words)
+
+
+def test_the_first_tutorial(tmp_path, monkeypatch):
+    port, nowhere = str(free_port()), SimpleNamespace(endpoint="http://127.0.0.1:1")
+    exports = blocks(START, "sh")[0].replace("9000", port).splitlines()
+    assert blocks(START, "console")[1:] == ["torchbucket serve\n"]
+    with started(["-m", "torchbucket", "serve", "--port", port], nowhere) as server:
+        printed = (line.strip() for line in server.stdout if line.startswith("export "))
+        assert [next(printed) for _ in exports] == exports
+        variables = dict(line.removeprefix("export ").split("=") for line in exports)
+        monkeypatch.setattr(os, "environ", {**os.environ, **variables, "PWD": str(tmp_path)})
+        monkeypatch.chdir(tmp_path)
+        Path("train.py").write_text(blocks(START, "python")[0])
+        Path("config.toml").write_text(blocks(START, "toml")[0])
+        runs = []
+        for words in commands(START)[len(exports) :]:
+            if words[0] == "python":
+                runs.append(run_ranks(1, tmp_path, as_script, os.environ, *words[1:]))
+            else:
+                run_command_line(words)
+    assert [code for (code,), _ in runs] == [0, -9, 0]
+    unbroken, _, resumed = (output for _, (output,) in runs)
+    assert "Resuming from step 60 " in resumed
+    assert re.search(r"Weights: \w{12}", unbroken)[0] in resumed
+    assert "data:image/" in Path("report.html").read_text()
+
+
+@pytest.mark.slow
+def test_several_machines(examples, config):
+    Path("train.py").write_text(blocks(MACHINES, "python")[0])
+    variables = examples | {"MASTER": "127.0.0.1", "CARDS": "1"}
+    variables |= {"PET_MASTER_PORT": str(free_port())}
+    variables["PATH"] = f"{Path(sys.executable).parent}:{variables['PATH']}"
+    lines = blocks(MACHINES, "sh")[0].splitlines()
+    machines = [subprocess.Popen(line, shell=True, env=variables) for line in lines]
+    assert [machine.wait() for machine in machines] == [0, 0]
+    assert tb.Checkpoints("s3://bucket/runs/ranks", config=config).steps() == [6]
+
+
+def test_the_script_for_several_machines_on_one(examples, tmp_path):
+    Path("train.py").write_text(blocks(MACHINES, "python")[0])
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    succeed(
+        1, tmp_path, as_script, examples | alone | {"MASTER_PORT": str(free_port())}, "train.py"
+    )
+    assert tb.Checkpoints("s3://bucket/runs/ranks").steps() == [6]
+
+
+@pytest.mark.parametrize("page", TRANSLATIONS, ids=lambda page: page.name)
+def test_a_translation_has_the_same_examples(page):
+    def code_of(page):
+        return [re.sub(" +#.*", "", block) for block in blocks(page, r"\w+")]
+
+    assert code_of(TRANSLATIONS[page]) == code_of(page) != []
+
+
+def test_the_reference_is_up_to_date():
+    pages = runpy.run_path(TESTS.parent / "scripts/reference.py")["pages"]()
+    assert {path: path.read_text() for path in pages} == pages, "run scripts/reference.py"
+
+
+def test_the_reference_has_every_public_name_with_its_arguments():
+    listed = "".join(page.read_text() for page in DOCS.glob("reference/*.md"))
+    assert set(re.findall(r"::: torchbucket\.(\w+)$", listed, re.MULTILINE)) == set(tb.__all__)
+    returned = {"ObjectDataset", "Item", "Chunk", "DeployedModel", "Job"}  # by other functions
+    missing = []
+    for name in tb.__all__:
+        value = getattr(tb, name)
+        methods = inspect.getmembers(value, callable) if inspect.isclass(value) else []
+        own = [
+            m
+            for key, m in methods
+            if key[0].islower() and "torchbucket" in str(inspect.getmodule(m))
+        ]
+        if name in ("Item", "Format", "StorageReader", "StorageWriter", "Task"):
+            own = []  # whose methods users do not call
+        is_made = not (name in returned or name.endswith("Error") or name == "Logger")
+        for each in [value] * is_made + own:
+            keys = set(inspect.signature(each).parameters) - {"self"}
+            described = set(re.findall(r"^ +\**(\w+): ", inspect.getdoc(each) or "", re.MULTILINE))
+            missing += [f"{each.__qualname__}({key})" for key in keys - described]
+    assert missing == []
+
+
+def test_the_schema_takes_every_example_and_refuses_mistakes():
+    validator = jsonschema.Draft202012Validator(schema := json.loads(succeeds("schema")))
+    validator.check_schema(schema)
+    texts = [text for page in PAGES for text in blocks(page, "toml")]
+    texts += [path.read_text() for path in TESTS.parent.glob("examples/*/*.toml")]
+    assert len(texts) > 10
+    for text in texts:
+        validator.validate(tomli.loads(text))
+    good = 'output = "o"\n{}\n[tasks.a]\nrecipe = "image-classification"\ntrain = "t"\n{}'
+    short = good.format(
+        'model = "lenet5"\nlogs = "wandb"\nstore.max_attempts = 3', 'augment = "flip"'
+    )
+    validator.validate(tomli.loads(short))
+    tops = [
+        "epoch = 2",
+        "epochs = 0",
+        'logs = ["x"]',
+        "optimizer.rate = 1",
+        "store.credentials = 1",
+    ]
+    tops += ['model = {name = "bilstm", args = {size = 1}}']
+    for wrong in [*((top, "") for top in tops), ("", "length = 9"), ("", "channels = 2")]:
+        assert not validator.is_valid(tomli.loads(good.format(*wrong))), wrong
+    for recipe, key in [("tagging", "layers = 1"), ("causal-lm", 'like = "a"')]:
+        text = good.replace("image-classification", recipe)
+        assert validator.is_valid(tomli.loads(text.format(f"model.args.{key}", "")))
+        assert not validator.is_valid(tomli.loads(text.format(f"model.args.x{key}", "")))
 
 
 def test_the_recipe_of_a_user(server, tmp_path, monkeypatch):
-    page = TESTS.parent / "docs" / "config.md"
+    page = DOCS / "config.md"
     Image.new("L", (9, 9), 51).save(photo := io.BytesIO(), "PNG")
     server.put({f"flowers/{n}.png": photo.getvalue() for n in range(8)})
     monkeypatch.chdir(tmp_path)
