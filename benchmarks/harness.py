@@ -18,6 +18,10 @@ OTHER_VERSION = "BENCHMARK_BESIDE"  # the Python of an environment with another 
 STANDARD_PROFILE = {"latency_s": 0.02, "bytes_per_s": 90e6, "log": False}
 
 
+class ContestantError(Exception):
+    """A contestant's process failed. The message has all that it printed."""
+
+
 @dataclass
 class Contestant:
     """`function` is "module.name" in contestants/; it is called with `arguments`."""
@@ -48,7 +52,7 @@ class Contestant:
                 command, env=self._environment(home), cwd=home, capture_output=True, text=True
             )
         if process.returncode:
-            sys.exit(f"{self.title} failed:\n{process.stdout}{process.stderr}")
+            raise ContestantError(f"{self.title} failed:\n{process.stdout}{process.stderr}")
         result = json.loads(re.search(r"^RESULT (.*)", process.stdout, re.MULTILINE)[1])
         result["server_load"] = (self.server.cpu_time_s() - cpu_before) / result["seconds"]
         self.results.append(result)

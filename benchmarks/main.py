@@ -7,6 +7,7 @@ import io
 import json
 import os
 import random
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -16,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import trustme
-from harness import OTHER_VERSION, STANDARD_PROFILE, Table, compare
+from harness import OTHER_VERSION, STANDARD_PROFILE, ContestantError, Table, compare
 from PIL import Image
 from zlib_ng import gzip_ng
 
@@ -628,10 +629,18 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.beside:
         os.environ[OTHER_VERSION] = os.path.abspath(options.beside)
-    for name in options.suites or SUITES:
+    for name in options.suites:
         if name not in SUITES:
             parser.error(f"there is no suite {name!r}")
+    failed = []
+    for name in options.suites or SUITES:
         if SUITES[name] in NEED_IMAGES and not options.images:
             print(f"\nSkipping {name}, which needs --images")
-        else:
+            continue
+        try:
             SUITES[name](options)
+        except ContestantError as error:  # one broken suite must not end a run of hours
+            print(error, file=sys.stderr)
+            failed.append(name)
+    if failed:
+        sys.exit(f"These suites failed: {', '.join(failed)}")

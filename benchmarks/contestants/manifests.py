@@ -23,7 +23,7 @@ def key_of(row):
 
 
 def build(count, results):
-    builder, seconds = _Builder("s3://bucket/", 0, Selection()), 0.0
+    builder, seconds = _Builder("s3://bucket/", "", Selection()), 0.0
     sizes, etags = [len(CONTENT)] * 1000, [hashlib.md5(CONTENT).hexdigest()] * 1000
     for first in range(0, count, 1000):
         page = storage.Page(list(map(key_of, range(first, first + 1000))), sizes, etags)

@@ -155,7 +155,7 @@ def executor(output, is_ours, prepares):
     def jump(executor):
         from torchbucket.data import Cursor
 
-        executor._run.feeds["t"].place(Cursor(0, STEP * BATCH))
+        executor._run.feeding.feeds["t"].place(Cursor(0, STEP * BATCH))
         model.stops = True
 
     task = tb.Task("t", train=lines(), loss=lambda model, batch: model(**batch)["loss"])
